@@ -1,0 +1,32 @@
+# Makes the library `stoker_NAME` from the calling folder's sources, and the program `test_NAME` from
+# tests/unit/NAME. USES names other folders, LINK outside libraries, TEST_USES what only the tests need.
+function(stoker_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LINK;TEST_USES;EXCLUDE")
+  list(TRANSFORM arg_USES PREPEND stoker_)
+  list(TRANSFORM arg_TEST_USES PREPEND stoker_)
+
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  if(arg_EXCLUDE)
+    list(FILTER sources EXCLUDE REGEX "${arg_EXCLUDE}")
+  endif()
+  if(sources)
+    add_library(stoker_${name} STATIC ${sources})
+    set(scope PUBLIC)
+  else()
+    add_library(stoker_${name} INTERFACE)
+    set(scope INTERFACE)
+  endif()
+  target_include_directories(stoker_${name} ${scope} "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(stoker_${name} ${scope} ${arg_USES} ${arg_LINK})
+
+  file(GLOB_RECURSE tests CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/tests/unit/${name}/*.cpp")
+  if(tests)
+    add_executable(test_${name} EXCLUDE_FROM_ALL ${tests})
+    target_include_directories(test_${name} PRIVATE "${PROJECT_SOURCE_DIR}/tests/unit")
+    target_link_libraries(test_${name} PRIVATE stoker_${name} ${arg_TEST_USES} GTest::gtest_main GTest::gmock)
+    # Optimising test bodies costs more time than it saves.
+    target_compile_options(test_${name} PRIVATE -O0)
+    add_dependencies(unit_tests test_${name})
+    add_test(NAME ${name} COMMAND test_${name} --gtest_brief=1 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  endif()
+endfunction()

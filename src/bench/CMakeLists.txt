@@ -1,0 +1,1 @@
+stoker_library(bench USES net host LINK nlohmann_json::nlohmann_json)

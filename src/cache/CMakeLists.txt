@@ -1,0 +1,1 @@
+stoker_library(cache USES step)

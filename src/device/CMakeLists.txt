@@ -1,0 +1,1 @@
+stoker_library(device USES formats host)

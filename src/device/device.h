@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "device/operations.h"
+#include "formats/stored_tensor.h"
+
+namespace stoker {
+
+// Memory that is freed when the buffer dies, which must be before its device does. Aligned to 256 bytes.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Stored matrices with the same inputs, whose rows follow each other. Each keeps its own type.
+using MatrixParts = std::span<const StoredTensor* const>;
+
+// The largest arguments that operations will get.
+struct WorkLimits {
+  int tokens;      // Rows of a product inside a layer.
+  int logit_rows;  // Rows of the product with a matrix of more than `outputs` outputs, and of `sample`.
+  int inputs;      // Of any matrix.
+  int outputs;     // Of any matrix inside a layer.
+  size_t weights;  // Numbers in the largest matrix inside a layer.
+  int vocab_size;
+  int context_length;
+  HeadShape heads;
+};
+
+// A point in a device's queue.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  virtual void place() = 0;  // After all that has been queued so far.
+  virtual void wait() = 0;   // Throws Error if the device has failed.
+};
+
+// Operations that were queued once and can be queued again at little cost.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual void replay() = 0;
+};
+
+// A processor with its memory. Copies and operations take effect in the order of the calls; on an
+// asynchronous device they only join a queue. They never allocate. Used by one thread at a time.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string description() const = 0;  // "CPU, 8 threads, AVX-512"
+  virtual bool is_asynchronous() const = 0;
+  virtual DType activation_type() const = 0;
+
+  // Set-up. These may wait, and throw Error when memory runs out or a shape is not supported.
+  virtual size_t free_bytes() const = 0;
+  virtual size_t matrix_bytes(MatrixParts parts) const = 0;
+  virtual size_t workspace_bytes(const WorkLimits& limits) const = 0;
+  virtual void reserve_workspace(const WorkLimits& limits) = 0;
+  virtual std::unique_ptr<Matrix> load_matrix(MatrixParts parts) = 0;
+  virtual Buffer allocate(size_t bytes) = 0;          // Zeroed. RAM is touched only as it is used.
+  virtual Buffer allocate_staging(size_t bytes) = 0;  // Host memory that copies without waiting.
+  virtual std::unique_ptr<Fence> make_fence() = 0;
+
+  // Captures the operations that `queue` calls, without running them. Asynchronous devices only.
+  virtual std::unique_ptr<Recording> record(const std::function<void()>& queue) = 0;
+
+  // Staging memory must stay as it is until a later fence has passed. Other host memory may be used too:
+  // it is done with when the call returns, which may then wait.
+  virtual void upload(void* device, const void* host, size_t bytes) = 0;
+  virtual void download(void* host, const void* device, size_t bytes) = 0;
+
+  virtual void embed(const EmbedArgs& args) = 0;
+  virtual void normalize(const NormalizeArgs& args) = 0;
+  virtual Sums multiply(Activations input, const Matrix& weights) = 0;
+  virtual void gate(const GateArgs& args) = 0;
+  virtual void rotate_and_store(const RotateAndStoreArgs& args) = 0;
+  virtual void attend(const AttendArgs& args) = 0;
+  virtual void sample(const SampleArgs& args) = 0;
+};
+
+}  // namespace stoker

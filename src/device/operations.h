@@ -1,0 +1,148 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/ids.h"
+#include "base/sampling.h"
+#include "device/view.h"
+#include "formats/rope_pairing.h"
+
+// The arguments of Device's operations. Every pointer is to device memory. Whatever is not behind a pointer
+// is frozen in a recording.
+namespace stoker {
+
+// Weights in a device's own layout, [outputs, inputs].
+class Matrix {
+ public:
+  Matrix(int outputs, int inputs) : outputs_(outputs), inputs_(inputs) {}
+  virtual ~Matrix() = default;
+
+  int outputs() const { return outputs_; }
+  int inputs() const { return inputs_; }
+
+ private:
+  int outputs_;
+  int inputs_;
+};
+
+// Stands in a list of tokens for the one that `sample` last chose in this slot.
+constexpr TokenId last_token_of_slot(int slot) { return -1 - slot; }
+
+struct EmbedArgs {
+  const Matrix* table;         // [vocab, width]
+  const TokenId* tokens;       // [tokens]
+  const TokenId* last_tokens;  // [slots]
+  View<float> residual;        // [tokens, width], written
+};
+
+// residual += addend; out = rms_norm(residual) * weight
+struct NormalizeArgs {
+  View<float> residual;  // [tokens, width]
+  Sums addend;           // [tokens, width], or no data
+  const float* weight;   // [width]
+  float epsilon;
+  // If set, out's row i comes from row picked_rows[i], the other rows are skipped, and the residual is
+  // left as it was.
+  const int32_t* picked_rows;
+  Activations out;
+};
+
+// out = silu(gate) * up
+struct GateArgs {
+  Sums gate_and_up;  // [tokens, 2 * hidden]: all of gate, then all of up
+  Activations out;   // [tokens, hidden]
+};
+
+struct HeadShape {
+  int heads;
+  int kv_heads;
+  int head_dim;
+};
+
+// One layer's keys and values in half precision. The order within a page is the device's own. A page may
+// hold any bytes, NaNs included, where no token has been stored.
+struct KvPages {
+  std::byte* data;     // Page 0.
+  size_t page_stride;  // Bytes from one page to the next; at least kv_page_bytes().
+};
+
+constexpr size_t kv_page_bytes(int kv_heads, int head_dim) {
+  return size_t{2} * kPageTokens * kv_heads * head_dim * sizeof(uint16_t);
+}
+
+struct TokenPlace {
+  int32_t position;
+  PageId page;  // Negative for padding, which stores nothing.
+};
+
+// Adds the bias, normalises query and key heads, rotates them, and stores keys and values.
+struct RotateAndStoreArgs {
+  Sums qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim]
+  HeadShape shape;
+  const float* bias;        // One per column of qkv, or null.
+  const float* query_norm;  // [head_dim], or null
+  const float* key_norm;    // [head_dim], or null
+  float epsilon;
+  const float* frequencies;  // [rotated_pairs]; the angle is the float product with the position
+  int rotated_pairs;
+  float magnitude;
+  RopePairing pairing;
+  const TokenPlace* places;  // [tokens]
+  KvPages pages;
+  Activations query;  // [tokens, heads * head_dim], written in a form that only `attend` reads
+};
+
+struct SequenceRows {
+  int32_t first_row;
+  int32_t rows;        // 0 for padding.
+  int32_t length;      // Of the whole sequence, these rows included.
+  int32_t first_page;  // Where its pages start in the page table.
+};
+
+// Causal attention, scaled by 1/sqrt(head_dim). Rows of padding may be left unwritten.
+struct AttendArgs {
+  Activations query;  // From rotate_and_store.
+  HeadShape shape;
+  int window;  // A token sees this many positions, its own included; 0 for all.
+  KvPages pages;
+  const PageId* page_table;
+  const SequenceRows* sequences;  // [sequence_count], in the order of their rows
+  int sequence_count;
+  int single_count;  // This many sequences at the front have at most one row, sequence i at row i.
+  int most_rows;     // Of any one sequence.
+  Activations out;   // [tokens, heads * head_dim]
+};
+
+// An entry of a sequence's token history: how often the token was generated, and whether the prompt has it.
+using TokenUse = uint16_t;
+constexpr TokenUse kUsedInPrompt = 0x8000;
+constexpr TokenUse kGeneratedCountMask = 0x7fff;  // The count stops here.
+
+struct SampleRow {
+  SamplingParams params;
+  int32_t slot;          // Receives the last token and, if there are penalties, the use. Negative: neither.
+  int32_t position;      // Of the token to be chosen.
+  TokenId forced;        // Not negative: choose this token, to score it.
+  int32_t top_logprobs;  // Negative: no log-probabilities are needed, not even the chosen token's.
+  int32_t first_bias;
+  int32_t bias_count;  // A row names each token at most once.
+  int32_t mask;        // A row of `masks`, or negative.
+};
+
+struct SampledToken {
+  TokenLogprob chosen;                // Always a valid id, even if all logits are NaN or masked.
+  TokenLogprob top[kMaxTopLogprobs];  // Most likely first; ties by id.
+};
+
+struct SampleArgs {
+  Sums logits;            // [rows, vocab]
+  const SampleRow* rows;  // [rows]
+  const LogitBias* biases;
+  View<const uint32_t> masks;  // [masks, ceil(vocab / 32)]; a set bit allows its token
+  View<TokenUse> uses;         // [slots, vocab]
+  TokenId* last_tokens;        // [slots]
+  SampledToken* out;           // [rows]
+};
+
+}  // namespace stoker

@@ -1,0 +1,1 @@
+stoker_library(engine USES schedule execute)

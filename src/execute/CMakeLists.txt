@@ -1,0 +1,1 @@
+stoker_library(execute USES plan device step)

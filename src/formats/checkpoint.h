@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "formats/stored_tensor.h"
+
+namespace stoker {
+
+// A model on disk: a GGUF file with its splits, or a Hugging Face folder with its safetensors shards.
+// Immutable, so any thread may read it.
+class Checkpoint {
+ public:
+  enum class Format { kGguf, kHuggingFace };
+
+  // Reads headers only. Throws Error, naming the cause and the way out.
+  explicit Checkpoint(const std::filesystem::path& path);
+  Checkpoint(Checkpoint&&) noexcept;
+  ~Checkpoint();
+
+  Format format() const;
+  const std::filesystem::path& path() const;
+
+  // GGUF's key-value pairs as one flat object, or the folder's config.json.
+  const nlohmann::json& metadata() const;
+
+  // The content of a file beside the weights, such as "tokenizer.json". A GGUF has none.
+  std::optional<std::string> read_side_file(std::string_view name) const;
+
+  std::span<const StoredTensor> tensors() const;
+  const StoredTensor* find(std::string_view name) const;  // Null if absent.
+
+ private:
+  struct Content;
+  std::unique_ptr<const Content> content_;
+};
+
+}  // namespace stoker

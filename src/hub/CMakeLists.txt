@@ -1,0 +1,1 @@
+stoker_library(hub USES net formats)

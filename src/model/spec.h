@@ -1,0 +1,74 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/ids.h"
+#include "formats/rope_pairing.h"
+#include "formats/stored_tensor.h"
+
+// What a model computes, as data. Shapes and types have been checked against each other.
+namespace stoker {
+
+class Checkpoint;
+
+// Points into the Checkpoint, which must outlive the spec. Null where an optional weight is absent.
+using Weight = const StoredTensor*;
+
+struct RopeSpec {
+  std::vector<float> frequencies;  // Radians per position for each rotated pair, scaling included.
+  float magnitude = 1;             // Multiplies cosine and sine (YaRN).
+  RopePairing pairing = RopePairing::kHalves;
+};
+
+struct AttentionSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int window = 0;  // A token sees this many positions, its own included; 0 for all.
+  Weight query{}, key{}, value{}, output{};
+  Weight query_bias{}, key_bias{}, value_bias{};  // All or none.
+  Weight query_norm{}, key_norm{};                // Both or none; RMS over each head, before RoPE.
+};
+
+// down(silu(gate(x)) * up(x))
+struct DenseFeedForwardSpec {
+  Weight gate{}, up{}, down{};
+};
+
+// x += mixer(rms_norm(x)); x += feed_forward(rms_norm(x))
+struct LayerSpec {
+  Weight mixer_norm{};
+  std::variant<AttentionSpec> mixer;
+  Weight feed_forward_norm{};
+  std::variant<DenseFeedForwardSpec> feed_forward;
+};
+
+struct ModelSpec {
+  std::string family;
+  int width = 0;
+  int vocab_size = 0;  // Rows of `output`; the tokenizer may know fewer.
+  int context_length = 0;
+  float norm_epsilon = 0;
+  RopeSpec rope;
+  Weight embedding{};
+  std::vector<LayerSpec> layers;
+  Weight output_norm{};
+  Weight output{};  // Equals `embedding` where the two are tied.
+};
+
+// What the publisher recommends: generation_config.json, or GGUF's general.sampling keys.
+struct GenerationDefaults {
+  std::optional<float> temperature, top_p, min_p, repetition_penalty;
+  std::optional<int> top_k;
+  std::vector<TokenId> stop_tokens;
+};
+
+// Throws Error for a family, a setting or a weight type that the engine does not implement.
+ModelSpec read_model_spec(const Checkpoint& checkpoint);
+
+GenerationDefaults read_generation_defaults(const Checkpoint& checkpoint);
+
+}  // namespace stoker

@@ -1,0 +1,1 @@
+stoker_library(net USES base LINK Boost::headers CURL::libcurl)

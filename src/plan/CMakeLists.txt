@@ -1,0 +1,1 @@
+stoker_library(plan USES model host)

@@ -1,0 +1,1 @@
+stoker_library(server USES engine text net LINK PkgConfig::prometheus)

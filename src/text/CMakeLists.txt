@@ -1,0 +1,1 @@
+stoker_library(text USES formats LINK PkgConfig::pcre2 PkgConfig::utf8proc)
