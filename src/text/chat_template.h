@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "text/marked_text.h"
+
+namespace stoker {
+
+class Checkpoint;
+
+// The spellings that a template knows as `bos_token` and `eos_token`.
+struct TemplateTokens {
+  std::string bos;
+  std::string eos;
+};
+
+// The arguments of `apply_chat_template` in transformers. Borrows the JSON for the time of one call.
+struct ChatInput {
+  const nlohmann::ordered_json* messages = nullptr;  // An array of objects; required.
+  const nlohmann::ordered_json* tools = nullptr;     // An array, in OpenAI's shape.
+  const nlohmann::ordered_json* kwargs = nullptr;    // An object of further variables: `enable_thinking`.
+  bool add_generation_prompt = true;
+  bool continue_final_message = false;  // Ends the prompt inside the last message; adds no generation prompt.
+};
+
+// A model's Jinja chat template. Immutable and cheap to copy, so any thread may render.
+class ChatTemplate {
+ public:
+  // All three throw Error for a template that cannot be read, naming the construct and its line.
+  ChatTemplate(std::string_view source, TemplateTokens tokens);
+  static ChatTemplate from_file(const std::filesystem::path& path, TemplateTokens tokens);
+  static std::optional<ChatTemplate> from_checkpoint(const Checkpoint& checkpoint, TemplateTokens tokens);
+
+  // The text that transformers renders, with every string of `input` marked as the request's. It holds
+  // the BOS token if the model wants one, so tokenise it without adding any.
+  // Throws Error, which is the request's fault: the template refused the conversation or a limit was passed.
+  MarkedText render(const ChatInput& input) const;
+
+  // As `render`, for messages as OpenAI's clients send them, which few templates take as they are:
+  // - content that is null or a list of text parts becomes one string;
+  // - `developer` means `system`, and a later system message stays in place, as a user turn if it must;
+  // - a tool call's `arguments` may be JSON text, and its id may have any form;
+  // - reasoning may be under `reasoning_content` or `reasoning`.
+  MarkedText render_api_messages(const ChatInput& input) const;
+
+  // The text of the template that renders conversations with tools.
+  std::string_view source() const;
+
+ private:
+  struct Content;
+  explicit ChatTemplate(std::shared_ptr<const Content> content);
+
+  std::shared_ptr<const Content> content_;
+};
+
+}  // namespace stoker
