@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+namespace stoker {
+
+// Each level includes those before it.
+enum class InstructionSet {
+  kPortable,
+  kAvx2,        // With FMA and F16C.
+  kAvx512,      // F, BW, DQ, VL and VNNI: from Cascade Lake on.
+  kAvx512Bf16,  // With BF16, VBMI and GFNI: from Zen 4 and Sapphire Rapids on.
+};
+
+// The highest level that both the processor and the operating system support.
+InstructionSet best_instruction_set();
+
+std::string_view display_name(InstructionSet level);  // "AVX-512"
+
+}  // namespace stoker
