@@ -11,7 +11,7 @@
 namespace stoker {
 
 class Checkpoint;
-class MarkedText;
+struct MarkedText;
 
 namespace tokenizing {
 struct Definition;
