@@ -1,1 +1,28 @@
-int main() { return 0; }
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "cli/command_line.h"
+
+namespace {
+
+int report(const char* message, int exit_status) {
+  std::fprintf(stderr, "error: %s\n", message);
+  return exit_status;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  using namespace stoker::cli;
+  try {
+    const auto command = parse_command_line(argc, argv, "stoker " STOKER_VERSION);
+    return command ? command->run() : 0;
+  } catch (const UsageError& error) {
+    return report(error.what(), kExitUsage);
+  } catch (const std::bad_alloc&) {
+    return report("Out of memory.", kExitFailure);
+  } catch (const std::exception& error) {
+    return report(error.what(), kExitFailure);
+  }
+}

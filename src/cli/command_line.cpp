@@ -1,0 +1,156 @@
+#include "cli/command_line.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <list>
+#include <map>
+
+#include <CLI/CLI.hpp>
+
+#include "cli/config_file.h"
+
+namespace stoker::cli {
+namespace {
+
+// The values for one option, and where they came from.
+struct Given {
+  std::vector<std::string> values;
+  std::string place;
+};
+
+struct Subcommand {
+  std::string name;
+  std::unique_ptr<Command> command;
+  CLI::App* parser = nullptr;
+  Options options;
+  std::map<const Option*, const CLI::Option*> flags;
+  std::string config_path;
+};
+
+std::string long_name(const Option& option) { return option.names.substr(option.names.rfind(',') + 1); }
+
+std::string config_key(const Option& option) {
+  std::string key = long_name(option);
+  key.erase(0, key.find_first_not_of('-'));
+  std::ranges::transform(key, key.begin(), [](unsigned char c) { return std::tolower(c); });
+  return key;
+}
+
+const CLI::Option* add_to_parser(CLI::App& parser, const Option& option) {
+  std::string help = option.help;
+  if (!option.default_text.empty()) help += fmt::format(" [default: {}]", option.default_text);
+  if (!option.environment.empty()) help += fmt::format(" [or ${}]", option.environment);
+  if (option.value_name.empty()) return parser.add_flag(option.names)->description(help);
+  const bool is_positional = !option.names.starts_with('-');
+  CLI::Option* flag = parser.add_option(option.names)->description(help);
+  flag->type_name(is_positional ? "" : option.value_name)->take_all();
+  if (is_positional && option.repeated) flag->expected(1, -1)->allow_extra_args();
+  return flag;
+}
+
+// Parents come first, since commands are sorted by name.
+void add_subcommand(CLI::App& program, const RegisteredCommand& registered, Subcommand& subcommand) {
+  subcommand.name = registered.info.name;
+  const size_t space = subcommand.name.find(' ');
+  CLI::App* parent =
+      space == std::string::npos ? &program : program.get_subcommand(subcommand.name.substr(0, space));
+  subcommand.parser = parent->add_subcommand(subcommand.name.substr(space + 1), registered.info.summary);
+  subcommand.parser->footer("Example:\n  " +
+                            CLI::detail::find_and_replace(registered.info.example, "\n", "\n  "));
+  subcommand.command = registered.make();
+  subcommand.command->declare(subcommand.options);
+  for (const Option& option : subcommand.options.all()) {
+    subcommand.flags[&option] = add_to_parser(*subcommand.parser, option);
+  }
+  if (registered.info.reads_config) {
+    subcommand.parser
+        ->add_option("--config", subcommand.config_path, "A TOML file with these options as keys; flags win")
+        ->type_name("FILE");
+  }
+}
+
+std::map<const Option*, Given> read_config(const Subcommand& subcommand) {
+  std::map<const Option*, Given> given;
+  if (subcommand.config_path.empty()) return given;
+  const auto& options = subcommand.options.all();
+  for (ConfigEntry& entry : read_config_file(subcommand.config_path)) {
+    const auto refuse = [&](std::string_view why) {
+      throw UsageError(fmt::format("{}: '{}' {}", entry.place, entry.key, why));
+    };
+    const auto option = std::ranges::find(options, entry.key, config_key);
+    if (option == options.end()) {
+      refuse(fmt::format("is not a known key. The keys are the options in `stoker {} --help`.",
+                         subcommand.name));
+    }
+    if (given.contains(&*option)) refuse("is set twice.");
+    if (entry.values.size() != 1 && !option->repeated) refuse("takes one value, not a list.");
+    given[&*option] = {entry.values, fmt::format("{}: {}", entry.place, entry.key)};
+  }
+  return given;
+}
+
+std::optional<Given> find_given(const Option& option, const CLI::Option& flag,
+                                const std::map<const Option*, Given>& config) {
+  if (flag.count() > 0) return Given{flag.results(), long_name(option)};
+  if (config.contains(&option)) return config.at(&option);
+  const char* variable = option.environment.empty() ? nullptr : std::getenv(option.environment.c_str());
+  if (variable != nullptr && *variable != '\0') return Given{{variable}, option.environment};
+  return std::nullopt;
+}
+
+void apply_settings(const Subcommand& subcommand) {
+  const std::map<const Option*, Given> config = read_config(subcommand);
+  for (const Option& option : subcommand.options.all()) {
+    const std::optional<Given> given = find_given(option, *subcommand.flags.at(&option), config);
+    if (!given && option.required) {
+      throw UsageError(
+          fmt::format("{} is missing. See `stoker {} --help`.", long_name(option), subcommand.name));
+    }
+    if (!given) continue;
+    try {
+      for (const std::string& value :
+           std::span(given->values).last(option.repeated ? given->values.size() : 1)) {
+        option.set(value);
+      }
+    } catch (const Error& error) {
+      throw UsageError(fmt::format("{}: {}", given->place, error.what()));
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Command> parse_command_line(int argc, char** argv, const std::string& version) {
+  CLI::App program("Stoker serves language models on CPUs and GPUs.", "stoker");
+  program.set_version_flag("--version", version);
+  program.require_subcommand(0, 1);
+  program.footer("`stoker SUBCOMMAND --help` shows its options and an example.");
+  program.get_formatter()->column_width(34);
+  std::list<Subcommand> subcommands;
+  for (const RegisteredCommand& registered : registered_commands()) {
+    add_subcommand(program, registered, subcommands.emplace_back());
+  }
+
+  std::string unparsed;
+  try {
+    program.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    program.exit(request);
+    return nullptr;
+  } catch (const CLI::ParseError& error) {
+    unparsed = error.what();
+  }
+
+  const auto chosen = std::find_if(subcommands.rbegin(), subcommands.rend(),
+                                   [](const Subcommand& subcommand) { return subcommand.parser->parsed(); });
+  if (chosen == subcommands.rend()) {
+    throw UsageError(
+        fmt::format("{}.\n\n{}", unparsed.empty() ? "Name a subcommand" : unparsed, program.help()));
+  }
+  if (!unparsed.empty()) throw UsageError(fmt::format("{}. See `stoker {} --help`.", unparsed, chosen->name));
+  apply_settings(*chosen);
+  return std::move(chosen->command);
+}
+
+}  // namespace stoker::cli

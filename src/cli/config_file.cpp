@@ -1,0 +1,57 @@
+#include "cli/config_file.h"
+
+#include <algorithm>
+#include <map>
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include "cli/command.h"
+
+namespace stoker::cli {
+namespace {
+
+toml::table parse_toml(const std::filesystem::path& path) {
+  if (std::filesystem::is_directory(path) || !std::filesystem::exists(path)) {
+    throw UsageError(fmt::format("There is no config file {}.", path.string()));
+  }
+  try {
+    return toml::parse_file(path.string());
+  } catch (const toml::parse_error& error) {
+    throw UsageError(fmt::format("{}, line {}: {}. The file must be TOML in UTF-8, with text in quotes.",
+                                 path.string(), error.source().begin.line, error.description()));
+  }
+}
+
+std::string as_typed(const toml::node& node, const ConfigEntry& entry) {
+  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* integer = node.as_integer()) return fmt::to_string(integer->get());
+  if (const auto* number = node.as_floating_point()) return fmt::to_string(number->get());
+  if (const auto* truth = node.as_boolean()) return fmt::to_string(truth->get());
+  throw UsageError(fmt::format("{}: '{}' must be text, a number, true or false. The file has no sections.",
+                               entry.place, entry.key));
+}
+
+}  // namespace
+
+std::vector<ConfigEntry> read_config_file(const std::filesystem::path& path) {
+  const toml::table table = parse_toml(path);
+  std::multimap<toml::source_index, ConfigEntry> by_line;
+  for (const auto& [key, node] : table) {
+    const toml::source_index line = key.source().begin.line;
+    ConfigEntry entry{.key = std::string(key.str()),
+                      .place = fmt::format("{}, line {}", path.string(), line)};
+    std::ranges::replace(entry.key, '_', '-');
+    if (const auto* list = node.as_array()) {
+      for (const toml::node& item : *list) entry.values.push_back(as_typed(item, entry));
+    } else {
+      entry.values.push_back(as_typed(node, entry));
+    }
+    by_line.emplace(line, std::move(entry));
+  }
+  std::vector<ConfigEntry> entries;
+  for (auto& [line, entry] : by_line) entries.push_back(std::move(entry));
+  return entries;
+}
+
+}  // namespace stoker::cli

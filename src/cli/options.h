@@ -1,0 +1,59 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/units.h"
+
+namespace stoker::cli {
+
+// One declaration yields an option's default, its parsing, its help and its key in a --config file.
+struct Option {
+  std::string names;       // "--port", "-p,--prompt", or "MODEL" for an argument without a flag.
+  std::string value_name;  // "N", "SIZE"; empty for a switch, which is set to "true" or "false".
+  std::string help;
+  std::function<void(const std::string& value)> set;  // Throws Error for a bad value.
+  std::string default_text;
+  std::string environment;  // A variable that is read where neither a flag nor the file gives a value.
+  bool required = false;
+  bool repeated = false;  // `set` gets each value in turn. Otherwise the last one counts.
+};
+
+// The options of one command. Each writes to a variable that must outlive this object, and whose present
+// value is the default. The returned reference stays valid, for setting the fields that are left.
+class Options {
+ public:
+  Option& add(Option option) { return options_.emplace_back(std::move(option)); }
+
+  Option& toggle(std::string names, bool& target, std::string help);
+  Option& text(std::string names, std::string value_name, std::string& target, std::string help);
+  Option& choice(std::string names, std::vector<std::string> choices, std::string& target, std::string help);
+  Option& integer(std::string names, int& target, int lowest, int highest, std::string help);
+  Option& number(std::string names, double& target, double lowest, double highest, std::string help);
+  Option& size(std::string names, uint64_t& bytes, std::string help);
+  Option& duration(std::string names, Seconds& target, std::string help);
+
+  // For a value whose absence means something: `parse` turns the text into a T, or throws Error.
+  template <typename T, std::invocable<const std::string&> Parse>
+  Option& optional(std::string names, std::string value_name, std::optional<T>& target, Parse parse,
+                   std::string help) {
+    return add({std::move(names), std::move(value_name), std::move(help),
+                [&target, parse](const std::string& value) { target = static_cast<T>(parse(value)); }});
+  }
+
+  const std::deque<Option>& all() const { return options_; }
+
+ private:
+  std::deque<Option> options_;
+};
+
+// Parsers for `Options::optional`, which accept the closed range and throw Error otherwise.
+std::function<int64_t(const std::string&)> integer_between(int64_t lowest, int64_t highest);
+std::function<double(const std::string&)> number_between(double lowest, double highest);
+
+}  // namespace stoker::cli
