@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/units.h"
+#include "execute/load.h"
+#include "plan/plan.h"
+#include "schedule/request.h"
+#include "schedule/statistics.h"
+
+namespace stoker {
+
+// Runs on the engine's thread, where every request waits for it: hand the event on and return. It may call
+// `submit`, `cancel` and `statistics`, and must not throw.
+using EventCallback = std::function<void(GenerationEvent)>;
+
+struct EngineOptions {
+  int max_waiting_requests = 4096;  // Open requests beyond the plan's max_num_seqs.
+  // Called once, on the engine's thread, if the device fails. All open requests have ended with kError and
+  // this message by then, and no more are accepted.
+  std::function<void(const std::string& message)> on_failure;
+};
+
+enum class Refusal { kQueueFull, kStopped };
+
+struct Submission {
+  RequestId id = 0;
+  std::optional<Refusal> refusal;  // If set, no event follows.
+};
+
+// Tokens in, events out, on a thread of its own that sleeps while there is no work. Safe from any thread.
+class Engine {
+ public:
+  explicit Engine(LoadedModel model, EngineOptions options = {});
+  ~Engine();  // Stops without grace.
+
+  const Plan& plan() const;
+
+  // Events may arrive before this returns. Throws Error for an empty or too long prompt, a token outside the
+  // vocabulary, or too many biases or log-probabilities.
+  Submission submit(GenerationRequest request, EventCallback on_event);
+
+  // Ends the request with kCancelled within a step. Does nothing if it has ended.
+  void cancel(RequestId id);
+
+  // Reflects at least all events that have been delivered.
+  EngineStatistics statistics() const;
+
+  // Refuses new requests, gives the open ones `grace` to finish, and ends the rest with kShutdown. Returns
+  // after the last event. A second call may shorten the wait of the first.
+  void stop(Seconds grace = Seconds(0));
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+#include "base/sampling.h"
+#include "step/step.h"
+#include "step/token_constraint.h"
+
+namespace stoker {
+
+using RequestId = uint64_t;
+
+// One sequence to continue. For several samples of one prompt, submit several requests with different seeds:
+// the prompt is computed once.
+struct GenerationRequest {
+  std::vector<TokenId> prompt;
+  SamplingParams sampling;
+  std::vector<LogitBias> biases;                     // Each token at most once.
+  int max_tokens = std::numeric_limits<int>::max();  // The end of the context ends a request too. May be 0.
+  std::vector<TokenId> stop_tokens;
+  std::optional<int> logprobs;         // Score each generated token, and list this many alternatives.
+  std::optional<int> prompt_logprobs;  // The same for the prompt, which then cannot come from the cache.
+  std::string cache_salt;              // Only requests with equal salts share cached state.
+  std::shared_ptr<TokenConstraint> constraint;
+};
+
+enum class FinishReason {
+  kStopToken,  // The same event carries that token.
+  kLength,
+  kCancelled,
+  kShutdown,
+  kError,
+};
+
+// Progress of a request. Its last event, and no other, has `finish`.
+struct GenerationEvent {
+  // Scores of the prompt from its second token on, in order, spread over the events up to the first `token`.
+  std::vector<ScoredToken> prompt_scores;
+  std::optional<ScoredToken> token;
+  int cached_tokens = 0;  // Of the prompt. Final from the first `token` on.
+  std::optional<FinishReason> finish;
+  std::string error;  // With kError.
+};
+
+}  // namespace stoker

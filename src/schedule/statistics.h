@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/ids.h"
+
+namespace stoker {
+
+struct EngineStatistics {
+  int running = 0;
+  int waiting = 0;  // Paused requests included.
+  int page_tokens = kPageTokens;
+  int pages = 0;
+  int used_pages = 0;  // Held by running requests. The others are empty or hold cached prefixes.
+
+  // Totals since the start. A prompt counts once, when it has been read.
+  uint64_t steps = 0;
+  uint64_t prompt_tokens = 0;  // Cached ones included.
+  uint64_t generated_tokens = 0;
+  uint64_t prefix_queries = 0;  // Tokens.
+  uint64_t prefix_hits = 0;     // Tokens.
+  uint64_t preemptions = 0;
+
+  double kv_usage() const { return static_cast<double>(used_pages) / pages; }
+};
+
+}  // namespace stoker

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/ids.h"
+#include "base/sampling.h"
+
+// What the scheduler asks of an executor. Spans are valid only during the call that receives them.
+namespace stoker {
+
+// What no step exceeds.
+struct StepLimits {
+  int tokens = 0;
+  int sequences = 0;  // Also the number of slots.
+  int draws = 0;
+  int histories = 0;  // Draws that bring a history.
+  int sequence_length = 0;
+  int pages = 0;
+  int vocab_size = 0;
+};
+
+// Consecutive tokens of one sequence.
+struct Chunk {
+  // Empty for a single token that the host has not seen yet: the one last drawn in `slot`.
+  std::span<const TokenId> tokens;
+  int slot = 0;
+  int start = 0;                  // Position of the first token.
+  std::span<const PageId> pages;  // Of the whole sequence, up to the end of this chunk.
+  int draws = 0;                  // This many tokens at the end need their logits.
+
+  int rows() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
+};
+
+// One pass through the layers. A chunk may read pages that another chunk of the same step fills.
+struct Step {
+  std::vector<Chunk> chunks;
+};
+
+// The choice of one token from one row of logits. The default is a row whose result nobody wants.
+struct Draw {
+  SamplingParams params;
+  int slot = -1;          // Remembers the token, for the next step and for penalties. Negative: none does.
+  int position = 0;       // Of the token to be chosen.
+  TokenId forced = 0;     // Negative to sample; otherwise this token is only scored.
+  int top_logprobs = -1;  // Negative: no log-probabilities at all.
+  std::span<const LogitBias> biases;
+  std::span<const uint32_t> mask;  // As TokenConstraint::allowed gives it.
+  // If not empty, all tokens so far, which replace those that the slot remembers for penalties.
+  std::span<const TokenId> history;
+  int prompt_length = 0;  // Within `history`.
+};
+
+struct ScoredToken {
+  TokenId token = 0;
+  float logprob = 0;              // Meaningful only if log-probabilities were asked for.
+  std::vector<TokenLogprob> top;  // Most likely first.
+};
+
+// One token for each draw, in their order.
+using StepResult = std::vector<ScoredToken>;
+
+}  // namespace stoker
