@@ -19,7 +19,8 @@ class Checkpoint {
  public:
   enum class Format { kGguf, kHuggingFace };
 
-  // Reads headers only. Throws Error, naming the cause and the way out.
+  // Reads headers only. `path` may also be any of the splits, a file in the Hugging Face folder, or a folder
+  // that holds one GGUF model. Throws Error, naming the cause and the way out.
   explicit Checkpoint(const std::filesystem::path& path);
   Checkpoint(Checkpoint&&) noexcept;
   ~Checkpoint();
@@ -31,6 +32,7 @@ class Checkpoint {
   const nlohmann::json& metadata() const;
 
   // The content of a file beside the weights, such as "tokenizer.json". A GGUF has none.
+  // A leading byte order mark is dropped. Throws Error for an unreadable file or a Git LFS pointer.
   std::optional<std::string> read_side_file(std::string_view name) const;
 
   std::span<const StoredTensor> tensors() const;

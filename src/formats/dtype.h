@@ -33,15 +33,21 @@ struct DTypeInfo {
   int block_bytes;
 };
 
+// Null unless `id` is one of GGML's types, be it one that the engine can run or not.
+const DTypeInfo* find_dtype(uint32_t id);
+
+// `type` is known to find_dtype, as that of every StoredTensor is.
 const DTypeInfo& info(DType type);
 
 // The types that the engine can run: those named above.
 std::span<const DType> supported_dtypes();
+bool is_supported(DType type);
 
 // `count` is a multiple of the type's block length.
 size_t stored_bytes(DType type, int64_t count);
 
-// The plain decoder, against which all kernels are tested. Fills all of `numbers`.
+// The plain decoder, against which all kernels are tested. Fills all of `numbers`, which is whole
+// blocks of a supported type. `stored` need not be aligned.
 void decode(DType type, const std::byte* stored, std::span<float> numbers);
 
 }  // namespace stoker

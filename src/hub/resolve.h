@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace stoker {
+
+// The local path of what a user gave as MODEL, ready for Checkpoint. An existing path is returned as it is.
+// "org/name" and "org/name:Q4_K_M" are looked up on the Hugging Face hub, and what the shared cache lacks is
+// downloaded, with progress on standard error. The process may be ended at any point: the next call resumes.
+// Honours the variables of huggingface_hub (HF_HOME, HF_TOKEN and so on). Throws Error.
+std::filesystem::path resolve_model(const std::string& model);
+
+}  // namespace stoker
