@@ -1,0 +1,82 @@
+#include "model/source.h"
+
+#include <fmt/format.h>
+
+#include "base/error.h"
+#include "formats/checkpoint.h"
+#include "formats/model_file.h"
+
+namespace stoker {
+namespace {
+
+std::string supported_dtype_names() {
+  std::vector<std::string_view> names;
+  for (const DType type : supported_dtypes()) names.push_back(info(type).name);
+  return fmt::to_string(fmt::join(names, ", "));
+}
+
+}  // namespace
+
+Settings settings_of(const Checkpoint& checkpoint, std::string prefix) {
+  const bool is_gguf = checkpoint.format() == Checkpoint::Format::kGguf;
+  return {checkpoint.metadata(), is_gguf ? checkpoint.path() : checkpoint.path() / "config.json",
+          std::move(prefix)};
+}
+
+ModelSource::ModelSource(const Checkpoint& checkpoint)
+    : checkpoint_(checkpoint),
+      family_(settings_of(checkpoint).text(spell({"model_type", "general.architecture"}))),
+      settings_(settings_of(checkpoint, is_gguf() ? family_ + "." : "")) {}
+
+bool ModelSource::is_gguf() const { return checkpoint_.format() == Checkpoint::Format::kGguf; }
+
+Weight ModelSource::weight(Spelling name, const std::vector<int64_t>& shape) {
+  return take(spell(name), shape);
+}
+
+Weight ModelSource::layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape) {
+  return take(fmt::format("{}.{}.{}", spell({"model.layers", "blk"}), layer, spell(name)), shape);
+}
+
+Weight ModelSource::peek(Spelling name) const { return checkpoint_.find(spell(name)); }
+
+Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shape) {
+  const std::string path = checkpoint_.path();
+  const Weight weight = checkpoint_.find(name);
+  if (weight == nullptr) {
+    fail(
+        "{} lacks tensor {}, which its settings call for. Use a complete {} language model, or download it "
+        "again.",
+        path, name, family_);
+  }
+  if (weight->shape != shape) {
+    fail(
+        "tensor {} in {} has shape [{}], but the model's settings call for [{}]. Correct them, or download "
+        "the model again.",
+        name, path, excerpt(fmt::to_string(fmt::join(weight->shape, ", "))), fmt::join(shape, ", "));
+  }
+  if (!is_supported(weight->type)) {
+    fail(
+        "{} stores tensor {} as {}, which Stoker cannot run. Use another quantisation, such as Q4_K_M. The "
+        "supported types are {}.",
+        path, name, info(weight->type).name, supported_dtype_names());
+  }
+  taken_.insert(weight);
+  return weight;
+}
+
+void ModelSource::refuse_leftovers() const {
+  // GGUF keeps only hyperparameters under the architecture's name, while config.json holds all sorts of
+  // notes.
+  if (is_gguf()) settings_.refuse_unread_if_on();
+  for (const StoredTensor& tensor : checkpoint_.tensors()) {
+    // Old checkpoints carry RoPE's frequencies, which transformers too computes afresh.
+    if (taken_.contains(&tensor) || tensor.name.ends_with(".rotary_emb.inv_freq")) continue;
+    fail(
+        "{} has tensor {}, which Stoker's {} does not implement; leaving it out would change the answers. "
+        "Use a model without it.",
+        checkpoint_.path().string(), excerpt(tensor.name), family_);
+  }
+}
+
+}  // namespace stoker

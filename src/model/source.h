@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+#include "model/settings.h"
+#include "model/spec.h"
+
+namespace stoker {
+
+// One setting or weight, as each format spells it.
+struct Spelling {
+  std::string_view hugging_face;
+  std::string_view gguf;  // For a setting, without the leading "ARCHITECTURE.".
+};
+
+// A checkpoint as a family reads it. Whatever the family leaves unread is a part of the model that the engine
+// would silently drop, so `refuse_leftovers` turns it into an error. Every method may throw Error.
+class ModelSource {
+ public:
+  explicit ModelSource(const Checkpoint& checkpoint);
+
+  bool is_gguf() const;
+  const std::string& family() const { return family_; }  // model_type, or general.architecture.
+  std::string_view spell(Spelling name) const { return is_gguf() ? name.gguf : name.hugging_face; }
+  Settings& settings() { return settings_; }
+
+  // Each checks the weight's shape and storage type.
+  Weight weight(Spelling name, const std::vector<int64_t>& shape);
+  Weight layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape);
+
+  Weight peek(Spelling name) const;  // Unchecked; null if absent.
+
+  void refuse_leftovers() const;
+
+ private:
+  Weight take(std::string_view name, const std::vector<int64_t>& shape);
+
+  const Checkpoint& checkpoint_;
+  std::string family_;
+  Settings settings_;
+  std::unordered_set<Weight> taken_;
+};
+
+// All of the checkpoint's metadata whose keys start with `prefix`.
+Settings settings_of(const Checkpoint& checkpoint, std::string prefix = "");
+
+}  // namespace stoker
