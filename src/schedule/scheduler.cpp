@@ -1,0 +1,245 @@
+#include "schedule/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace stoker {
+namespace {
+
+// Only this many at the front of the queue compete for a slot, which bounds the cost of choosing.
+constexpr size_t kAdmissionWindow = 64;
+
+}  // namespace
+
+Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes)
+    : limits_(limits), max_prefill_beside_decodes_(max_prefill_beside_decodes), cache_(limits.pages) {
+  STOKER_CHECK(limits.tokens >= limits.sequences && limits.draws >= limits.sequences);
+  STOKER_CHECK(limits.pages >= divide_up(limits.sequence_length, kPageTokens));
+  for (int slot = limits.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
+}
+
+void Scheduler::add(std::shared_ptr<Sequence> sequence) {
+  if (sequence->next_draw == sequence->end) {
+    events_.push_back({sequence->id, {.finish = FinishReason::kLength}});
+    return;
+  }
+  waiting_.push_back(std::move(sequence));
+  may_admit_ = true;
+}
+
+void Scheduler::abort(RequestId id, FinishReason reason) {
+  const auto abort_in = [&](const auto& sequences) {
+    const auto found = std::ranges::find(sequences, id, &Sequence::id);
+    if (found != sequences.end()) emit(**found, {.finish = reason});
+  };
+  abort_in(running_);
+  abort_in(waiting_);
+}
+
+const Step& Scheduler::schedule() {
+  if (std::exchange(may_admit_, false)) admit_waiting();
+
+  step_.chunks.clear();
+  in_flight_.emplace_back();
+  budget_ = {.tokens = limits_.tokens,
+             .extra_draws = limits_.draws - static_cast<int>(running_.size()),
+             .histories = limits_.histories};
+  std::vector<SequencePtr> prefills = schedule_decodes();
+  if (!step_.chunks.empty()) budget_.tokens = std::min(budget_.tokens, max_prefill_beside_decodes_);
+  if (!prefills.empty()) schedule_prefills(std::move(prefills));
+
+  if (step_.chunks.empty()) in_flight_.pop_back();
+  return step_;
+}
+
+void Scheduler::admit_waiting() {
+  while (!waiting_.empty() && !free_slots_.empty()) {
+    const size_t chosen = choose_waiting();
+    Sequence& sequence = *waiting_[chosen];
+    // With no page to spare for each of the others, the newcomer would be paused again at once.
+    const int spare_pages = static_cast<int>(running_.size());
+    if (!cache_.admit(sequence.state, sequence.target(), sequence.reusable(), spare_pages)) return;
+    match_prefix(sequence);
+    sequence.slot = free_slots_.back();
+    free_slots_.pop_back();
+    sequence.needs_history = sequence.request.sampling.has_penalties();
+
+    for (size_t i = 0; i < chosen; ++i) ++waiting_[i]->times_overtaken;
+    running_.push_back(std::move(waiting_[chosen]));
+    waiting_.erase(waiting_.begin() + static_cast<ptrdiff_t>(chosen));
+  }
+}
+
+size_t Scheduler::choose_waiting() const {
+  if (waiting_.front()->times_overtaken >= kMostOvertakes) return 0;
+  size_t best = 0;
+  int most_cached = 0;
+  for (size_t i = 0; i < std::min(waiting_.size(), kAdmissionWindow); ++i) {
+    const int cached = cache_.estimate_match(waiting_[i]->state, waiting_[i]->reusable());
+    if (cached > most_cached) {
+      best = i;
+      most_cached = cached;
+    }
+  }
+  return best;
+}
+
+void Scheduler::match_prefix(Sequence& sequence) {
+  const int known = std::max(sequence.state.computed, sequence.computed_before_pause);
+  cache_.match(sequence.state, sequence.reusable());
+  sequence.cached_tokens += std::max(sequence.state.computed - known, 0);
+}
+
+// Returns the sequences that have more to do than decode, oldest first.
+std::vector<Scheduler::SequencePtr> Scheduler::schedule_decodes() {
+  std::vector<SequencePtr> prefills;
+  for (size_t i = 0; i < running_.size(); ++i) {  // NOLINT(modernize-loop-convert): pausing shortens it.
+    Sequence& sequence = *running_[i];
+    if (sequence.is_decoding()) {
+      if (make_room(sequence)) schedule_chunk(running_[i], 1);
+    } else if (sequence.remaining() > 0) {
+      match_prefix(sequence);
+      prefills.push_back(running_[i]);
+    }
+  }
+  return prefills;
+}
+
+// Only younger sequences give way, or at last this one. So the oldest always gets on, and no chunk that is
+// in the step already is taken back.
+bool Scheduler::make_room(Sequence& sequence) {
+  while (sequence.slot >= 0 && !cache_.reserve(sequence.state, sequence.target())) pause_youngest();
+  return sequence.slot >= 0;
+}
+
+// The shortest goes first, so that a long prompt holds up no short one. Half of the budget is kept for the
+// oldest, so that short ones cannot starve it. Their pages were reserved on admission.
+void Scheduler::schedule_prefills(std::vector<SequencePtr> prefills) {
+  const Sequence* oldest = prefills.front().get();
+  int kept = std::min(oldest->remaining(), divide_up(budget_.tokens, 2));
+  std::ranges::stable_sort(prefills, {}, &Sequence::remaining);
+  for (const SequencePtr& sequence : prefills) {
+    if (sequence.get() == oldest) kept = 0;
+    match_prefix(*sequence);  // An earlier chunk of this step may compute the same tokens.
+    schedule_chunk(sequence, budget_.tokens - kept);
+  }
+  may_admit_ = true;  // A waiting request may be able to share the new pages.
+}
+
+void Scheduler::schedule_chunk(const SequencePtr& sequence, int most_tokens) {
+  const int start = sequence->state.computed;
+  int stop = std::min({sequence->target(), start + most_tokens, sequence->next_draw + budget_.extra_draws});
+  if (sequence->needs_history && budget_.histories == 0) stop = std::min(stop, sequence->target() - 1);
+  if (stop <= start) return;
+
+  cache_.commit(sequence->state, stop - start);
+  budget_.tokens -= stop - start;
+  Chunk chunk{.slot = sequence->slot, .start = start, .pages = sequence->state.pages};
+  if (start < std::ssize(sequence->tokens)) {
+    chunk.tokens = std::span(sequence->tokens).subspan(start, stop - start);
+  }
+  chunk.draws = std::max(stop + 1 - sequence->next_draw, 0);
+  step_.chunks.push_back(chunk);
+  if (chunk.draws == 0) return;
+
+  const bool with_history = stop >= sequence->prompt_length && std::exchange(sequence->needs_history, false);
+  in_flight_.back().push_back({sequence, sequence->next_draw, chunk.draws, with_history});
+  sequence->next_draw += chunk.draws;
+  budget_.extra_draws -= chunk.draws - 1;
+  if (with_history) --budget_.histories;
+}
+
+std::span<const Draw> Scheduler::draws() {
+  draws_.clear();
+  for (const auto& [sequence, first_position, count, with_history] : in_flight_.back()) {
+    const size_t total = draws_.size() + count;
+    try {
+      for (int i = 0; i < count && !sequence->finished; ++i) {
+        draws_.push_back(sequence->make_draw(first_position + i, with_history));
+      }
+    } catch (const Error& error) {
+      emit(*sequence, {.finish = FinishReason::kError, .error = error.what()});
+    }
+    draws_.resize(total);  // The rows of a sequence that has ended meanwhile are there all the same.
+  }
+  return draws_;
+}
+
+void Scheduler::update(StepResult result) {
+  std::span<ScoredToken> tokens = result;
+  for (const PendingDraws& pending : in_flight_.front()) {
+    if (!pending.sequence->finished) receive(pending, tokens.first(pending.count));
+    tokens = tokens.subspan(pending.count);
+  }
+  in_flight_.pop_front();
+  ++totals_.steps;
+}
+
+void Scheduler::receive(const PendingDraws& pending, std::span<ScoredToken> tokens) {
+  Sequence& sequence = *pending.sequence;
+  GenerationEvent event;
+  try {
+    for (int i = 0; i < pending.count; ++i) {
+      sequence.receive(pending.first_position + i, std::move(tokens[i]), event);
+    }
+  } catch (const Error& error) {
+    event.finish = FinishReason::kError;
+    event.error = error.what();
+  }
+
+  if (event.token) ++totals_.generated_tokens;
+  const int last_position = pending.first_position + pending.count - 1;
+  if (last_position == std::min(sequence.prompt_length, sequence.end - 1)) {
+    totals_.prompt_tokens += sequence.prompt_length;
+    totals_.prefix_queries += sequence.request.prompt_logprobs ? 0 : sequence.prompt_length;
+    totals_.prefix_hits += sequence.cached_tokens;
+  }
+  emit(sequence, std::move(event));
+}
+
+void Scheduler::pause_youngest() {
+  Sequence& sequence = *running_.back();
+  sequence.computed_before_pause = std::max(sequence.computed_before_pause, sequence.state.computed);
+  sequence.times_overtaken = kMostOvertakes;  // Its user is waiting in the middle of a reply.
+  release(sequence);
+  waiting_.push_front(std::move(running_.back()));
+  running_.pop_back();
+  ++totals_.preemptions;
+}
+
+void Scheduler::release(Sequence& sequence) {
+  cache_.release(sequence.state);
+  free_slots_.push_back(std::exchange(sequence.slot, -1));
+}
+
+// A final event takes the sequence out of its queue, which may destroy it.
+void Scheduler::emit(Sequence& sequence, GenerationEvent event) {
+  sequence.finished = event.finish.has_value();
+  event.cached_tokens = sequence.cached_tokens;
+  events_.push_back({sequence.id, std::move(event)});
+  if (!sequence.finished) return;
+
+  may_admit_ = true;
+  if (sequence.slot >= 0) {
+    release(sequence);
+    running_.erase(std::ranges::find(running_, sequence.id, &Sequence::id));
+  } else {
+    waiting_.erase(std::ranges::find(waiting_, sequence.id, &Sequence::id));
+  }
+}
+
+std::vector<AddressedEvent> Scheduler::take_events() { return std::exchange(events_, {}); }
+
+EngineStatistics Scheduler::statistics() const {
+  EngineStatistics statistics = totals_;
+  statistics.running = static_cast<int>(running_.size());
+  statistics.waiting = static_cast<int>(waiting_.size());
+  statistics.pages = limits_.pages;
+  statistics.used_pages = cache_.pool().held_count();
+  return statistics;
+}
+
+}  // namespace stoker

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "cache/state_cache.h"
+#include "schedule/request.h"
+#include "schedule/sequence.h"
+#include "schedule/statistics.h"
+#include "step/step.h"
+
+namespace stoker {
+
+struct AddressedEvent {
+  RequestId id;
+  GenerationEvent event;
+};
+
+// Decides what each step computes. It has no threads, clock or device. A step that is not empty goes through
+// `schedule`, `draws` and `update`; the next may be scheduled between the last two.
+class Scheduler {
+ public:
+  // Requests with a longer cached prefix may start before one that came earlier, this many times.
+  static constexpr int kMostOvertakes = 16;
+
+  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes);
+
+  void add(std::shared_ptr<Sequence> sequence);
+
+  // Ends an open request, and frees its slot and pages at once.
+  void abort(RequestId id, FinishReason reason);
+
+  bool has_requests() const { return !running_.empty() || !waiting_.empty(); }
+
+  // The step must be run. It is valid until sequences are next added, aborted, scheduled or updated.
+  const Step& schedule();
+
+  // For the step last scheduled, and valid as long as a step is. Waits for constraints' masks.
+  std::span<const Draw> draws();
+
+  // Takes the result of the oldest step.
+  void update(StepResult result);
+
+  std::vector<AddressedEvent> take_events();
+  EngineStatistics statistics() const;
+  const StateCache& cache() const { return cache_; }
+
+ private:
+  using SequencePtr = std::shared_ptr<Sequence>;
+
+  // The draws of one chunk, at consecutive positions.
+  struct PendingDraws {
+    SequencePtr sequence;
+    int first_position;
+    int count;
+    bool with_history;
+  };
+
+  // What is left of the step that is being scheduled.
+  struct Budget {
+    int tokens;
+    int extra_draws;  // Beyond the one that each running sequence may have.
+    int histories;
+  };
+
+  void admit_waiting();
+  size_t choose_waiting() const;
+  void match_prefix(Sequence& sequence);
+  std::vector<SequencePtr> schedule_decodes();
+  bool make_room(Sequence& sequence);
+  void schedule_prefills(std::vector<SequencePtr> prefills);
+  void schedule_chunk(const SequencePtr& sequence, int most_tokens);
+
+  void receive(const PendingDraws& pending, std::span<ScoredToken> tokens);
+  void pause_youngest();
+  void release(Sequence& sequence);
+  void emit(Sequence& sequence, GenerationEvent event);
+
+  StepLimits limits_;
+  int max_prefill_beside_decodes_;
+  StateCache cache_;
+  std::vector<int> free_slots_;
+  std::deque<SequencePtr> waiting_;
+  std::vector<SequencePtr> running_;  // Oldest first.
+  bool may_admit_ = false;            // Something has changed since admission last stopped.
+
+  Step step_;
+  Budget budget_{};
+  std::vector<Draw> draws_;
+  std::deque<std::vector<PendingDraws>> in_flight_;  // For each step, oldest first.
+
+  std::vector<AddressedEvent> events_;
+  EngineStatistics totals_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cache/state_cache.h"
+#include "schedule/request.h"
+#include "step/step.h"
+
+namespace stoker {
+
+// A request and its progress. `state.computed` chases `target()`: prefill, decoding, cache hits and resuming
+// after a pause differ only in how far behind it is.
+struct Sequence {
+  // Checks the request and hashes its prompt, so it is best made off the engine's thread. Throws Error.
+  Sequence(RequestId request_id, GenerationRequest from, const StepLimits& limits);
+
+  // Tokens to compute before another can be drawn. One that is still on the device counts.
+  int target() const { return std::min(std::max(prompt_length, next_draw), end - 1); }
+  int remaining() const { return target() - state.computed; }
+  bool is_decoding() const { return remaining() == 1 && !needs_history; }
+
+  // Logits are not cached, so the token before a draw must be computed.
+  int reusable() const { return next_draw - 1; }
+
+  // These throw what the constraint throws.
+  Draw make_draw(int position, bool with_history) const;
+  void receive(int position, ScoredToken token, GenerationEvent& event);
+
+  RequestId id;
+  GenerationRequest request;    // Its prompt has moved to `tokens`.
+  std::vector<TokenId> tokens;  // The prompt, and the output that has reached the host.
+  int prompt_length;
+  int end;        // The length at which it finishes.
+  int next_draw;  // The position of the first token whose draw has not been scheduled.
+  SequenceState state;
+
+  int slot = -1;               // While it runs.
+  bool needs_history = false;  // It has penalties, and its slot does not know its tokens yet.
+  bool finished = false;
+  int times_overtaken = 0;
+  int cached_tokens = 0;
+  int computed_before_pause = 0;  // Finding these again is no cache hit.
+};
+
+}  // namespace stoker
