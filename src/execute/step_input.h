@@ -1,0 +1,60 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/device.h"
+#include "execute/arena.h"
+#include "step/step.h"
+
+namespace stoker {
+
+struct RowRange {
+  int first = 0;
+  int count = 0;
+};
+
+// All that the operations of a step see outside of device memory, so steps of one shape can share a
+// recording. Counts include padding.
+struct StepShape {
+  int rows = 0;
+  int sequences = 0;
+  int singles = 0;  // Sequences of one row, which come first.
+  int most_rows = 0;
+  int draws = 0;
+  RowRange drawn_rows;  // Covers all rows whose logits are needed.
+};
+
+StepShape exact_shape(const Step& step);
+
+// Serves any step of up to `rows` chunks of one token each.
+StepShape padded_shape(int rows);
+
+// The page table comes last, so that no address depends on its length.
+struct StepArrays {
+  StepArrays(Arena& arena, const StepShape& shape, size_t page_table_length);
+
+  TokenId* tokens;
+  TokenPlace* places;
+  SequenceRows* sequences;
+  int32_t* picked_rows;  // For each draw, counted from the start of `drawn_rows`.
+  PageId* page_table;
+};
+
+// Brings steps to the device, each in one copy. That of the step before the last must have ended.
+class StepUploader {
+ public:
+  static size_t device_bytes(const StepLimits& limits);
+
+  StepUploader(Device& device, const StepLimits& limits);
+
+  StepArrays upload(const Step& step, const StepShape& shape);
+
+ private:
+  Device& device_;
+  Buffer destination_;
+  std::array<Buffer, 2> staging_;
+};
+
+}  // namespace stoker
