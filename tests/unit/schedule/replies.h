@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "schedule/request.h"
+
+namespace stoker {
+
+// All events of a request, in a form that compares and prints.
+struct Reply {
+  std::vector<TokenId> tokens;
+  std::vector<float> scores;  // Of the prompt, then of the output; each followed by its alternatives.
+  int cached_tokens = 0;
+  std::optional<FinishReason> finish;
+  std::string error;
+
+  void add(const ScoredToken& scored) {
+    scores.push_back(scored.logprob);
+    for (const auto& [token, logprob] : scored.top) {
+      scores.insert(scores.end(), {static_cast<float>(token), logprob});
+    }
+  }
+
+  void add(const GenerationEvent& event) {
+    EXPECT_FALSE(finish) << "an event after the last";
+    for (const ScoredToken& scored : event.prompt_scores) add(scored);
+    if (event.token) {
+      tokens.push_back(event.token->token);
+      add(*event.token);
+    }
+    cached_tokens = event.cached_tokens;
+    finish = event.finish;
+    error = event.error;
+  }
+};
+
+inline void expect_same_output(const Reply& actual, const Reply& expected) {
+  EXPECT_EQ(actual.tokens, expected.tokens);
+  EXPECT_EQ(actual.scores, expected.scores);
+  EXPECT_EQ(actual.finish, expected.finish);
+}
+
+// Allows even tokens after an odd one, and odd ones otherwise. Only those below 32.
+class AlternatingParity : public TokenConstraint {
+ public:
+  std::span<const uint32_t> allowed() override { return {&mask_, 1}; }
+  void accept(TokenId token) override { mask_ = token % 2 == 0 ? kOdd : ~kOdd; }
+
+ private:
+  static constexpr uint32_t kOdd = 0xaaaaaaaa;
+  uint32_t mask_ = kOdd;
+};
+
+}  // namespace stoker

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+#include "step/executor.h"
+
+// A model made of hashes. Its choice depends on every earlier token as read through the page table, so any
+// wrong page, slot or position changes the output.
+namespace stoker::simulation {
+
+constexpr int kVocabSize = 32;
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ (value + 1)) * 0x9e3779b97f4a7c15;
+  return hash ^ (hash >> 29);
+}
+
+inline uint64_t hash_of(std::span<const TokenId> tokens) {
+  uint64_t hash = 0;
+  for (const TokenId token : tokens) hash = mix(hash, token);
+  return hash;
+}
+
+// `history` is the hash of the tokens that penalties see.
+inline ScoredToken choose(uint64_t logits, uint64_t history, const Draw& draw) {
+  uint64_t hash = mix(mix(logits, draw.params.seed), draw.position);
+  if (draw.params.has_penalties()) hash = mix(hash, history);
+  auto token = static_cast<TokenId>(hash % kVocabSize);
+  while (!draw.mask.empty() && (draw.mask[0] >> token & 1) == 0) token = (token + 1) % kVocabSize;
+  return {draw.forced >= 0 ? draw.forced : token, static_cast<float>(logits % 4096)};
+}
+
+// The same model with no pages: the logits after these tokens.
+inline uint64_t logits_after(std::span<const TokenId> tokens) {
+  uint64_t prefix = 0;
+  uint64_t logits = 0;
+  for (const TokenId token : tokens) {
+    prefix = mix(prefix, token);
+    logits = mix(logits, prefix);
+  }
+  return logits;
+}
+
+class SimulatedExecutor final : public Executor {
+ public:
+  SimulatedExecutor(const StepLimits& limits, bool asynchronous)
+      : limits_(limits),
+        asynchronous_(asynchronous),
+        cells_(static_cast<size_t>(limits.pages) * kPageTokens),
+        slots_(limits.sequences) {}
+
+  const StepLimits& limits() const override { return limits_; }
+  bool is_asynchronous() const override { return asynchronous_; }
+
+  // As in a real model, all chunks store a layer's state before any reads it.
+  void run_layers(const Step& step) override {
+    int rows = 0;
+    for (const Chunk& chunk : step.chunks) {
+      rows += chunk.rows();
+      for (int i = 0; i < chunk.rows(); ++i) {
+        cell(chunk, chunk.start + i).token = chunk.tokens.empty() ? slots_[chunk.slot].last : chunk.tokens[i];
+      }
+    }
+    for (const Chunk& chunk : step.chunks) {
+      uint64_t prefix = 0;
+      for (int i = 0; i < chunk.start + chunk.rows(); ++i) {
+        prefix = mix(prefix, cell(chunk, i).token);
+        if (i >= chunk.start) cell(chunk, i).prefix = prefix;
+      }
+    }
+    logits_.clear();
+    for (const Chunk& chunk : step.chunks) {
+      const int end = chunk.start + chunk.rows();
+      uint64_t logits = 0;
+      for (int i = 0; i < end; ++i) {
+        logits = mix(logits, cell(chunk, i).prefix);
+        if (i >= end - chunk.draws) logits_.push_back(logits);
+      }
+    }
+    EXPECT_LE(rows, limits_.tokens);
+    EXPECT_LE(std::ssize(logits_), limits_.draws);
+    step_rows.push_back(rows);
+  }
+
+  void sample(std::span<const Draw> draws) override {
+    STOKER_CHECK(draws.size() == logits_.size() && result_.empty());
+    int histories = 0;
+    for (size_t i = 0; i < draws.size(); ++i) {
+      Slot unused;
+      Slot& slot = draws[i].slot >= 0 ? slots_[draws[i].slot] : unused;
+      if (!draws[i].history.empty()) {
+        slot.history = hash_of(draws[i].history);
+        ++histories;
+      }
+      result_.push_back(choose(logits_[i], slot.history, draws[i]));
+      slot.last = result_.back().token;
+      slot.history = mix(slot.history, slot.last);
+    }
+    EXPECT_LE(histories, limits_.histories);
+  }
+
+  StepResult collect() override { return std::exchange(result_, {}); }
+
+  std::vector<int> step_rows;
+
+ private:
+  struct Cell {
+    TokenId token = 0;    // The first layer's state.
+    uint64_t prefix = 0;  // The second's.
+  };
+  struct Slot {
+    TokenId last = 0;
+    uint64_t history = 0;
+  };
+
+  Cell& cell(const Chunk& chunk, int position) {
+    return cells_.at(chunk.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  }
+
+  StepLimits limits_;
+  bool asynchronous_;
+  std::vector<Cell> cells_;
+  std::vector<Slot> slots_;
+  std::vector<uint64_t> logits_;
+  StepResult result_;
+};
+
+}  // namespace stoker::simulation
