@@ -1,1 +1,2 @@
-stoker_library(device USES formats host)
+stoker_library(device USES formats host EXCLUDE "/cpu/kernels/")
+add_subdirectory(cpu)

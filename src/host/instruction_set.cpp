@@ -11,11 +11,7 @@ InstructionSet best_instruction_set() {
       !__builtin_cpu_supports("avx512vnni")) {
     return InstructionSet::kAvx2;
   }
-  if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi") ||
-      !__builtin_cpu_supports("gfni")) {
-    return InstructionSet::kAvx512;
-  }
-  return InstructionSet::kAvx512Bf16;
+  return __builtin_cpu_supports("avx512bf16") ? InstructionSet::kAvx512Bf16 : InstructionSet::kAvx512;
 #else
   return InstructionSet::kPortable;
 #endif

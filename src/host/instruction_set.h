@@ -9,7 +9,7 @@ enum class InstructionSet {
   kPortable,
   kAvx2,        // With FMA and F16C.
   kAvx512,      // F, BW, DQ, VL and VNNI: from Cascade Lake on.
-  kAvx512Bf16,  // With BF16, VBMI and GFNI: from Zen 4 and Sapphire Rapids on.
+  kAvx512Bf16,  // With BF16 dot products: from Zen 4 and Sapphire Rapids on.
 };
 
 // The highest level that both the processor and the operating system support.

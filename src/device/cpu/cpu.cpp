@@ -1,0 +1,169 @@
+#include "device/cpu/cpu.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "device/cpu/attention.h"
+#include "device/cpu/memory.h"
+#include "device/cpu/packed_matrix.h"
+#include "host/resources.h"
+
+namespace stoker {
+namespace cpu {
+namespace {
+
+// Fewer numbers than this are not worth handing to another thread.
+constexpr int kNumbersPerClaim = 8192;
+
+class PassedFence final : public Fence {
+ public:
+  void place() override {}
+  void wait() override {}
+};
+
+size_t sum_floats(const WorkLimits& limits) {
+  return std::max(static_cast<size_t>(limits.tokens) * limits.outputs,
+                  static_cast<size_t>(limits.logit_rows) * limits.vocab_size);
+}
+
+size_t scratch_floats(const WorkLimits& limits) {
+  return round_up(std::max(limits.vocab_size, 2 * limits.heads.head_dim), kSampleChunk);
+}
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(int threads, InstructionSet level)
+      : level_(level), kernels_(kernels_for(level)), pool_(threads) {}
+
+  std::string description() const override {
+    return fmt::format("CPU, {} thread{}, {}", pool_.threads(), pool_.threads() == 1 ? "" : "s",
+                       display_name(level_));
+  }
+  bool is_asynchronous() const override { return false; }
+  DType activation_type() const override { return DType::kF32; }
+
+  size_t free_bytes() const override { return read_ram().available; }
+  size_t matrix_bytes(MatrixParts parts) const override { return PackedMatrix::bytes(parts, kernels_); }
+
+  size_t workspace_bytes(const WorkLimits& limits) const override {
+    return sizeof(float) * (sum_floats(limits) + pool_.threads() * scratch_floats(limits)) +
+           tile_bytes(limits) + Attention::bytes(limits, pool_.threads());
+  }
+
+  void reserve_workspace(const WorkLimits& limits) override {
+    limits_ = limits;
+    sums_ = map_memory(sizeof(float) * sum_floats(limits));
+    scratch_ = map_memory(sizeof(float) * pool_.threads() * scratch_floats(limits));
+    tiles_ = map_memory(tile_bytes(limits));
+    attention_.emplace(limits, kernels_.attention, pool_);
+  }
+
+  std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override {
+    return std::make_unique<PackedMatrix>(parts, kernels_, pool_);
+  }
+  Buffer allocate(size_t bytes) override { return map_memory(bytes); }
+  Buffer allocate_staging(size_t bytes) override { return map_memory(bytes); }
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<PassedFence>(); }
+
+  std::unique_ptr<Recording> record(const std::function<void()>& /*queue*/) override {
+    abort_on_broken_invariant("is_asynchronous()", __FILE__, __LINE__);
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override { copy(device, host, bytes); }
+  void download(void* host, const void* device, size_t bytes) override { copy(host, device, bytes); }
+
+  void embed(const EmbedArgs& args) override {
+    for_rows(args.residual.rows, args.residual.columns, [&](int row, int /*thread*/) {
+      const TokenId listed = args.tokens[row];
+      const TokenId token = listed >= 0 ? listed : args.last_tokens[last_token_of_slot(listed)];
+      static_cast<const PackedMatrix*>(args.table)->unpack_row(token, args.residual.row(row));
+    });
+  }
+
+  void normalize(const NormalizeArgs& args) override {
+    for_rows(args.out.rows, args.out.columns,
+             [&](int row, int /*thread*/) { kernels_.rows.normalize(args, row); });
+  }
+
+  Sums multiply(Activations input, const Matrix& weights) override {
+    STOKER_CHECK(input.columns == weights.inputs() && input.columns <= limits_.inputs);
+    STOKER_CHECK(input.rows <= std::max(limits_.tokens, limits_.logit_rows));
+    STOKER_CHECK(static_cast<size_t>(input.rows) * weights.outputs() <= sum_floats(limits_));
+    auto* sums = reinterpret_cast<float*>(sums_.get());
+    static_cast<const PackedMatrix&>(weights).multiply(
+        {static_cast<const float*>(input.data), input.rows, input.columns}, sums, tiles_.get(), pool_);
+    return {.data = sums, .rows = input.rows, .columns = weights.outputs()};
+  }
+
+  void gate(const GateArgs& args) override {
+    for_rows(args.out.rows, args.out.columns,
+             [&](int row, int /*thread*/) { kernels_.rows.gate(args, row); });
+  }
+
+  void rotate_and_store(const RotateAndStoreArgs& args) override {
+    STOKER_CHECK(args.shape.head_dim <= limits_.heads.head_dim);
+    for_rows(args.qkv.rows, args.qkv.columns,
+             [&](int row, int thread) { kernels_.rows.rotate_and_store(args, row, scratch(thread)); });
+  }
+
+  void attend(const AttendArgs& args) override { attention_.value().run(args); }
+
+  void sample(const SampleArgs& args) override {
+    STOKER_CHECK(args.logits.columns <= limits_.vocab_size);
+    pool_.for_each(args.logits.rows,
+                   [&](int row, int thread) { kernels_.sample(args, row, scratch(thread)); });
+  }
+
+ private:
+  static void copy(void* to, const void* from, size_t bytes) {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+  size_t tile_bytes(const WorkLimits& limits) const {
+    return PackedMatrix::tile_bytes(std::max(limits.tokens, limits.logit_rows), limits.inputs, kernels_);
+  }
+
+  float* scratch(int thread) const {
+    return reinterpret_cast<float*>(scratch_.get()) + thread * scratch_floats(limits_);
+  }
+
+  template <typename Body>
+  void for_rows(int rows, int columns, const Body& body) {
+    pool_.for_ranges(rows, divide_up(kNumbersPerClaim, columns), [&](int begin, int end, int thread) {
+      for (int row = begin; row < end; ++row) body(row, thread);
+    });
+  }
+
+  InstructionSet level_;
+  Kernels kernels_;
+  ThreadPool pool_;
+  WorkLimits limits_{};
+  Buffer sums_;
+  Buffer scratch_;
+  Buffer tiles_;
+  std::optional<Attention> attention_;
+};
+
+InstructionSet limit_from_environment() {
+  const char* value = std::getenv("STOKER_CPU_ISA");
+  const std::string_view name = value ? value : "";
+  if (name.empty() || name == "avx512bf16") return InstructionSet::kAvx512Bf16;
+  if (name == "avx512") return InstructionSet::kAvx512;
+  if (name == "avx2") return InstructionSet::kAvx2;
+  if (name == "portable") return InstructionSet::kPortable;
+  fail("STOKER_CPU_ISA is '{}'. Set it to portable, avx2, avx512 or avx512bf16, or unset it.", name);
+}
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Device> make_cpu_device(int threads, std::optional<InstructionSet> limit) {
+  const InstructionSet level =
+      std::min(best_instruction_set(), limit ? *limit : cpu::limit_from_environment());
+  return std::make_unique<cpu::CpuDevice>(threads > 0 ? threads : usable_threads(), level);
+}
+
+}  // namespace stoker

@@ -1,0 +1,122 @@
+#include "device/cpu/kernels/quantized_layout.h"
+
+// Products with quantised weights: an exact integer dot product per group, scaled and added as a float.
+namespace stoker::cpu::STOKER_ISA {
+namespace {
+
+template <typename Block>
+struct QuantizedFormat : QuantizedLayout<Block> {
+  using Layout = QuantizedLayout<Block>;
+  using Layout::kFactors, Layout::kGroup, Layout::kGroups, Layout::kHasMin, Layout::kUnitLength;
+  using typename Layout::Dot, typename Layout::Input, typename Layout::Weights;
+
+  // The integer sums of a tile fill the registers, so that unpacking is shared by as many tokens as possible.
+  static constexpr int kTileTokens = kRegisters == 32 ? 12 : 4;
+
+  template <int Tokens>
+  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors]) {
+    prefetch_ahead_of(weights.halves);
+    if constexpr (kGroups == 1) {
+      accumulate_one_group<Tokens>(weights, inputs, sums);
+    } else {
+      accumulate_groups<Tokens>(weights, inputs, sums);
+    }
+  }
+
+ private:
+  static Floats half_factor(const Weights& weights, int which, int vector) {
+    return from_halves(load<Halves>(&weights.halves[which][vector * kLanes]));
+  }
+
+  // The dot products of levels and codes in the group that starts `first` codes into a unit.
+  template <int Tokens>
+  static void dot_group(const Weights& weights, const Input* inputs, int unit, int first,
+                        Ints (*dots)[kPanelVectors]) {
+    constexpr int kRunLength = std::min(4 * Dot::kLongestRun, kGroup);
+    for_outputs<Tokens>([&](int token, int vector) {
+      dots[token][vector] = Ints{};
+      if constexpr (Layout::kOffset != 0) {
+        dots[token][vector] += inputs[token].corrections[unit * (kUnitLength / kGroup) + first / kGroup];
+      }
+    });
+    STOKER_UNROLL for (int run = 0; run < kGroup; run += kRunLength) {
+      Ints runs[Tokens][kPanelVectors];
+      for_outputs<Tokens>(
+          [&](int token, int vector) { runs[token][vector] = Dot::start(dots[token][vector]); });
+      STOKER_UNROLL for (int step = 0; step < kRunLength; step += 4) {
+        const int i = first + run + step;
+        Words operands[kPanelVectors];
+        for_outputs<1>([&](int, int vector) {
+          operands[vector] = Layout::operands(weights.units[unit], vector * kLanes, i / 4);
+        });
+        for_outputs<Tokens>([&](int token, int vector) {
+          const Ints codes = splat(load<int32_t>(inputs[token].codes + unit * kUnitLength + i));
+          runs[token][vector] = Dot::add(runs[token][vector], operands[vector], codes);
+          if (step + 4 == kRunLength)
+            dots[token][vector] = Dot::finish(dots[token][vector], runs[token][vector]);
+        });
+      }
+    }
+  }
+
+  template <int Tokens>
+  static void accumulate_one_group(const Weights& weights, const Input* inputs,
+                                   Floats (*sums)[kPanelVectors]) {
+    prefetch_ahead_of(weights.units);
+    Ints dots[Tokens][kPanelVectors];
+    dot_group<Tokens>(weights, inputs, 0, 0, dots);
+    Floats factors[kFactors][kPanelVectors];
+    for_outputs<kFactors>(
+        [&](int which, int vector) { factors[which][vector] = half_factor(weights, which, vector); });
+    for_outputs<Tokens>([&](int token, int vector) {
+      Floats sum =
+          fma(to_floats(dots[token][vector]), factors[0][vector] * inputs[token].scale, sums[token][vector]);
+      if constexpr (kHasMin) sum = fma(factors[1][vector], splat(inputs[token].corrections[0]), sum);
+      sums[token][vector] = sum;
+    });
+  }
+
+  static void expand_factors(const Weights& weights, Floats (*factors)[kPanelVectors]) {
+    prefetch_ahead_of(weights.factors);
+    for_outputs<kFactors>([&](int index, int vector) {
+      const Words field = weights.factors.quad(vector * kLanes, index / 4) >> index % 4 * 8 & 0xff;
+      factors[index][vector] =
+          to_floats(Ints(field) - Layout::kFactorOffset) * half_factor(weights, index / kGroups, vector);
+    });
+  }
+
+  template <int Tokens>
+  static void accumulate_groups(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors]) {
+    Floats factors[kFactors][kPanelVectors];
+    expand_factors(weights, factors);
+    Floats block_sums[Tokens][kPanelVectors];
+    for_outputs<Tokens>([&](int token, int vector) { block_sums[token][vector] = Floats{}; });
+    for (int unit = 0; unit < Layout::kLength / kUnitLength; ++unit) {
+      prefetch_ahead_of(weights.units[unit]);
+      STOKER_UNROLL for (int first = 0; first < kUnitLength; first += kGroup) {
+        const int group = unit * (kUnitLength / kGroup) + first / kGroup;
+        Ints dots[Tokens][kPanelVectors];
+        dot_group<Tokens>(weights, inputs, unit, first, dots);
+        for_outputs<Tokens>([&](int token, int vector) {
+          Floats sum = fma(to_floats(dots[token][vector]), factors[group][vector], block_sums[token][vector]);
+          if constexpr (kHasMin)
+            sum = fma(factors[kGroups + group][vector], splat(inputs[token].corrections[group]), sum);
+          block_sums[token][vector] = sum;
+        });
+      }
+    }
+    for_outputs<Tokens>([&](int token, int vector) {
+      sums[token][vector] = fma(block_sums[token][vector], splat(inputs[token].scale), sums[token][vector]);
+    });
+  }
+};
+
+}  // namespace
+
+WeightFormat quantized_format(DType type) {
+  return visit_block_type(type, []<typename Block>(std::type_identity<Block>) {
+    return Product<QuantizedFormat<Block>>::kFormat;
+  });
+}
+
+}  // namespace stoker::cpu::STOKER_ISA

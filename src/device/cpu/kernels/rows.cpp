@@ -1,0 +1,133 @@
+#include <cmath>
+
+#include "device/cpu/kernels.h"
+#include "device/cpu/kernels/page_layout.h"
+#include "device/cpu/kernels/sums.h"
+
+// The operations that treat each token alone.
+namespace stoker::cpu::STOKER_ISA {
+namespace {
+
+float* row_of(const Activations& activations, int row) {
+  return static_cast<float*>(activations.data) + ptrdiff_t{row} * activations.columns;
+}
+
+void rms_normalize(const float* numbers, int count, const float* weight, float epsilon, float* out) {
+  Floats squares{};
+  for_vectors(count, [&](int i, int lanes) {
+    const Floats x = load(numbers + i, lanes);
+    squares = fma(x, x, squares);
+  });
+  const float scale = 1 / std::sqrt(sum_of_lanes(squares) / count + epsilon);
+  for_vectors(count, [&](int i, int lanes) {
+    store(out + i, load(numbers + i, lanes) * scale * load(weight + i, lanes), lanes);
+  });
+}
+
+[[gnu::flatten]] void normalize_row(const NormalizeArgs& args, int out_row) {
+  const int width = args.residual.columns;
+  const int row = args.picked_rows ? args.picked_rows[out_row] : out_row;
+  float* out = row_of(args.out, out_row);
+  float* total = args.residual.row(row);
+  if (args.addend.data) {
+    const SumsRow addend(args.addend, row);
+    const float* residual = total;
+    if (args.picked_rows) total = out;
+    for_vectors(width, [&](int i, int lanes) {
+      store(total + i, load(residual + i, lanes) + addend.at(i, lanes), lanes);
+    });
+  }
+  rms_normalize(total, width, args.weight, args.epsilon, out);
+}
+
+[[gnu::flatten]] void gate_row(const GateArgs& args, int row) {
+  const int hidden = args.out.columns;
+  const SumsRow sums(args.gate_and_up, row);
+  float* out = row_of(args.out, row);
+  for_vectors(hidden, [&](int i, int lanes) {
+    const Floats gate = sums.at(i, lanes);
+    store(out + i, gate / (1 + exp(-gate)) * sums.at(hidden + i, lanes), lanes);
+  });
+}
+
+// The rotation of one position.
+class Rotation {
+ public:
+  Rotation(const RotateAndStoreArgs& args, int position, float* scratch)
+      : pairs_(args.rotated_pairs),
+        adjacent_(args.pairing == RopePairing::kAdjacent),
+        cosines_(scratch),
+        sines_(scratch + pairs_) {
+    for (int pair = 0; pair < pairs_; ++pair) {
+      const float angle = static_cast<float>(position) * args.frequencies[pair];
+      cosines_[pair] = std::cos(angle) * args.magnitude;
+      sines_[pair] = std::sin(angle) * args.magnitude;
+    }
+  }
+
+  void apply(float* head) const {
+    for (int pair = 0; pair < pairs_; ++pair) {
+      float& first = head[adjacent_ ? 2 * pair : pair];
+      float& second = head[adjacent_ ? 2 * pair + 1 : pair + pairs_];
+      const float x = first;
+      const float y = second;
+      first = x * cosines_[pair] - y * sines_[pair];
+      second = x * sines_[pair] + y * cosines_[pair];
+    }
+  }
+
+ private:
+  int pairs_;
+  bool adjacent_;
+  float* cosines_;
+  float* sines_;
+};
+
+// An infinite value would spoil even the tokens that give it no weight.
+Halves to_finite_halves(Floats x) {
+  constexpr float kLargestHalf = 65504;
+  return to_halves(min(splat(kLargestHalf), max(splat(-kLargestHalf), x)));
+}
+
+[[gnu::flatten]] void rotate_and_store_row(const RotateAndStoreArgs& args, int row, float* scratch) {
+  const int dim = args.shape.head_dim;
+  const TokenPlace place = args.places[row];
+  if (place.page < 0) return;
+  const SumsRow sums(args.qkv, row);
+  const Rotation rotation(args, place.position, scratch + dim);
+  const auto read_head = [&](int head, const float* norm, float* out) {
+    for_vectors(dim, [&](int i, int lanes) {
+      const Floats x = sums.at(head * dim + i, lanes);
+      store(out + i, args.bias ? x + load(args.bias + head * dim + i, lanes) : x, lanes);
+    });
+    if (norm) rms_normalize(out, dim, norm, args.epsilon, out);
+  };
+
+  for (int head = 0; head < args.shape.heads; ++head) {
+    float* query = row_of(args.query, row) + head * dim;
+    read_head(head, args.query_norm, query);
+    rotation.apply(query);
+  }
+
+  const int slot = place.position % kPageTokens;
+  for (int head = 0; head < args.shape.kv_heads; ++head) {
+    uint16_t* keys = keys_in_page(args.pages, place.page, head, dim) + slot;
+    read_head(args.shape.heads + head, args.key_norm, scratch);
+    rotation.apply(scratch);
+    for_vectors(dim, [&](int i, int lanes) {
+      const Halves halves = to_finite_halves(load(scratch + i, lanes));
+      for (int lane = 0; lane < lanes; ++lane) keys[(i + lane) * kPageTokens] = halves[lane];
+    });
+
+    uint16_t* values = values_in_page(args.pages, place.page, head, dim) + slot * dim;
+    read_head(args.shape.heads + args.shape.kv_heads + head, nullptr, scratch);
+    for_vectors(
+        dim, [&](int i, int lanes) { store(values + i, to_finite_halves(load(scratch + i, lanes)), lanes); });
+  }
+}
+
+}  // namespace
+
+RowKernels row_kernels() { return {normalize_row, gate_row, rotate_and_store_row}; }
+
+}  // namespace stoker::cpu::STOKER_ISA

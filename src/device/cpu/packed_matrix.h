@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "device/cpu/kernels.h"
+#include "device/cpu/thread_pool.h"
+#include "device/device.h"
+
+namespace stoker::cpu {
+
+// Weights in panels of interleaved rows, at about the size that they have in the file.
+class PackedMatrix final : public Matrix {
+ public:
+  // Copies `parts` and releases their pages. Throws Error.
+  PackedMatrix(MatrixParts parts, const Kernels& kernels, ThreadPool& pool);
+
+  static size_t bytes(MatrixParts parts, const Kernels& kernels);
+  // Enough for the `tiles` of `multiply`, whatever the types.
+  static size_t tile_bytes(int tokens, int inputs, const Kernels& kernels);
+
+  void unpack_row(int row, float* out) const;
+
+  // out[tokens, outputs] = input * transpose(*this)
+  void multiply(View<const float> input, float* out, std::byte* tiles, ThreadPool& pool) const;
+
+ private:
+  // Consecutive rows of one type.
+  struct Band {
+    DType type;
+    WeightFormat format;
+    int blocks;  // Per row.
+    int first_row;
+    int rows;
+    size_t offset;  // Into panels_.
+
+    int panels() const;
+    size_t panel_bytes() const { return blocks * format.panel_block_bytes; }
+    size_t tile_bytes() const { return blocks * format.tile_block_bytes; }
+    size_t end_offset() const { return offset + panels() * panel_bytes(); }
+  };
+
+  static std::vector<Band> lay_out(MatrixParts parts, const Kernels& kernels);
+  std::byte* panel(const Band& band, int index) const;
+  void pack(const Band& band, MatrixParts parts, ThreadPool& pool);
+  void multiply(const Band& band, View<const float> input, float* out, std::byte* tiles,
+                ThreadPool& pool) const;
+
+  std::vector<Band> bands_;
+  Buffer panels_;
+};
+
+}  // namespace stoker::cpu
