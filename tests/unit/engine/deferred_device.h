@@ -1,0 +1,161 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "device/cpu/cpu.h"
+
+namespace stoker {
+
+// What a test sees and steers of a DeferredDevice.
+struct DeviceProbe {
+  std::atomic<int> recordings = 0;
+  std::atomic<int> replays = 0;
+  std::atomic<size_t> allocated_bytes = 0;
+  std::atomic<bool> held = false;    // Waits block until this is cleared and notified.
+  std::atomic<bool> broken = false;  // Waits throw.
+};
+
+// The CPU as the laziest asynchronous device that the interface allows: nothing runs, and no staging memory
+// is read, until a fence after it is waited for.
+class DeferredDevice final : public Device {
+ public:
+  explicit DeferredDevice(DeviceProbe& probe) : probe_(probe) {}
+
+  std::string description() const override { return "deferred"; }
+  bool is_asynchronous() const override { return true; }
+  DType activation_type() const override { return cpu_->activation_type(); }
+  size_t free_bytes() const override { return 256 * kMiB; }
+  size_t matrix_bytes(MatrixParts parts) const override { return cpu_->matrix_bytes(parts); }
+  size_t workspace_bytes(const WorkLimits& limits) const override { return cpu_->workspace_bytes(limits); }
+
+  void reserve_workspace(const WorkLimits& limits) override {
+    probe_.allocated_bytes += workspace_bytes(limits);
+    cpu_->reserve_workspace(limits);
+  }
+  std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override {
+    probe_.allocated_bytes += matrix_bytes(parts);
+    return cpu_->load_matrix(parts);
+  }
+  Buffer allocate(size_t bytes) override {
+    probe_.allocated_bytes += bytes;
+    return cpu_->allocate(bytes);
+  }
+  Buffer allocate_staging(size_t bytes) override {
+    Buffer buffer = cpu_->allocate_staging(bytes);
+    staging_.emplace_back(buffer.get(), bytes);
+    return buffer;
+  }
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<QueueFence>(*this); }
+
+  std::unique_ptr<Recording> record(const std::function<void()>& queue) override {
+    ++probe_.recordings;
+    Queue pending = std::exchange(queue_, {});
+    queue();
+    return std::make_unique<QueueRecording>(*this, std::exchange(queue_, std::move(pending)));
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    queue_.emplace_back([=, this] { cpu_->upload(device, host, bytes); });
+    if (!is_staging(host, bytes)) run_until(done_ + queue_.size());
+  }
+  void download(void* host, const void* device, size_t bytes) override {
+    STOKER_CHECK(is_staging(host, bytes));
+    queue_.emplace_back([=, this] { cpu_->download(host, device, bytes); });
+  }
+
+  // The real sums do not exist yet. Only the last product's are ever valid, so those are put in later.
+  Sums multiply(Activations input, const Matrix& weights) override {
+    queue_.emplace_back([this, input, &weights] { sums_ = cpu_->multiply(input, weights); });
+    return {.data = &sums_, .rows = input.rows, .columns = weights.outputs()};
+  }
+  void embed(const EmbedArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->embed(args); });
+  }
+  void attend(const AttendArgs& args) override {
+    queue_.emplace_back([this, args] {
+      for (int i = 0; i < args.single_count; ++i) {
+        STOKER_CHECK(args.sequences[i].rows <= 1 && args.sequences[i].first_row == i);
+      }
+      cpu_->attend(args);
+    });
+  }
+  void normalize(const NormalizeArgs& args) override {
+    defer(&Device::normalize, args, &NormalizeArgs::addend);
+  }
+  void gate(const GateArgs& args) override { defer(&Device::gate, args, &GateArgs::gate_and_up); }
+  void rotate_and_store(const RotateAndStoreArgs& args) override {
+    defer(&Device::rotate_and_store, args, &RotateAndStoreArgs::qkv);
+  }
+  void sample(const SampleArgs& args) override { defer(&Device::sample, args, &SampleArgs::logits); }
+
+ private:
+  using Queue = std::deque<std::function<void()>>;
+
+  struct QueueFence final : Fence {
+    explicit QueueFence(DeferredDevice& owner) : device(owner) {}
+    void place() override { position = device.done_ + device.queue_.size(); }
+    void wait() override {
+      device.probe_.held.wait(true);
+      if (device.probe_.broken) fail("the device has failed");
+      device.run_until(position);
+    }
+
+    DeferredDevice& device;
+    size_t position = 0;
+  };
+
+  struct QueueRecording final : Recording {
+    QueueRecording(DeferredDevice& owner, Queue recorded) : device(owner), calls(std::move(recorded)) {}
+    void replay() override {
+      ++device.probe_.replays;
+      device.queue_.insert(device.queue_.end(), calls.begin(), calls.end());
+    }
+
+    DeferredDevice& device;
+    Queue calls;
+  };
+
+  template <typename Args>
+  void defer(void (Device::*operation)(const Args&), Args args, Sums Args::* input) {
+    queue_.emplace_back([=, this]() mutable {
+      if (Sums& sums = args.*input; sums.data) {
+        STOKER_CHECK(sums.rows == sums_.rows && sums.columns == sums_.columns);
+        sums = sums_;
+      }
+      (*cpu_.*operation)(args);
+    });
+  }
+
+  void run_until(size_t position) {
+    for (; done_ < position; ++done_) {
+      queue_.front()();
+      queue_.pop_front();
+    }
+  }
+
+  bool is_staging(const void* host, size_t bytes) const {
+    const auto* first = static_cast<const std::byte*>(host);
+    return std::ranges::any_of(staging_, [&](std::span<std::byte> block) {
+      return first >= block.data() && first + bytes <= block.data() + block.size();
+    });
+  }
+
+  DeviceProbe& probe_;
+  std::unique_ptr<Device> cpu_ = make_cpu_device(1);
+  std::vector<std::span<std::byte>> staging_;
+  Queue queue_;
+  size_t done_ = 0;
+  Sums sums_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,241 @@
+#include "engine/engine.h"
+
+#include <array>
+#include <future>
+#include <random>
+#include <thread>
+
+#include <gtest/gtest.h>
+
+#include "engine/deferred_device.h"
+#include "engine/random_model.h"
+#include "execute/transformer.h"
+#include "schedule/replies.h"
+
+namespace stoker {
+namespace {
+
+const ModelSpec& model() {
+  static const RandomModel instance;
+  return instance.spec();
+}
+
+std::vector<TokenId> random_tokens(unsigned seed, int count) {
+  std::mt19937 random(seed);
+  std::vector<TokenId> tokens(count);
+  for (TokenId& token : tokens) token = static_cast<TokenId>(random() % RandomModel::kVocabSize);
+  return tokens;
+}
+
+GenerationRequest greedy(std::vector<TokenId> prompt, int max_tokens) {
+  return {
+      .prompt = std::move(prompt), .sampling = {.temperature = 0}, .max_tokens = max_tokens, .logprobs = 3};
+}
+
+// Every feature, on prompts of which some share their beginning.
+std::vector<GenerationRequest> mixed_requests() {
+  std::vector<GenerationRequest> requests;
+  for (int i = 0; i < 21; ++i) {
+    GenerationRequest& request = requests.emplace_back(greedy(random_tokens(i % 4, 1 + 5 * i), 60 - i));
+    if (i % 2 == 1) request.sampling = {.temperature = 0.9F, .top_p = 0.9F, .seed = 100U + i};
+    if (i % 7 != 0) request.sampling.frequency_penalty = 0.4F;
+    if (i % 3 == 0) request.sampling.repetition_penalty = 1.3F;
+    if (i % 4 == 1) request.biases = {{i, 2}, {i + 1, -100}};
+    if (i % 5 == 2) request.constraint = std::make_shared<AlternatingParity>();
+    if (i % 6 == 4) request.prompt_logprobs = 2;
+    if (i % 3 == 2) request.stop_tokens = random_tokens(i, 8);
+  }
+  return requests;
+}
+
+struct Pending {
+  Submission submission;
+  std::future<Reply> reply;
+};
+
+Pending submit(Engine& engine, GenerationRequest request) {
+  auto state = std::make_shared<std::pair<Reply, std::promise<Reply>>>();
+  auto future = state->second.get_future();
+  const Submission submission = engine.submit(std::move(request), [state](const GenerationEvent& event) {
+    state->first.add(event);
+    if (event.finish) state->second.set_value(state->first);
+  });
+  return {submission, std::move(future)};
+}
+
+Reply generate(Engine& engine, GenerationRequest request) {
+  return submit(engine, std::move(request)).reply.get();
+}
+
+// Submits from the engine's own thread, so that all arrive before one step.
+std::vector<Reply> generate_together(Engine& engine, std::vector<GenerationRequest> requests) {
+  std::promise<std::vector<Pending>> submitted;
+  auto future = submitted.get_future();
+  engine.submit(greedy({0}, 0), [&](const GenerationEvent& /*event*/) {
+    std::vector<Pending> all;
+    all.reserve(requests.size());
+    for (GenerationRequest& request : requests) all.push_back(submit(engine, std::move(request)));
+    submitted.set_value(std::move(all));
+  });
+  std::vector<Reply> replies;
+  for (Pending& pending : future.get()) replies.push_back(pending.reply.get());
+  return replies;
+}
+
+const std::vector<Reply>& lone_replies() {
+  static const std::vector<Reply> replies = [] {
+    Engine engine(load_model(model(), make_cpu_device(1), {}));
+    std::vector<Reply> all;
+    for (GenerationRequest& request : mixed_requests()) {
+      request.cache_salt = std::to_string(all.size());
+      all.push_back(generate(engine, std::move(request)));
+    }
+    return all;
+  }();
+  return replies;
+}
+
+// The parameter says whether the device is asynchronous.
+class SameOutput : public testing::TestWithParam<bool> {
+ protected:
+  LoadedModel load(const PlanOptions& options) {
+    return load_model(model(), GetParam() ? std::make_unique<DeferredDevice>(probe_) : make_cpu_device(1),
+                      options);
+  }
+
+  static void expect_lone_replies(Engine& engine) {
+    const std::vector<Reply> replies = generate_together(engine, mixed_requests());
+    for (size_t i = 0; i < replies.size(); ++i) {
+      SCOPED_TRACE(i);
+      expect_same_output(replies[i], lone_replies()[i]);
+    }
+  }
+
+  DeviceProbe probe_;
+};
+INSTANTIATE_TEST_SUITE_P(Devices, SameOutput, testing::Bool());
+
+TEST_P(SameOutput, InABatchAndFromTheCache) {
+  Engine engine(load({}));
+  expect_lone_replies(engine);
+  const uint64_t first_hits = engine.statistics().prefix_hits;
+  expect_lone_replies(engine);
+  EXPECT_GT(engine.statistics().prefix_hits, 2 * first_hits);
+  if (GetParam()) {
+    EXPECT_EQ(probe_.recordings, 6);  // For 1, 2, 4, 8, 16 and 24 rows.
+    EXPECT_GT(probe_.replays, 100);
+  }
+}
+
+TEST_P(SameOutput, InSmallChunks) {
+  for (const int tokens : {1, 7}) {
+    Engine engine(load({.max_num_batched_tokens = tokens}));
+    expect_lone_replies(engine);
+  }
+}
+
+TEST_P(SameOutput, AfterPauses) {
+  Engine engine(load({.kv_cache_memory_bytes = 14 * Transformer::page_bytes(model())}));
+  expect_lone_replies(engine);
+  EXPECT_GT(engine.statistics().preemptions, 2);
+  EXPECT_EQ(engine.statistics().used_pages, 0);
+}
+
+class EngineTest : public testing::Test {
+ protected:
+  void let_device_go() {
+    probe_.held = false;
+    probe_.held.notify_all();
+  }
+
+  DeviceProbe probe_;
+  std::promise<std::string> failure_;
+  Engine engine_{load_model(model(), std::make_unique<DeferredDevice>(probe_), {.max_num_seqs = 2}),
+                 {.max_waiting_requests = 1, .on_failure = [this](auto& text) { failure_.set_value(text); }}};
+};
+
+TEST_F(EngineTest, AllocatesWhatThePlanSays) {
+  const Plan& plan = engine_.plan();
+  EXPECT_EQ(probe_.allocated_bytes, plan.weight_bytes + plan.working_bytes + plan.kv_bytes);
+}
+
+TEST_F(EngineTest, ScoresAPromptAsItScoredTheSameTokensWhenGenerating) {
+  std::vector<TokenId> tokens = random_tokens(0, 1);
+  const Reply generated = generate(engine_, greedy(tokens, 100));
+  tokens.insert(tokens.end(), generated.tokens.begin(), generated.tokens.end());
+  const Reply scored = generate(engine_, {.prompt = tokens, .max_tokens = 0, .prompt_logprobs = 3});
+  EXPECT_EQ(scored.scores, generated.scores);
+  EXPECT_TRUE(scored.tokens.empty());
+  EXPECT_EQ(scored.finish, FinishReason::kLength);
+}
+
+TEST_F(EngineTest, PenaltiesSeeThePromptAndTheOutput) {
+  GenerationRequest request = greedy({1, 2, 3}, 5);
+  request.biases = {{1, 1000}, {2, 900}, {4, 800}};
+  request.sampling.repetition_penalty = 2;
+  request.sampling.frequency_penalty = 200;
+  EXPECT_EQ(generate(engine_, request).tokens, (std::vector<TokenId>{4, 1, 2, 1, 2}));
+}
+
+TEST_F(EngineTest, EachMaskFollowsFromTheTokenBefore) {
+  GenerationRequest request = greedy(random_tokens(0, 5), 20);
+  request.constraint = std::make_shared<AlternatingParity>();
+  const Reply reply = generate(engine_, request);
+  ASSERT_EQ(reply.tokens.size(), 20);
+  for (int i = 0; i < 20; ++i) EXPECT_TRUE(reply.tokens[i] < 32 && reply.tokens[i] % 2 != i % 2) << i;
+}
+
+TEST_F(EngineTest, EndsAReplyAtTheEndOfTheContext) {
+  const Reply reply = generate(engine_, greedy(random_tokens(0, 250), 100));
+  EXPECT_EQ(reply.tokens.size(), 6);
+  EXPECT_EQ(reply.finish, FinishReason::kLength);
+}
+
+TEST_F(EngineTest, RefusesWhenTheQueueIsFullAndCancelsWithinAStep) {
+  probe_.held = true;
+  std::array<Pending, 3> open;
+  for (Pending& pending : open) pending = submit(engine_, greedy({1}, 100));
+  EXPECT_EQ(submit(engine_, greedy({1}, 1)).submission.refusal, Refusal::kQueueFull);
+  const EngineStatistics statistics = engine_.statistics();
+  EXPECT_EQ(statistics.running + statistics.waiting, 3);
+
+  for (const Pending& pending : open) engine_.cancel(pending.submission.id);
+  let_device_go();
+  for (Pending& pending : open) {
+    const Reply reply = pending.reply.get();
+    EXPECT_EQ(reply.finish, FinishReason::kCancelled);
+    EXPECT_LE(reply.tokens.size(), 1);
+  }
+  EXPECT_EQ(engine_.statistics().used_pages, 0);
+  EXPECT_EQ(generate(engine_, greedy({1}, 1)).tokens.size(), 1);
+}
+
+TEST_F(EngineTest, StoppingLetsOpenRequestsFinish) {
+  Pending pending = submit(engine_, greedy({1}, 100));
+  engine_.stop(Seconds(1000));
+  EXPECT_EQ(pending.reply.get().tokens.size(), 100);
+  EXPECT_EQ(submit(engine_, greedy({1}, 1)).submission.refusal, Refusal::kStopped);
+}
+
+TEST_F(EngineTest, StoppingEndsWhatOutlastsTheGrace) {
+  probe_.held = true;
+  Pending pending = submit(engine_, greedy({1}, 100));
+  const std::jthread stopper([&] { engine_.stop(); });
+  while (submit(engine_, greedy({1}, 1)).submission.refusal != Refusal::kStopped) std::this_thread::yield();
+  let_device_go();
+  EXPECT_EQ(pending.reply.get().finish, FinishReason::kShutdown);
+}
+
+TEST_F(EngineTest, ADeviceFailureReachesEveryRequestAndTheOwner) {
+  probe_.held = true;
+  std::array<Pending, 3> open;
+  for (Pending& pending : open) pending = submit(engine_, greedy({1}, 100));
+  probe_.broken = true;
+  let_device_go();
+  for (Pending& pending : open) EXPECT_EQ(pending.reply.get().error, "the device has failed");
+  EXPECT_EQ(failure_.get_future().get(), "the device has failed");
+  EXPECT_EQ(submit(engine_, greedy({1}, 1)).submission.refusal, Refusal::kStopped);
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cmath>
+#include <deque>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "model/spec.h"
+
+namespace stoker {
+
+// A small model in memory. Its first layer has biases; its second has head norms and a window.
+class RandomModel {
+ public:
+  static constexpr int kVocabSize = 250;
+
+  RandomModel() {
+    spec_ = {.width = kWidth, .vocab_size = kVocabSize, .context_length = 256, .norm_epsilon = 1e-5F};
+    for (int i = 0; i < kHeadDim / 2; ++i)
+      spec_.rope.frequencies.push_back(std::pow(1e4F, -2.F * i / kHeadDim));
+    spec_.embedding = spec_.output = matrix(kVocabSize, kWidth);
+    spec_.output_norm = vector(kWidth);
+    for (int i = 0; i < 2; ++i) {
+      spec_.layers.push_back(
+          {vector(kWidth), attention(i == 0), vector(kWidth),
+           DenseFeedForwardSpec{matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)}});
+    }
+  }
+
+  const ModelSpec& spec() const { return spec_; }
+
+ private:
+  static constexpr int kWidth = 64;
+  static constexpr int kHidden = 96;
+  static constexpr int kHeadDim = 64;
+
+  AttentionSpec attention(bool is_first) {
+    AttentionSpec spec{.heads = 2,
+                       .kv_heads = 1,
+                       .head_dim = kHeadDim,
+                       .query = matrix(2 * kHeadDim, kWidth),
+                       .key = matrix(kHeadDim, kWidth),
+                       .value = matrix(kHeadDim, kWidth),
+                       .output = matrix(kWidth, 2 * kHeadDim)};
+    if (is_first) {
+      spec.query_bias = vector(2 * kHeadDim);
+      spec.key_bias = vector(kHeadDim);
+      spec.value_bias = vector(kHeadDim);
+    } else {
+      spec.window = 40;
+      spec.query_norm = vector(kHeadDim);
+      spec.key_norm = vector(kHeadDim);
+    }
+    return spec;
+  }
+
+  Weight matrix(int rows, int columns) {
+    return tensor({rows, columns}, rows * columns, 1 / std::sqrt(columns));
+  }
+  Weight vector(int length) { return tensor({length}, length, 1); }
+
+  Weight tensor(const std::vector<int64_t>& shape, int count, double deviation) {
+    std::normal_distribution<float> normal(0, static_cast<float>(deviation));
+    std::vector<float>& numbers = numbers_.emplace_back(count);
+    for (float& number : numbers) number = normal(random_);
+    return &tensors_.emplace_back(StoredTensor{.shape = shape, .bytes = std::as_bytes(std::span(numbers))});
+  }
+
+  std::mt19937 random_{1};
+  std::deque<std::vector<float>> numbers_;
+  std::deque<StoredTensor> tensors_;
+  ModelSpec spec_;
+};
+
+}  // namespace stoker
