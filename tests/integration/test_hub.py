@@ -1,0 +1,191 @@
+"""Hub names become local files, against a mock hub."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from support.mock_hub import RENAMED_REPOSITORY, REPOSITORY, MockHub
+from support.model_probe import PROBE, output_of, probe, refusal_of, spec_of
+from support.random_models import MODELS, write_folder
+from support.random_weights import random_bytes
+
+WEIGHTS = random_bytes("weights", 200_000).tobytes()
+
+
+@pytest.fixture
+def hub():
+    mock = MockHub()
+    mock.files = {"m-Q4_K_M.gguf": WEIGHTS}
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    return {"HF_ENDPOINT": hub.url() + "/", "HF_HOME": str(tmp_path / "home")}
+
+
+@pytest.fixture
+def folder_files(tmp_path):
+    return {path.name: path.read_bytes() for path in write_folder(MODELS["llama2"], tmp_path / "m").iterdir()}
+
+
+def resolve(name: str, env: dict[str, str]) -> Path:
+    return Path(output_of("resolve", name, env).decode().strip())
+
+
+def start_stalled_download(hub: MockHub, env: dict[str, str]) -> subprocess.Popen:
+    hub.storage_open.clear()
+    process = subprocess.Popen([PROBE, "resolve", REPOSITORY], env=env, stdout=subprocess.DEVNULL)
+    deadline = time.monotonic() + 30
+    while [path.stat().st_size for path in Path(env["HF_HOME"]).rglob("*.incomplete")] != [len(WEIGHTS) // 2]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return process
+
+
+def test_only_needed_files_come_and_huggingface_hub_accepts_the_cache(hub, env, folder_files):
+    hub.files |= folder_files | {
+        "consolidated.safetensors": b"x",
+        "pytorch_model.bin": b"x",
+        "README.md": b"x",
+    }
+    folder = resolve(REPOSITORY, env)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == folder_files
+    assert spec_of(REPOSITORY, env)["family"] == "llama"
+    assert len(hub.downloads()) == 3
+
+    cache = Path(env["HF_HOME"]) / "hub"
+    scan = huggingface_hub.scan_cache_dir(cache)
+    assert not scan.warnings
+    assert [(repo.repo_id, repo.nb_files) for repo in scan.repos] == [(REPOSITORY, len(folder_files))]
+    assert huggingface_hub.try_to_load_from_cache(REPOSITORY, "config.json", cache) == str(
+        folder / "config.json"
+    )
+
+
+def test_what_huggingface_hub_downloaded_is_used(hub, env):
+    cache = Path(env["HF_HOME"]) / "hub"
+    path = huggingface_hub.hf_hub_download(
+        REPOSITORY, "m-Q4_K_M.gguf", cache_dir=cache, endpoint=hub.url(), token=False
+    )
+    hub.visits.clear()
+    assert resolve(REPOSITORY, env) == resolve(REPOSITORY, env | {"HF_HUB_OFFLINE": "1"}) == Path(path)
+    assert not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    ("variant", "files"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        (":q4_k_m", ["m-Q4_K_M.gguf"]),
+        (":F16", ["m #1.f16.gguf"]),
+        (":m-BF16.gguf", ["m-BF16.gguf"]),
+        (":Q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_variant_picks_its_files(hub, env, variant, files):
+    names = [
+        "m-Q4_K_M.gguf",
+        "m-BF16.gguf",
+        "m #1.f16.gguf",
+        "mmproj-F16.gguf",
+        "../../x-Q4_K_M.gguf",
+        *files,
+    ]
+    hub.files = {name: name.encode() for name in names}
+    assert resolve(REPOSITORY + variant, env).read_text() == files[0]
+    assert [visit.path[1:] for visit in hub.downloads()] == files
+
+
+def test_what_is_not_there_is_refused_with_the_way_out(hub, env):
+    hub.files["m-UD-Q4_K_M.gguf"] = b"x"
+    assert "no GGUF file for Q9" in refusal_of(f"{REPOSITORY}:Q9", env)
+    assert "ends: m-Q4_K_M, m-UD-Q4_K_M." in refusal_of(f"{REPOSITORY}:Q4_K_M", env)
+    assert "Check the spelling" in refusal_of("org/typo", env)
+    hub.files = {"config.json": b"{}", "pytorch_model.bin": b"x"}
+    assert "no safetensors or GGUF weights" in refusal_of(REPOSITORY, env)
+    hub.visits.clear()
+    assert "No such file" in refusal_of("models/typo.gguf", env)
+    assert "HF_HUB_OFFLINE" in refusal_of(REPOSITORY, env | {"HF_HUB_OFFLINE": "true"})
+    assert not hub.visits
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_token_goes_to_the_hub_and_nowhere_else(hub, env, stored):
+    hub.gate_token = "hf_made_up"
+    assert "gated" in refusal_of(REPOSITORY, env)
+    if stored:
+        Path(env["HF_HOME"]).mkdir(exist_ok=True)
+        (Path(env["HF_HOME"]) / "token").write_text("hf_made_up\r\n", encoding="utf-8-sig")
+    else:
+        env["HF_TOKEN"] = "hf_made_up"
+    hub.visits.clear()
+    assert resolve(RENAMED_REPOSITORY, env).read_bytes() == WEIGHTS
+    seen = {(visit.server, visit.authorization) for visit in hub.visits}
+    assert seen == {("hub", "Bearer hf_made_up"), ("storage", None)}
+
+
+def test_a_broken_connection_resumes(hub, env):
+    hub.cut_after = 80_000
+    assert resolve(REPOSITORY, env).read_bytes() == WEIGHTS
+    assert [visit.range for visit in hub.downloads()] == [None, "bytes=80000-", "bytes=160000-"]
+
+
+@pytest.mark.parametrize("trouble", ["none", "no ranges", "damaged part"])
+def test_a_killed_download_resumes(hub, env, trouble):
+    with start_stalled_download(hub, env) as process:
+        process.kill()
+    hub.storage_open.set()
+    hub.storage_ignores_ranges = trouble == "no ranges"
+    if trouble == "damaged part":
+        next(Path(env["HF_HOME"]).rglob("*.incomplete")).write_bytes(bytes(len(WEIGHTS) // 2))
+    assert "HF_HUB_OFFLINE" in refusal_of(REPOSITORY, env | {"HF_HUB_OFFLINE": "1"})
+    assert b"resuming after" in probe("resolve", REPOSITORY, env).stderr
+    assert hub.downloads()[1].range == "bytes=100000-"
+    assert len(hub.downloads()) == (3 if trouble == "damaged part" else 2)
+    assert resolve(REPOSITORY, env | {"HF_HUB_OFFLINE": "1"}).read_bytes() == WEIGHTS
+
+
+def test_two_processes_download_once(hub, env):
+    with (
+        start_stalled_download(hub, env) as first,
+        subprocess.Popen([PROBE, "resolve", REPOSITORY], env=env, stderr=subprocess.PIPE) as second,
+    ):
+        line = second.stderr.readline()
+        hub.storage_open.set()
+    assert b"waiting for another process" in line
+    assert (first.returncode, second.returncode, len(hub.downloads())) == (0, 0, 1)
+
+
+def test_a_wrong_checksum_never_reaches_the_cache(hub, env):
+    hub.storage_corrupts = True
+    assert "wrong checksum" in refusal_of(REPOSITORY, env)
+    hub.storage_corrupts = False
+    assert resolve(REPOSITORY, env).read_bytes() == WEIGHTS
+
+
+def test_a_new_commit_reuses_blobs_and_older_variants_stay_usable(hub, env):
+    hub.files["m-Q8_0.gguf"] = b"finer"
+    older = resolve(f"{REPOSITORY}:Q8_0", env)
+    resolve(REPOSITORY, env)
+    hub.commit = "2" * 40
+    assert resolve(REPOSITORY, env).parent.name == hub.commit
+    assert len(hub.downloads()) == 2
+    assert resolve(f"{REPOSITORY}:Q8_0", env | {"HF_HUB_OFFLINE": "1"}) == older
+
+
+def test_the_cache_stands_in_for_an_unreachable_hub(hub, env, tmp_path):
+    env["HF_HUB_CACHE"] = str(tmp_path / "elsewhere")
+    path = resolve(REPOSITORY, env)
+    assert path.is_relative_to(tmp_path / "elsewhere")
+    hub.close()
+    assert resolve(REPOSITORY, env) == path
+    assert "Check the network" in refusal_of(f"{REPOSITORY}:Q8_0", env)
+
+
+def test_an_unwritable_cache_is_named(env, tmp_path):
+    (tmp_path / "home").write_text("a file in the folder's place")
+    assert "Set HF_HOME" in refusal_of(REPOSITORY, env)

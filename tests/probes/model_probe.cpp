@@ -1,0 +1,62 @@
+// Shows pytest what the loaders make of a model, without running it.
+//
+//   model_probe resolve MODEL   the local path
+//   model_probe decode MODEL    all tensors in file order, as raw 32-bit floats
+//   model_probe spec MODEL      the spec and the generation defaults, as JSON
+
+#include <cstdio>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "formats/checkpoint.h"
+#include "hub/resolve.h"
+#include "model/spec.h"
+
+namespace stoker {
+namespace {
+
+void print_tensors(const Checkpoint& checkpoint) {
+  for (const StoredTensor& tensor : checkpoint.tensors()) {
+    tensor.release_pages();  // Which must leave them readable.
+    const std::vector<float> numbers = decode(tensor);
+    std::fwrite(numbers.data(), sizeof(float), numbers.size(), stdout);
+  }
+}
+
+void print_spec(const Checkpoint& checkpoint) {
+  const ModelSpec spec = read_model_spec(checkpoint);
+  const GenerationDefaults defaults = read_generation_defaults(checkpoint);
+  nlohmann::json out = {{"family", spec.family},
+                        {"context_length", spec.context_length},
+                        {"tied", spec.output == spec.embedding},
+                        {"frequencies", spec.rope.frequencies},
+                        {"magnitude", spec.rope.magnitude},
+                        {"stop_tokens", defaults.stop_tokens}};
+  for (const LayerSpec& layer : spec.layers)
+    out["windows"].push_back(std::get<AttentionSpec>(layer.mixer).window);
+  if (defaults.temperature) out["temperature"] = *defaults.temperature;
+  if (defaults.top_k) out["top_k"] = *defaults.top_k;
+  std::puts(out.dump().c_str());
+}
+
+void run(std::string_view action, const std::filesystem::path& path) {
+  if (action == "decode") return print_tensors(Checkpoint(path));
+  if (action == "spec") return print_spec(Checkpoint(path));
+  std::puts(path.c_str());
+}
+
+}  // namespace
+}  // namespace stoker
+
+// NOLINTNEXTLINE(bugprone-exception-escape): anything but an Error is a fault, and should crash the probe.
+int main(int argc, char** argv) {
+  STOKER_CHECK(argc == 3);
+  try {
+    stoker::run(argv[1], stoker::resolve_model(argv[2]));
+    return 0;
+  } catch (const stoker::Error& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return 1;
+  }
+}

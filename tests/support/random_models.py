@@ -1,0 +1,297 @@
+"""Small seeded models of every family and kind of RoPE, as Hugging Face folders or GGUF files."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import tokenizers
+from support.random_weights import (
+    ALL_TYPES,
+    FLOAT_TYPES,
+    Type,
+    Weight,
+    from_values,
+    power_of_two_near,
+    random_norm,
+    random_weight,
+)
+
+END_TOKEN = "<|end|>"
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+EMBEDDING_DEVIATION = 0.009  # As small as in real models, so that the norms' epsilon counts.
+QUERY_GAIN = 2  # Attention then singles out a few positions among thousands, so that positions count.
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    name: str
+    config: dict  # config.json
+    types: tuple[Type, ...]  # The matrices take these in turn.
+    shards: int = 1
+
+    def with_config(self, **changes) -> "RandomModel":
+        return replace(self, config=self.config | changes)
+
+    @property
+    def quantised(self) -> bool:
+        return not set(self.types) <= set(FLOAT_TYPES)
+
+    @property
+    def head_dim(self) -> int:
+        return self.config.get("head_dim") or self.config["hidden_size"] // self.config["num_attention_heads"]
+
+    @property
+    def rope(self) -> dict:
+        """In the form of transformers 5."""
+        given = self.config.get("rope_scaling") or self.config.get("rope_parameters") or {}
+        return {"rope_theta": self.config.get("rope_theta", 1e4), "rope_type": given.get("type")} | given
+
+    def weights(self) -> dict[str, Weight]:
+        types = itertools.cycle(self.types)
+        vector_type = Type.F32 if self.quantised else self.types[0]
+        weights = {}
+        for name, shape, scale in tensor_list(self):
+            seed = f"{self.name}/{name}"
+            if name.endswith("norm.weight"):
+                weights[name] = random_norm(seed, shape[0], vector_type, scale)
+            else:
+                weights[name] = random_weight(seed, shape, next(types) if shape[1:] else vector_type, scale)
+        return weights
+
+
+def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], float]]:
+    """Each tensor's name, shape, and deviation or gain."""
+    config = model.config
+    width, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    queries = config["num_attention_heads"] * model.head_dim
+    keys = config["num_key_value_heads"] * model.head_dim
+    yield "model.embed_tokens.weight", (vocabulary, width), EMBEDDING_DEVIATION
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}"
+        for name, outputs, inputs, gain in [
+            ("self_attn.q_proj", queries, width, QUERY_GAIN),
+            ("self_attn.k_proj", keys, width, 1),
+            ("self_attn.v_proj", keys, width, 1),
+            ("self_attn.o_proj", width, queries, 2 * EMBEDDING_DEVIATION),
+            ("mlp.gate_proj", inner, width, 1),
+            ("mlp.up_proj", inner, width, 1),
+            ("mlp.down_proj", width, inner, EMBEDDING_DEVIATION),
+        ]:
+            yield f"{prefix}.{name}.weight", (outputs, inputs), gain / math.sqrt(inputs)
+        yield f"{prefix}.input_layernorm.weight", (width,), 1
+        yield f"{prefix}.post_attention_layernorm.weight", (width,), 1
+        if config["model_type"] == "qwen2":
+            for name, outputs in [("q", queries), ("k", keys), ("v", keys)]:
+                yield f"{prefix}.self_attn.{name}_proj.bias", (outputs,), 0.3
+        if config["model_type"] == "qwen3":
+            yield f"{prefix}.self_attn.q_norm.weight", (model.head_dim,), QUERY_GAIN
+            yield f"{prefix}.self_attn.k_norm.weight", (model.head_dim,), 1
+    yield "model.norm.weight", (width,), power_of_two_near(1 / EMBEDDING_DEVIATION / math.sqrt(width))
+    if not config.get("tie_word_embeddings"):
+        yield "lm_head.weight", (vocabulary, width), EMBEDDING_DEVIATION
+
+
+def make_config(family: str, width: int, heads: int, kv_heads: int, **settings) -> dict:
+    return {
+        "model_type": family,
+        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "vocab_size": 512,
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "num_hidden_layers": 2,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "eos_token_id": 0,
+    } | settings
+
+
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 1024,
+}
+LINEAR_PARAMETERS = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e5}
+YARN_SCALING = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+YARN_PARAMETERS = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 8.0,
+    "original_max_position_embeddings": 1024,
+    "beta_fast": 16.0,
+    "beta_slow": 2.0,
+    "attention_factor": 1.1,
+}
+TIED = {"tie_word_embeddings": True}
+LAST_LAYER_WINDOW = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
+BF16 = (Type.BF16,)
+
+MODELS = {
+    model.name: model
+    for model in [
+        RandomModel("llama2", make_config("llama", 128, 2, 2), (Type.F16,), shards=3),
+        RandomModel(
+            "llama3", make_config("llama", 256, 4, 1, rope_theta=5e5, rope_scaling=LLAMA3_SCALING), BF16
+        ),
+        RandomModel(
+            "llama-linear",
+            make_config("llama", 192, 3, 1, rope_parameters=LINEAR_PARAMETERS, **TIED),
+            (Type.F32,),
+        ),
+        RandomModel("mistral", make_config("mistral", 160, 4, 2, head_dim=128, sliding_window=203), BF16),
+        RandomModel(
+            "qwen2", make_config("qwen2", 448, 7, 1, rope_theta=1e6, sliding_window=100, **TIED), BF16
+        ),
+        RandomModel("qwen2-yarn", make_config("qwen2", 128, 2, 1, rope_scaling=YARN_SCALING), BF16),
+        RandomModel("qwen2-window", make_config("qwen2", 128, 2, 1, **LAST_LAYER_WINDOW), BF16),
+        RandomModel("qwen3", make_config("qwen3", 128, 4, 2, head_dim=128, rope_theta=1e6, **TIED), BF16),
+        RandomModel(
+            "qwen3-yarn", make_config("qwen3", 96, 2, 1, head_dim=128, rope_parameters=YARN_PARAMETERS), BF16
+        ),
+        RandomModel("llama-q8", make_config("llama", 192, 3, 1, **TIED), (Type.Q8_0,)),
+        RandomModel("qwen3-q4-q6", make_config("qwen3", 256, 2, 1, head_dim=128), (Type.Q4_K, Type.Q6_K)),
+        RandomModel("llama-all-types", make_config("llama", 256, 4, 2), ALL_TYPES),
+    ]
+}
+
+
+def vocabulary(size: int) -> tuple[list[str], list[tuple[str, str]]]:
+    """Byte-level tokens and their merges: the end token, all bytes, then pairs of letters."""
+    singles = [END_TOKEN, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    merges = list(itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=2))[: size - len(singles)]
+    return singles + [left + right for left, right in merges], merges
+
+
+def write_tokenizer(size: int, folder: Path) -> None:
+    tokens, merges = vocabulary(size)
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({text: i for i, text in enumerate(tokens)}, merges)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([END_TOKEN])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": END_TOKEN, "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_safetensors(weights: dict[str, Weight], path: Path) -> None:
+    """The safetensors package cannot write BF16 from numpy. Block types are written as F32."""
+    header, data = {}, bytearray()
+    for name, weight in weights.items():
+        plain = weight if weight.type in FLOAT_TYPES else from_values(weight.values, Type.F32)
+        offsets = [len(data), len(data) + plain.stored.size]
+        header[name] = {"dtype": plain.type.name, "shape": plain.values.shape, "data_offsets": offsets}
+        data += plain.stored.tobytes()
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def write_folder(model: RandomModel, folder: Path, weights: dict[str, Weight] | None = None) -> Path:
+    weights = weights or model.weights()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(model.config, indent=2))
+    write_tokenizer(model.config["vocab_size"], folder)
+    if model.shards == 1:
+        write_safetensors(weights, folder / "model.safetensors")
+        return folder
+    shards = [f"model-{i + 1:05}-of-{model.shards:05}.safetensors" for i in range(model.shards)]
+    weight_map = dict(zip(weights, itertools.cycle(shards)))
+    for shard in shards:
+        write_safetensors(
+            {name: weights[name] for name in weights if weight_map[name] == shard}, folder / shard
+        )
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": weight_map})
+    )
+    return folder
+
+
+def gguf_settings(model: RandomModel) -> dict:
+    config, rope = model.config, model.rope
+    settings = {
+        "context_length": config["max_position_embeddings"],
+        "block_count": config["num_hidden_layers"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": model.head_dim,
+        "attention.value_length": model.head_dim,
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.sliding_window": config["sliding_window"] if config["model_type"] == "mistral" else None,
+        "rope.freq_base": rope["rope_theta"],
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {
+            "rope.scaling.type": rope["rope_type"],
+            "rope.scaling.factor": rope["factor"],
+            "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+            "rope.scaling.yarn_beta_fast": rope.get("beta_fast"),
+            "rope.scaling.yarn_beta_slow": rope.get("beta_slow"),
+            "rope.scaling.yarn_attn_factor": rope.get("attention_factor"),
+        }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def llama3_divisors(model: RandomModel) -> np.ndarray:
+    rope = model.rope
+    frequencies = rope["rope_theta"] ** -(np.arange(0, model.head_dim, 2) / model.head_dim)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    return 1 / np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+
+
+def gguf_weights(model: RandomModel, architecture: str) -> dict[str, Weight]:
+    arch = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(arch, model.config["num_hidden_layers"])
+    weights = {}
+    for name, weight in model.weights().items():
+        if weight.stored.ndim == 1:
+            weight = from_values(weight.values, Type.F32)
+        elif architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = weight.stored.reshape(-1, 2, model.head_dim // 2, weight.stored.shape[1])
+            weight = Weight(weight.type, halves.swapaxes(1, 2).reshape(weight.stored.shape))
+        weights[names.get_name(name, try_suffixes=(".weight", ".bias"))] = weight
+    if model.rope["rope_type"] == "llama3":
+        weights["rope_freqs.weight"] = from_values(llama3_divisors(model), Type.F32)
+    return weights
+
+
+def write_gguf(
+    model: RandomModel,
+    path: Path,
+    metadata: dict | None = None,
+    weights: dict[str, Weight] | None = None,
+    tensors_per_split: int = 0,
+) -> Path:
+    """Returns the first file. `metadata` and `weights` add to the model's own, or replace them."""
+    architecture = model.config["model_type"].replace("mistral", "llama")
+    tokens, merges = vocabulary(model.config["vocab_size"])
+    own_metadata = {f"{architecture}.{key}": value for key, value in gguf_settings(model).items()} | {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [gguf.TokenType.CONTROL] + [gguf.TokenType.NORMAL] * (len(tokens) - 1),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.chat_template": CHAT_TEMPLATE,
+    }
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_split)
+    for key, value in (own_metadata | (metadata or {})).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, weight in (gguf_weights(model, architecture) | (weights or {})).items():
+        writer.add_tensor(name, weight.stored, raw_dtype=weight.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
