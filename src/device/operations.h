@@ -60,15 +60,25 @@ struct HeadShape {
   int head_dim;
 };
 
-// One layer's keys and values in half precision. The order within a page is the device's own. A page may
-// hold any bytes, NaNs included, where no token has been stored.
+enum class KvType {
+  kHalf,
+  kQ8,  // Signed bytes, with a half-precision scale for each kKvGroup of them; head_dim is a multiple of
+        // that.
+};
+
+constexpr int kKvGroup = 32;
+
+// One layer's keys and values. The order within a page is the device's own. A page may hold any bytes, NaNs
+// included, where no token has been stored.
 struct KvPages {
   std::byte* data;     // Page 0.
   size_t page_stride;  // Bytes from one page to the next; at least kv_page_bytes().
+  KvType type = KvType::kHalf;
 };
 
-constexpr size_t kv_page_bytes(int kv_heads, int head_dim) {
-  return size_t{2} * kPageTokens * kv_heads * head_dim * sizeof(uint16_t);
+constexpr size_t kv_page_bytes(int kv_heads, int head_dim, KvType type = KvType::kHalf) {
+  const size_t numbers = size_t{2} * kPageTokens * kv_heads * head_dim;
+  return type == KvType::kQ8 ? numbers + numbers / kKvGroup * sizeof(uint16_t) : numbers * sizeof(uint16_t);
 }
 
 struct TokenPlace {
