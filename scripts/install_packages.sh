@@ -1,0 +1,34 @@
+#!/bin/sh
+# Installs those Debian or Ubuntu packages of one group that are missing.
+set -eu
+
+case "${1:-}" in
+  build)
+    packages="ca-certificates ccache cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev
+      libfmt-dev libgmock-dev libgtest-dev libpcre2-dev libspdlog-dev libssl-dev libtomlplusplus-dev
+      libutf8proc-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev"
+    # Debian 12's default Boost is 1.74, which is too old.
+    if grep -qs bookworm /etc/os-release; then boost=libboost1.81-dev; else boost=libboost-dev; fi
+    packages="$packages $boost"
+    ;;
+  test) packages="python3 python3-venv" ;;
+  lint) packages="clang-format-19 clang-tidy-19 git" ;;
+  *) echo "usage: $0 build|test|lint" >&2; exit 2 ;;
+esac
+
+if ! command -v apt-get >/dev/null; then
+  echo "This system has no apt-get. Going on, in the hope that it has its own versions of:" $packages >&2
+  exit 0
+fi
+
+missing=
+for package in $packages; do
+  dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+    missing="$missing $package"
+done
+[ -n "$missing" ] || exit 0
+
+echo "Installing:$missing"
+if [ "$(id -u)" -eq 0 ]; then sudo=; else sudo=sudo; fi
+$sudo apt-get update -qq
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $missing
