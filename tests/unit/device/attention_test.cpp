@@ -1,0 +1,273 @@
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "base/arithmetic.h"
+#include "device/device_test.h"
+
+// rotate_and_store and attend, together, since only the device knows what lies between them.
+namespace stoker {
+namespace {
+
+struct Layer {
+  HeadShape shape;
+  int window = 0;
+  RopePairing pairing = RopePairing::kHalves;
+  int unrotated = 0;  // Dimensions.
+  float magnitude = 1;
+  bool bias = false;
+  bool head_norms = false;
+  SumsForm form;
+};
+
+// One sequence's share of a step. With no rows it is padding, and takes up a row among the single ones.
+struct Chunk {
+  int cached;
+  int rows;
+
+  int length() const { return cached + rows; }
+};
+
+class AttentionTest : public DeviceTest {
+ protected:
+  static constexpr int kMostTokens = 512;
+
+  // Starts a device, and invents the sequences with their pages: scattered, and full of NaNs.
+  void prepare(const Layer& layer, const std::vector<Chunk>& chunks, int threads = 2) {
+    random_ = {};
+    layer_ = layer;
+    const auto [heads, kv_heads, dim] = layer.shape;
+    const int columns = (heads + 2 * kv_heads) * dim;
+    start({.tokens = kMostTokens,
+           .logit_rows = 256,
+           .inputs = heads * dim,
+           .outputs = columns,
+           .weights = static_cast<size_t>(columns) * heads * dim,
+           .vocab_size = 256,
+           .context_length = 16384,
+           .heads = layer.shape},
+          threads);
+
+    int pages = 0;
+    sequences_.clear();
+    for (const Chunk& chunk : chunks) {
+      sequences_.push_back({random_.normal(chunk.length(), columns, 1.25F), pages});
+      pages += divide_up(chunk.length(), kPageTokens);
+    }
+    page_table_ = random_.shuffled(pages + 3);
+    const size_t stride = kv_page_bytes(kv_heads, dim) + 512;
+
+    frequencies_.resize((dim - layer.unrotated) / 2);
+    for (size_t i = 0; i < frequencies_.size(); ++i)
+      frequencies_[i] = std::pow(1e4, -1.0 * i / frequencies_.size());
+    bias_ = layer.bias ? random_.normal(1, columns, 0.5F) : Table();
+    query_norm_ = layer.head_norms ? random_.normal(1, dim, 0.3F, 1.2F) : Table();
+    key_norm_ = layer.head_norms ? random_.normal(1, dim, 0.3F, 1.2F) : Table();
+    on_host_ = rotation(
+        [](const std::vector<float>& numbers) { return numbers.empty() ? nullptr : numbers.data(); });
+    on_device_ = rotation([&](const std::vector<float>& numbers) { return put(numbers); });
+    on_device_.pages = {poisoned(page_table_.size() * stride), stride};
+  }
+
+  void store_cached(const std::vector<Chunk>& chunks) {
+    for (size_t index = 0; index < chunks.size(); ++index) {
+      for (int first = 0; first < chunks[index].cached; first += kMostTokens) {
+        Rows rows;
+        append(sequences_[index], {first, std::min(kMostTokens, chunks[index].cached - first)}, rows);
+        rotate(rows, {});
+      }
+    }
+  }
+
+  // Returns the output of each chunk.
+  std::vector<Table> step(const std::vector<Chunk>& chunks) {
+    Rows rows;
+    std::vector<SequenceRows> sequences;
+    AttendArgs args = {.shape = layer_.shape,
+                       .window = layer_.window,
+                       .pages = on_device_.pages,
+                       .page_table = put(page_table_)};
+    for (const Chunk& chunk : chunks) {
+      const Sequence& sequence = sequences_[args.sequence_count];
+      sequences.push_back({rows.qkv.rows, chunk.rows, chunk.length(), sequence.first_page});
+      append(sequence, chunk, rows);
+      if (chunk.rows <= 1 && args.single_count == args.sequence_count) ++args.single_count;
+      ++args.sequence_count;
+      args.most_rows = std::max(args.most_rows, chunk.rows);
+    }
+    args.sequences = put(sequences);
+    args.query = rotate(rows, layer_.form);
+    args.out = poisoned(args.query.rows, args.query.columns);
+    device().attend(args);
+
+    const Table out = get(args.out);
+    std::vector<Table> outputs;
+    outputs.reserve(sequences.size());
+    for (const SequenceRows& sequence : sequences)
+      outputs.push_back(out.slice(sequence.first_row, sequence.rows));
+    return outputs;
+  }
+
+  void check(const Layer& layer, const std::vector<Chunk>& chunks) {
+    prepare(layer, chunks);
+    store_cached(chunks);
+    const std::vector<Table> outputs = step(chunks);
+    for (size_t i = 0; i < chunks.size(); ++i) {
+      const Table expected = reference::attend(reference::rotate(sequences_[i].qkv, on_host_), chunks[i].rows,
+                                               layer.shape, layer.window);
+      EXPECT_TRUE(is_close(outputs[i], expected, tolerance(2e-3, 2e-2)))
+          << fmt::format(
+                 "sequence {} of {}: {} rows after {}; {} heads, {} KV heads of {}; window {}; adjacent "
+                 "pairs {}, "
+                 "unrotated {}, bias {}, norms {}; ",
+                 i, chunks.size(), chunks[i].rows, chunks[i].cached, layer.shape.heads, layer.shape.kv_heads,
+                 layer.shape.head_dim, layer.window, layer.pairing == RopePairing::kAdjacent, layer.unrotated,
+                 layer.bias, layer.head_norms)
+          << layer.form;
+    }
+  }
+
+ private:
+  struct Sequence {
+    Table qkv;
+    int first_page;
+  };
+
+  struct Rows {
+    Table qkv;
+    std::vector<TokenPlace> places;
+  };
+
+  template <typename Locate>
+  RotateAndStoreArgs rotation(const Locate& locate) {
+    return {.shape = layer_.shape,
+            .bias = locate(bias_.numbers),
+            .query_norm = locate(query_norm_.numbers),
+            .key_norm = locate(key_norm_.numbers),
+            .epsilon = 0.1F,
+            .frequencies = locate(frequencies_),
+            .rotated_pairs = static_cast<int>(frequencies_.size()),
+            .magnitude = layer_.magnitude,
+            .pairing = layer_.pairing};
+  }
+
+  void append(const Sequence& sequence, Chunk chunk, Rows& rows) {
+    const Table added = chunk.rows > 0 ? sequence.qkv.slice(chunk.cached, chunk.rows)
+                                       : random_.normal(1, sequence.qkv.columns);
+    rows.qkv.numbers.insert(rows.qkv.numbers.end(), added.numbers.begin(), added.numbers.end());
+    rows.qkv.rows += added.rows;
+    rows.qkv.columns = added.columns;
+    if (chunk.rows == 0) rows.places.push_back({0, -1});
+    for (int position = chunk.cached; position < chunk.length(); ++position) {
+      rows.places.push_back({position, page_table_[sequence.first_page + position / kPageTokens]});
+    }
+  }
+
+  Activations rotate(const Rows& rows, SumsForm form) {
+    RotateAndStoreArgs args = on_device_;
+    args.qkv = put_sums(rows.qkv, form);
+    args.places = put(rows.places);
+    args.query = poisoned(rows.qkv.rows, layer_.shape.heads * layer_.shape.head_dim);
+    device().rotate_and_store(args);
+    return args.query;
+  }
+
+  Layer layer_{};
+  std::vector<Sequence> sequences_;
+  std::vector<PageId> page_table_;
+  std::vector<float> frequencies_;
+  Table bias_;
+  Table query_norm_;
+  Table key_norm_;
+  RotateAndStoreArgs on_host_{};
+  RotateAndStoreArgs on_device_{};
+};
+
+STOKER_TEST_ON_ALL_DEVICES(AttentionTest);
+
+constexpr HeadShape kHeadShapes[] = {{2, 2, 64},  {9, 3, 64}, {8, 2, 128},
+                                     {7, 1, 128}, {8, 1, 64}, {4, 1, 256}};
+
+TEST_P(AttentionTest, Decodes) {
+  for (const HeadShape shape : kHeadShapes) {
+    check({shape}, {{0, 1}});
+    check({shape}, {{15, 1}, {16, 1}, {300, 1}, {0, 1}, {63, 1}, {0, 0}, {0, 0}, {0, 0}});
+  }
+}
+
+TEST_P(AttentionTest, DecodesManySequences) {
+  std::vector<Chunk> chunks;
+  for (const int cached : random_.shuffled(on_cpu() ? 40 : 130)) chunks.push_back({cached, 1});
+  check({{8, 2, 128}}, chunks);
+}
+
+TEST_P(AttentionTest, Prefills) {
+  for (const HeadShape shape : kHeadShapes) check({shape}, {{0, 150}});
+  check({{4, 1, 128}}, {{0, kMostTokens}});
+}
+
+TEST_P(AttentionTest, MixesSingleRowsWithChunks) {
+  for (const HeadShape shape : kHeadShapes)
+    check({shape}, {{40, 1}, {257, 1}, {0, 2}, {250, 19}, {7, 1}, {32, 65}});
+}
+
+TEST_P(AttentionTest, ReadsLongContexts) {
+  check({{4, 1, 128}}, {{5000, 1}});
+  check({{2, 2, 64}}, {{3, 1}, {2047, 1}, {3000, 21}});
+  if (on_cpu()) return;
+  check({{32, 8, 128}}, {{9000, 1}, {100, 1}});
+  check({{8, 2, 128}}, {{4000, 200}});
+}
+
+TEST_P(AttentionTest, KeepsToTheWindow) {
+  for (const int window : {1, 20, 64, 300}) {
+    check({.shape = {4, 1, 64}, .window = window}, {{700, 1}, {10, 1}, {0, 90}, {500, 70}});
+    check({.shape = {2, 2, 128}, .window = window}, {{1000, 1}});
+  }
+}
+
+TEST_P(AttentionTest, AppliesEachSetting) {
+  const std::vector<Chunk> chunks = {{50, 1}, {5, 20}};
+  for (const HeadShape shape : {HeadShape{6, 2, 64}, {4, 1, 128}, {2, 1, 256}}) {
+    for (const RopePairing pairing : {RopePairing::kHalves, RopePairing::kAdjacent}) {
+      check({.shape = shape, .pairing = pairing, .magnitude = 1.15F}, chunks);
+      check({.shape = shape, .pairing = pairing, .unrotated = shape.head_dim * 3 / 4, .magnitude = 1.15F},
+            chunks);
+      check({.shape = shape, .pairing = pairing, .bias = true}, chunks);
+      check({.shape = shape, .pairing = pairing, .head_norms = true}, chunks);
+    }
+    for (const SumsForm form : kSumsForms)
+      check({.shape = shape, .bias = true, .head_norms = true, .form = form}, chunks);
+  }
+}
+
+TEST_P(AttentionTest, TakesAnyEvenHeadSize) {
+  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
+  for (const int dim : {6, 16, 42, 80, 100})
+    check({.shape = {4, 2, dim}, .head_norms = true}, {{300, 1}, {3, 29}});
+  check({{64, 1, 16}}, {{20, 1}, {3, 5}});
+}
+
+TEST_P(AttentionTest, GivesEachTokenTheSameBitsInAnyChunking) {
+  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
+  for (const int window : {0, 270}) {
+    const Layer layer = {.shape = {3, 1, 80}, .window = window};
+    const Chunk all = {400, 200};
+    prepare(layer, {all}, 1);
+    store_cached({all});
+    const Table whole = step({all})[0];
+
+    prepare(layer, {all}, 3);
+    store_cached({all});
+    int done = 0;
+    for (const int rows : {1, 2, 70, 37, 1, 1, 1, 12, 1, 74}) {
+      EXPECT_TRUE(step({{all.cached + done, rows}})[0] == whole.slice(done, rows))
+          << rows << " rows after " << done;
+      done += rows;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stoker

@@ -1,0 +1,207 @@
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "device/device_test.h"
+
+// Products, embeddings and the operations between products.
+namespace stoker {
+namespace {
+
+using reference::Weights;
+
+constexpr int kRowCounts[] = {1, 2, 3, 5, 8, 10, 16, 33, 64, 100, 128, 200, 300};
+constexpr int kDistinctRows = 37;  // Longer inputs repeat these, which keeps the reference quick.
+
+struct Part {
+  DType type;
+  int outputs;
+};
+
+WorkLimits product_limits(int outputs, int inputs) {
+  return {.tokens = 300,
+          .logit_rows = 300,
+          .inputs = inputs,
+          .outputs = outputs,
+          .weights = static_cast<size_t>(outputs) * inputs,
+          .vocab_size = outputs,
+          .context_length = 64,
+          .heads = {4, 4, 64}};
+}
+
+std::vector<int32_t> cycle(int count, int period) {
+  std::vector<int32_t> indices(count);
+  for (int i = 0; i < count; ++i) indices[i] = i % period;
+  return indices;
+}
+
+class MatrixTest : public DeviceTest {
+ protected:
+  // The inputs survive quantisation, so on the CPU only the rounding of sums is left.
+  void check_product(const std::vector<Part>& parts, int inputs) {
+    std::vector<Weights> weights;
+    std::string shape = fmt::format("{} inputs, outputs:", inputs);
+    for (const Part& part : parts) {
+      weights.push_back(random_.weights(part.type, part.outputs, inputs));
+      shape += fmt::format(" {} {}", part.outputs, info(part.type).name);
+    }
+    const Matrix& matrix = put_matrix(weights);
+    const Table input = random_.whole_steps(kDistinctRows, inputs);
+    const Table expected = reference::multiply(input, reference::decode(weights));
+    for (const int rows : kRowCounts) {
+      const auto indices = cycle(rows, kDistinctRows);
+      const Sums sums = device().multiply(put_activations(input.pick(indices)), matrix);
+      EXPECT_TRUE(is_close(get(sums), expected.pick(indices), tolerance(1e-5, 1e-2)))
+          << rows << " rows, " << shape << "; came as " << SumsForm{sums.type, sums.parts};
+    }
+  }
+};
+
+STOKER_TEST_ON_ALL_DEVICES(MatrixTest);
+
+TEST_P(MatrixTest, MultipliesEveryType) {
+  start(product_limits(128, 512));
+  for (const DType type : supported_dtypes()) check_product({{type, 128}}, 512);
+}
+
+TEST_P(MatrixTest, MultipliesRaggedShapes) {
+  start(product_limits(203, 768));
+  for (const DType type : supported_dtypes()) {
+    const int block = info(type).block_length;
+    check_product({{type, 37}}, block == 256 ? 768 : 576);
+    check_product({{type, 203}}, block == 256 ? 256 : 96);
+  }
+}
+
+TEST_P(MatrixTest, MultipliesFloatsOfAnyWidth) {
+  start(product_limits(40, 200));
+  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
+    check_product({{type, 40}}, 200);
+    if (on_cpu()) check_product({{type, 40}}, 77);
+  }
+}
+
+TEST_P(MatrixTest, MultipliesPartsOfMixedTypes) {
+  start(product_limits(384, 512));
+  check_product({{DType::kQ4_K, 256}, {DType::kQ4_K, 64}, {DType::kQ6_K, 64}}, 512);
+  check_product({{DType::kQ5_0, 96}, {DType::kQ5_0, 48}, {DType::kQ8_0, 48}}, 288);
+  check_product({{DType::kIQ4_XS, 40}, {DType::kBF16, 24}, {DType::kQ2_K, 9}, {DType::kQ2_K, 35}}, 256);
+}
+
+TEST_P(MatrixTest, MultipliesLargeShapes) {
+  start(product_limits(4096, 14336));
+  if (on_cpu()) return check_product({{DType::kQ4_K, 40}}, 14336);
+  for (const DType type : {DType::kQ4_K, DType::kQ6_K, DType::kQ8_0, DType::kBF16}) {
+    check_product({{type, 4096}}, 4096);
+    check_product({{type, 1024}}, 14336);
+  }
+}
+
+TEST_P(MatrixTest, MultipliesByAVocabularyLargerThanAnyLayer) {
+  const int vocab = on_cpu() ? 1001 : 50257;
+  WorkLimits limits = product_limits(64, 256);
+  limits.vocab_size = vocab;
+  start(limits);
+  for (const DType type : {DType::kQ6_K, DType::kBF16}) check_product({{type, vocab}}, 256);
+}
+
+TEST_P(MatrixTest, LosesLittleByRoundingActivations) {
+  start(product_limits(256, 512));
+  Table input = random_.normal(5, 512);
+  std::ranges::fill(input.row(3), 0);
+  for (const DType type : supported_dtypes()) {
+    const Weights weights[] = {random_.weights(type, 256, 512)};
+    EXPECT_TRUE(is_close(get(device().multiply(put_activations(input), put_matrix(weights))),
+                         reference::multiply(input, reference::decode(weights)), 1e-2))
+        << info(type).name;
+  }
+}
+
+TEST_P(MatrixTest, GivesEachTokenTheSameBitsInAnyBatch) {
+  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
+  const Table input = reference::add(random_.normal(29, 512), random_.normal(29, 512, 0.01F));
+  for (const DType type : supported_dtypes()) {
+    const Weights weights[] = {random_.weights(type, 70, 512)};
+    start(product_limits(70, 512), 1);
+    const Table whole = get(device().multiply(put_activations(input), put_matrix(weights)));
+    start(product_limits(70, 512), 3);
+    const Matrix& matrix = put_matrix(weights);
+    for (int rows = 1; rows <= 14; ++rows) {
+      EXPECT_TRUE(get(device().multiply(put_activations(input.slice(rows, rows)), matrix)) ==
+                  whole.slice(rows, rows))
+          << rows << " rows of " << info(type).name;
+    }
+  }
+}
+
+TEST_P(MatrixTest, KeepsWeightsNearTheirStoredSize) {
+  start(product_limits(256, 1024));
+  for (const DType type : supported_dtypes()) {
+    const Weights weights = random_.weights(type, 256, 1024);
+    const StoredTensor* parts[] = {&weights.tensor};
+    EXPECT_LE(device().matrix_bytes(parts),
+              weights.storage.size() * (type == DType::kIQ3_S ? 1.7 : tolerance(1.02, 1.25)))
+        << info(type).name;
+  }
+}
+
+TEST_P(MatrixTest, EmbedsEveryTypeAndTheLastTokensOfSlots) {
+  start(product_limits(301, 768));
+  const TokenId* last_tokens = put<TokenId>({7, 300, 150});
+  const TokenId* tokens =
+      put<TokenId>({0, 300, last_token_of_slot(2), 17, 17, last_token_of_slot(0), 255, 288});
+  const std::vector<int32_t> meant = {0, 300, 150, 17, 17, 7, 255, 288};
+  for (const DType type : supported_dtypes()) {
+    const int width = info(type).block_length == 256 ? 768 : 576;
+    const Weights table[] = {random_.weights(type, 301, width)};
+    const View<float> residual = put_floats(random_.normal(8, width));
+    device().embed({&put_matrix(table), tokens, last_tokens, residual});
+    EXPECT_TRUE(is_close(get(residual), reference::decode(table).pick(meant), tolerance(1e-6, 6e-3)))
+        << info(type).name;
+  }
+}
+
+TEST_P(MatrixTest, AddsAndNormalizes) {
+  constexpr float kEpsilon = 0.05F;  // Large enough to matter.
+  start(product_limits(8192, 8192));
+  for (const auto& [rows, width] : {std::pair{1, 4096}, {33, 576}, {3, 200}, {2, 8192}}) {
+    const Table before = random_.normal(rows, width);
+    const Table addend = random_.normal(rows, width);
+    const Table weight = random_.normal(1, width, 0.3F, 1);
+    const Table after = reference::add(before, addend);
+    const std::vector<int32_t> picked = {rows - 1, 0, rows / 2, rows - 1};
+    const auto check = [&](Sums sums, const Table& total) {
+      for (const bool picks : {false, true}) {
+        const View<float> residual = put_floats(before);
+        const Activations out = poisoned(picks ? 4 : before.rows, before.columns);
+        device().normalize(
+            {residual, sums, put(weight.numbers), kEpsilon, picks ? put(picked) : nullptr, out});
+        const Table expected =
+            reference::normalize(picks ? total.pick(picked) : total, weight.numbers, kEpsilon);
+        SCOPED_TRACE(testing::Message() << "picked rows: " << picks << ", addend: " << (sums.data != nullptr)
+                                        << ", " << (SumsForm{sums.type, sums.parts}));
+        EXPECT_TRUE(is_close(get(out), expected, tolerance(1e-5, 4e-3)));
+        EXPECT_TRUE(is_close(get(residual), picks ? before : total, 1e-6));
+      }
+    };
+    check({}, before);
+    for (const SumsForm form : kSumsForms) check(put_sums(addend, form), after);
+  }
+}
+
+TEST_P(MatrixTest, Gates) {
+  start(product_limits(2 * 14336, 14336));
+  for (const auto& [rows, hidden] : {std::pair{1, 14336}, {33, 1536}, {3, 200}}) {
+    Table sums = random_.normal(rows, 2 * hidden, 3);
+    sums.row(0)[1] = -200;
+    sums.row(0)[2] = 100;
+    for (const SumsForm form : kSumsForms) {
+      const Activations out = poisoned(rows, hidden);
+      device().gate({put_sums(sums, form), out});
+      EXPECT_TRUE(is_close(get(out), reference::gate(sums), tolerance(1e-6, 5e-3))) << form;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stoker
