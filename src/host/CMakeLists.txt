@@ -1,1 +1,1 @@
-stoker_library(host USES base)
+stoker_library(host USES base LINK ${CMAKE_DL_LIBS})
