@@ -44,20 +44,25 @@ class Recording {
   virtual void replay() = 0;
 };
 
+// What a model takes on a device; all that a plan needs to know of it.
+class DeviceSizes {
+ public:
+  virtual ~DeviceSizes() = default;
+
+  virtual DType activation_type() const = 0;
+  virtual size_t matrix_bytes(MatrixParts parts) const = 0;
+  virtual size_t workspace_bytes(const WorkLimits& limits) const = 0;
+};
+
 // A processor with its memory. Copies and operations take effect in the order of the calls; on an
 // asynchronous device they only join a queue. They never allocate. Used by one thread at a time.
-class Device {
+class Device : public DeviceSizes {
  public:
-  virtual ~Device() = default;
-
   virtual std::string description() const = 0;  // "CPU, 8 threads, AVX-512"
   virtual bool is_asynchronous() const = 0;
-  virtual DType activation_type() const = 0;
 
   // Set-up. These may wait, and throw Error when memory runs out or a shape is not supported.
   virtual size_t free_bytes() const = 0;
-  virtual size_t matrix_bytes(MatrixParts parts) const = 0;
-  virtual size_t workspace_bytes(const WorkLimits& limits) const = 0;
   virtual void reserve_workspace(const WorkLimits& limits) = 0;
   virtual std::unique_ptr<Matrix> load_matrix(MatrixParts parts) = 0;
   virtual Buffer allocate(size_t bytes) = 0;          // Zeroed. RAM is touched only as it is used.

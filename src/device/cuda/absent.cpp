@@ -10,4 +10,6 @@ std::optional<std::string> why_no_cuda() {
 
 std::unique_ptr<Device> make_cuda_device(int /*ordinal*/) { fail("cannot use a GPU: {}.", *why_no_cuda()); }
 
+const DeviceSizes& cuda_sizes() { fail("cannot plan for a GPU: {}.", *why_no_cuda()); }
+
 }  // namespace stoker

@@ -14,4 +14,7 @@ std::optional<std::string> why_no_cuda();
 // Throws Error with that reason.
 std::unique_ptr<Device> make_cuda_device(int ordinal = 0);
 
+// For a card that need not be here. Throws Error in a build without CUDA.
+const DeviceSizes& cuda_sizes();
+
 }  // namespace stoker
