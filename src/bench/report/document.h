@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+// A report as people read it. Every string is plain text from anywhere; the renderers make it safe.
+namespace stoker::bench {
+
+// The first column names the rows, and the others hold figures.
+struct Table {
+  std::vector<std::string> header;
+  std::vector<std::vector<std::string>> rows;
+};
+
+struct Series {
+  std::string name;
+  std::vector<std::optional<double>> values;  // One per category.
+};
+
+struct Chart {
+  std::string title;  // With the unit.
+  std::vector<std::string> categories;
+  std::vector<Series> series;  // Up to three.
+  bool bars = false;           // For one series. Otherwise lines.
+};
+
+struct Section {
+  std::string title;
+  std::string setting;  // What was sent.
+  Table table;
+  std::vector<Chart> charts;
+  std::vector<std::string> findings;
+};
+
+struct Document {
+  std::string title;
+  std::string subtitle;
+  std::vector<Section> sections;
+};
+
+std::string render_text(const Document& document);
+std::string render_html(const Document& document);  // One page, with no script and nothing to fetch.
+
+// Three or four significant digits: "0.25", "12.3", "1,234". A dash for none.
+std::string format_figure(std::optional<double> value);
+
+// Valid UTF-8 on one line, without characters that would steer a terminal.
+std::string printable_text(std::string_view text);
+
+}  // namespace stoker::bench
