@@ -27,3 +27,7 @@ endif()
 # The tests' double-precision reference would take minutes unoptimised.
 set_source_files_properties(${PROJECT_SOURCE_DIR}/tests/unit/device/reference.cpp
                             DIRECTORY .. PROPERTIES COMPILE_OPTIONS -O2)
+
+add_executable(cpu_kernels EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/cpu_kernels.cpp)
+target_link_libraries(cpu_kernels PRIVATE stoker_device)
+add_dependencies(unit_tests cpu_kernels)
