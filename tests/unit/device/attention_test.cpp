@@ -19,6 +19,7 @@ struct Layer {
   bool bias = false;
   bool head_norms = false;
   SumsForm form;
+  KvType kv_type = KvType::kHalf;
 };
 
 // One sequence's share of a step. With no rows it is padding, and takes up a row among the single ones.
@@ -56,7 +57,7 @@ class AttentionTest : public DeviceTest {
       pages += divide_up(chunk.length(), kPageTokens);
     }
     page_table_ = random_.shuffled(pages + 3);
-    const size_t stride = kv_page_bytes(kv_heads, dim) + 512;
+    const size_t stride = kv_page_bytes(kv_heads, dim, layer.kv_type) + 512;
 
     frequencies_.resize((dim - layer.unrotated) / 2);
     for (size_t i = 0; i < frequencies_.size(); ++i)
@@ -67,7 +68,7 @@ class AttentionTest : public DeviceTest {
     on_host_ = rotation(
         [](const std::vector<float>& numbers) { return numbers.empty() ? nullptr : numbers.data(); });
     on_device_ = rotation([&](const std::vector<float>& numbers) { return put(numbers); });
-    on_device_.pages = {poisoned(page_table_.size() * stride), stride};
+    on_device_.pages = {poisoned(page_table_.size() * stride), stride, layer.kv_type};
   }
 
   void store_cached(const std::vector<Chunk>& chunks) {
@@ -116,7 +117,8 @@ class AttentionTest : public DeviceTest {
     for (size_t i = 0; i < chunks.size(); ++i) {
       const Table expected = reference::attend(reference::rotate(sequences_[i].qkv, on_host_), chunks[i].rows,
                                                layer.shape, layer.window);
-      EXPECT_TRUE(is_close(outputs[i], expected, tolerance(2e-3, 2e-2)))
+      EXPECT_TRUE(
+          is_close(outputs[i], expected, layer.kv_type == KvType::kQ8 ? 2.5e-2 : tolerance(2e-3, 2e-2)))
           << fmt::format(
                  "sequence {} of {}: {} rows after {}; {} heads, {} KV heads of {}; window {}; adjacent "
                  "pairs {}, "
@@ -242,6 +244,21 @@ TEST_P(AttentionTest, AppliesEachSetting) {
   }
 }
 
+TEST_P(AttentionTest, KeepsKeysAndValuesInEightBits) {
+  for (const HeadShape shape : kHeadShapes) {
+    check({.shape = shape, .kv_type = KvType::kQ8}, {{0, 1}, {300, 1}, {63, 1}, {0, 0}});
+    check({.shape = shape, .kv_type = KvType::kQ8}, {{40, 1}, {250, 19}, {0, 70}});
+  }
+  check({.shape = {4, 1, 128}, .kv_type = KvType::kQ8}, {{3000, 1}});
+  check({.shape = {4, 2, 64},
+         .window = 40,
+         .pairing = RopePairing::kAdjacent,
+         .bias = true,
+         .kv_type = KvType::kQ8},
+        {{100, 1}, {30, 50}});
+  if (on_cpu()) check({.shape = {2, 1, 96}, .kv_type = KvType::kQ8}, {{100, 1}, {30, 50}});
+}
+
 TEST_P(AttentionTest, TakesAnyEvenHeadSize) {
   if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
   for (const int dim : {6, 16, 42, 80, 100})
@@ -251,8 +268,8 @@ TEST_P(AttentionTest, TakesAnyEvenHeadSize) {
 
 TEST_P(AttentionTest, GivesEachTokenTheSameBitsInAnyChunking) {
   if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
-  for (const int window : {0, 270}) {
-    const Layer layer = {.shape = {3, 1, 80}, .window = window};
+  for (const Layer& layer : {Layer{.shape = {3, 1, 80}}, Layer{.shape = {3, 1, 80}, .window = 270},
+                             Layer{.shape = {3, 1, 96}, .kv_type = KvType::kQ8}}) {
     const Chunk all = {400, 200};
     prepare(layer, {all}, 1);
     store_cached({all});

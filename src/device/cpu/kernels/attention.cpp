@@ -18,7 +18,7 @@ int largest_score_index(int head_dim) { return partial_floats(head_dim) - kMostL
 int weight_sum_index(int head_dim) { return largest_score_index(head_dim) + 1; }
 
 // Attention of `Queries` queries over one segment. Positions count from the segment's start.
-template <int Queries>
+template <KvType Type, int Queries>
 class SegmentBatch {
  public:
   SegmentBatch(const QueryGroup& group, const Query* queries, int segment)
@@ -38,10 +38,11 @@ class SegmentBatch {
   }
 
  private:
-  // Pages outside the visible range need not exist, so the nearest one stands in.
-  const uint16_t* values_of_page_at(int position) const {
-    const PageId page = group_.page_table[(origin_ + std::clamp(position, begin_, end_ - 1)) / kPageTokens];
-    return values_in_page(group_.pages, page, group_.kv_head, group_.head_dim);
+  using Page = HeadPage<Type>;
+
+  Page page_at(int position) const {
+    return {group_.pages, group_.page_table[(origin_ + position) / kPageTokens], group_.kv_head,
+            group_.head_dim};
   }
 
   template <int Vectors, typename Body>
@@ -54,22 +55,32 @@ class SegmentBatch {
   void score(int first) {
     if (begin_ >= end_) return;
     const int dim = group_.head_dim;
-    const uint16_t* values[kBatchVectors];
+    Page pages[kBatchVectors];
     STOKER_UNROLL for (int vector = 0; vector < kBatchVectors; ++vector) {
-      const int position = first + vector * kLanes;
-      values[vector] = values_of_page_at(position) + position % kPageTokens;
+      // Pages outside the visible range need not exist, so the nearest one stands in.
+      pages[vector] = page_at(std::clamp(first + vector * kLanes, begin_, end_ - 1));
     }
+    const auto token_in_page = [&](int vector) {
+      return kLanes == kPageTokens ? 0 : (first + vector * kLanes) % kPageTokens;
+    };
     Floats sums[Queries][kBatchVectors];
     for_sums<kBatchVectors>([&](int query, int vector) { sums[query][vector] = Floats{}; });
-    for (int i = 0; i < dim; ++i) {
-      Floats keys[kBatchVectors];
+    const int group_length = Page::kScaled ? kKvGroup : dim;
+    for (int group = 0; group * group_length < dim; ++group) {
+      Floats scales[kBatchVectors];
       STOKER_UNROLL for (int vector = 0; vector < kBatchVectors; ++vector) {
-        __builtin_prefetch(values[vector] + i * kPageTokens, 0, 2);
-        keys[vector] = from_halves(load<Halves>(values[vector] + (dim + i) * kPageTokens));
+        scales[vector] = pages[vector].key_scales(token_in_page(vector), group);
       }
-      for_sums<kBatchVectors>([&](int query, int vector) {
-        sums[query][vector] = fma(keys[vector], splat(queries_[query].numbers[i]), sums[query][vector]);
-      });
+      for (int i = group * group_length; i < (group + 1) * group_length; ++i) {
+        Floats keys[kBatchVectors];
+        STOKER_UNROLL for (int vector = 0; vector < kBatchVectors; ++vector) {
+          if (vector * kLanes % kPageTokens == 0) pages[vector].prefetch_values(ptrdiff_t{i} * kPageTokens);
+          keys[vector] = pages[vector].keys(token_in_page(vector), i, scales[vector]);
+        }
+        for_sums<kBatchVectors>([&](int query, int vector) {
+          sums[query][vector] = fma(keys[vector], splat(queries_[query].numbers[i]), sums[query][vector]);
+        });
+      }
     }
     const float scale = 1 / std::sqrt(static_cast<float>(dim));
     for_sums<kBatchVectors>([&](int query, int vector) {
@@ -111,16 +122,18 @@ class SegmentBatch {
     Floats sums[Queries][Vectors];
     for_sums<Vectors>([&](int query, int vector) { sums[query][vector] = Floats{}; });
     for (int position = begin_; position < end_;) {
-      const int offset = position % kPageTokens * dim + first_dimension;
-      const uint16_t* values = values_of_page_at(position) + offset;
-      const uint16_t* later_keys = keys_one_segment_after(position) + offset;
+      const Page page = page_at(position);
+      const Page later =
+          page_at(std::min(position + kSegmentTokens, queries_[Queries - 1].end_visible - 1 - origin_));
+      later.prefetch_scales();
       const int page_end = std::min(round_up(position + 1, kPageTokens), end_);
-      for (; position < page_end; ++position, values += dim, later_keys += dim) {
+      for (int token = position % kPageTokens; position < page_end; ++position, ++token) {
         Floats row[Vectors];
         STOKER_UNROLL for (int vector = 0; vector < Vectors; ++vector) {
-          if (vector * sizeof(Halves) % kCacheLine == 0)
-            __builtin_prefetch(later_keys + vector * kLanes, 0, 2);
-          row[vector] = from_halves(load<Halves>(values + vector * kLanes));
+          const ptrdiff_t dimension = ptrdiff_t{first_dimension} + vector * kLanes;
+          if (vector * kLanes * sizeof(typename Page::Number) % kCacheLine == 0)
+            later.prefetch_keys(ptrdiff_t{token} * dim + dimension);
+          row[vector] = page.value(token, dimension, first_dimension / kKvGroup + vector * kLanes / kKvGroup);
         }
         for_sums<Vectors>([&](int query, int vector) {
           sums[query][vector] = fma(row[vector], splat(weights_[query][position]), sums[query][vector]);
@@ -132,12 +145,6 @@ class SegmentBatch {
     });
   }
 
-  const uint16_t* keys_one_segment_after(int position) const {
-    const int later = std::min(origin_ + position + kSegmentTokens, queries_[Queries - 1].end_visible - 1);
-    return keys_in_page(group_.pages, group_.page_table[later / kPageTokens], group_.kv_head,
-                        group_.head_dim);
-  }
-
   const QueryGroup& group_;
   const Query* queries_;
   int origin_;
@@ -146,21 +153,23 @@ class SegmentBatch {
   alignas(kCacheLine) float weights_[Queries][kSegmentTokens];
 };
 
-template <int Queries = kBatchQueries>
+template <KvType Type, int Queries = kBatchQueries>
 [[gnu::flatten, gnu::noinline]] void attend_batch(const QueryGroup& group, int first, int count, int segment,
                                                   float* partials) {
   if constexpr (Queries > 1) {
-    if (count < Queries) return attend_batch<Queries - 1>(group, first, count, segment, partials);
+    if (count < Queries) return attend_batch<Type, Queries - 1>(group, first, count, segment, partials);
   }
-  SegmentBatch<Queries>(group, group.queries + first, segment)
+  SegmentBatch<Type, Queries>(group, group.queries + first, segment)
       .run(partials + first * partial_floats(group.head_dim));
 }
 
 void attend_segment(const QueryGroup& group, int segment, float* partials) {
+  const auto attend =
+      group.pages.type == KvType::kQ8 ? attend_batch<KvType::kQ8> : attend_batch<KvType::kHalf>;
   const int batches = divide_up(group.count, kBatchQueries);
   for (int batch = 0; batch < batches; ++batch) {
     const int first = group.count * batch / batches;
-    attend_batch(group, first, group.count * (batch + 1) / batches - first, segment, partials);
+    attend(group, first, group.count * (batch + 1) / batches - first, segment, partials);
   }
 }
 

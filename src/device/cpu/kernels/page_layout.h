@@ -2,19 +2,114 @@
 
 #include "device/cpu/kernels/simd.h"
 #include "device/operations.h"
+#include "formats/half.h"
 
 // Within a page each head has its values, [token][dimension], and then its keys, [dimension][token]. So
 // scores and outputs both come from broadcasts times whole vectors. A vector that runs over the end of the
 // last token's values stays inside the page.
 namespace stoker::cpu::STOKER_ISA {
 
-STOKER_INLINE uint16_t* values_in_page(const KvPages& pages, PageId page, int kv_head, int head_dim) {
-  return reinterpret_cast<uint16_t*>(pages.data + page * pages.page_stride) +
-         2 * kPageTokens * kv_head * head_dim;
-}
+// One head's share of one page. In Q8 the scales follow: the values' and then the keys', in the same orders.
+template <KvType Type>
+class HeadPage {
+ public:
+  static constexpr bool kScaled = Type == KvType::kQ8;
+  using Number = std::conditional_t<kScaled, int8_t, uint16_t>;
 
-STOKER_INLINE uint16_t* keys_in_page(const KvPages& pages, PageId page, int kv_head, int head_dim) {
-  return values_in_page(pages, page, kv_head, head_dim) + kPageTokens * head_dim;
-}
+  HeadPage() = default;
+  HeadPage(const KvPages& pages, PageId page, int kv_head, int head_dim)
+      : numbers_(reinterpret_cast<Number*>(pages.data + page * pages.page_stride +
+                                           kv_head * kv_page_bytes(1, head_dim, Type))),
+        dim_(head_dim) {}
+
+  // A dimension of the keys of kLanes tokens.
+  Floats keys(int token, int dimension, Floats scales) const {
+    return widen(key_numbers() + ptrdiff_t{dimension} * kPageTokens + token, scales);
+  }
+
+  Floats key_scales(int token, int group) const {
+    if constexpr (kScaled) return from_halves(load<Halves>(key_scale(token, group)));
+    return Floats{};
+  }
+
+  // kLanes dimensions of a token's value.
+  Floats value(int token, ptrdiff_t dimension, int group) const {
+    Floats scale{};
+    if constexpr (kScaled) scale = from_halves(Halves{} + *value_scale(token, group));
+    return widen(numbers_ + ptrdiff_t{token} * dim_ + dimension, scale);
+  }
+
+  // `index` counts numbers in the order of memory.
+  void prefetch_values(ptrdiff_t index) const { __builtin_prefetch(numbers_ + index, 0, 2); }
+  void prefetch_keys(ptrdiff_t index) const { __builtin_prefetch(key_numbers() + index, 0, 2); }
+
+  void prefetch_scales() const {
+    for (size_t at = 0; kScaled && at < kv_page_bytes(1, dim_, Type) - 2 * kPageTokens * dim_;
+         at += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(value_scale(0, 0)) + at, 0, 2);
+    }
+  }
+
+  void store_key(int token, const float* key) const {
+    narrow(key, key_numbers() + token, kPageTokens, kScaled ? key_scale(token, 0) : nullptr);
+  }
+
+  void store_value(int token, const float* value) const {
+    narrow(value, numbers_ + token * dim_, 1, kScaled ? value_scale(token, 0) : nullptr);
+  }
+
+ private:
+  Number* key_numbers() const { return numbers_ + kPageTokens * dim_; }
+
+  uint16_t* value_scale(int token, int group) const {
+    return reinterpret_cast<uint16_t*>(numbers_ + 2 * kPageTokens * dim_) + token * (dim_ / kKvGroup) + group;
+  }
+
+  uint16_t* key_scale(int token, int group) const {
+    return value_scale(kPageTokens, 0) + group * kPageTokens + token;
+  }
+
+  static Floats widen(const Number* numbers, Floats scales) {
+    if constexpr (kScaled) {
+      return to_floats(load_bytes(numbers)) * scales;
+    } else {
+      return from_halves(load<Halves>(numbers));
+    }
+  }
+
+  // An infinite value would spoil even the tokens that give it no weight.
+  static Floats finite_in_half(Floats x) {
+    constexpr float kLargestHalf = 65504;
+    return min(splat(kLargestHalf), max(splat(-kLargestHalf), x));
+  }
+
+  // Stores one head of one token, with `stride` between its numbers and between its scales.
+  void narrow(const float* head, Number* numbers, int stride, uint16_t* scales) const {
+    float inverse = 0;
+    for_vectors(dim_, [&](int i, int lanes) {
+      const Floats x = finite_in_half(load(head + i, lanes));
+      Number narrowed[kLanes];
+      if constexpr (kScaled) {
+        if (i % kKvGroup == 0) inverse = store_scale(head + i, scales[i / kKvGroup * stride]);
+        store_bytes(narrowed, round_to_ints(min(splat(127.0F), max(splat(-127.0F), x * inverse))));
+      } else {
+        store(narrowed, to_halves(x));
+      }
+      for (int lane = 0; lane < lanes; ++lane) numbers[(i + lane) * stride] = narrowed[lane];
+    });
+  }
+
+  // Returns the inverse of the scale as it was rounded.
+  static float store_scale(const float* group, uint16_t& scale) {
+    Floats magnitudes{};
+    for (int i = 0; i < kKvGroup; i += kLanes)
+      magnitudes = max(abs(finite_in_half(load(group + i))), magnitudes);
+    scale = float_to_half(largest_lane(magnitudes) / 127);
+    return scale == 0 ? 0 : 1 / half_to_float(scale);
+  }
+
+  Number* numbers_;
+  int dim_;
+};
 
 }  // namespace stoker::cpu::STOKER_ISA

@@ -83,13 +83,8 @@ class Rotation {
   float* sines_;
 };
 
-// An infinite value would spoil even the tokens that give it no weight.
-Halves to_finite_halves(Floats x) {
-  constexpr float kLargestHalf = 65504;
-  return to_halves(min(splat(kLargestHalf), max(splat(-kLargestHalf), x)));
-}
-
-[[gnu::flatten]] void rotate_and_store_row(const RotateAndStoreArgs& args, int row, float* scratch) {
+template <KvType Type>
+[[gnu::flatten]] void rotate_and_store_as(const RotateAndStoreArgs& args, int row, float* scratch) {
   const int dim = args.shape.head_dim;
   const TokenPlace place = args.places[row];
   if (place.page < 0) return;
@@ -111,19 +106,18 @@ Halves to_finite_halves(Floats x) {
 
   const int slot = place.position % kPageTokens;
   for (int head = 0; head < args.shape.kv_heads; ++head) {
-    uint16_t* keys = keys_in_page(args.pages, place.page, head, dim) + slot;
+    const HeadPage<Type> page(args.pages, place.page, head, dim);
     read_head(args.shape.heads + head, args.key_norm, scratch);
     rotation.apply(scratch);
-    for_vectors(dim, [&](int i, int lanes) {
-      const Halves halves = to_finite_halves(load(scratch + i, lanes));
-      for (int lane = 0; lane < lanes; ++lane) keys[(i + lane) * kPageTokens] = halves[lane];
-    });
-
-    uint16_t* values = values_in_page(args.pages, place.page, head, dim) + slot * dim;
+    page.store_key(slot, scratch);
     read_head(args.shape.heads + args.shape.kv_heads + head, nullptr, scratch);
-    for_vectors(
-        dim, [&](int i, int lanes) { store(values + i, to_finite_halves(load(scratch + i, lanes)), lanes); });
+    page.store_value(slot, scratch);
   }
+}
+
+void rotate_and_store_row(const RotateAndStoreArgs& args, int row, float* scratch) {
+  if (args.pages.type == KvType::kQ8) return rotate_and_store_as<KvType::kQ8>(args, row, scratch);
+  rotate_and_store_as<KvType::kHalf>(args, row, scratch);
 }
 
 }  // namespace

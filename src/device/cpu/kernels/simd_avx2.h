@@ -19,6 +19,10 @@ STOKER_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(
 STOKER_INLINE Floats from_halves(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 STOKER_INLINE Halves to_halves(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+STOKER_INLINE Ints load_bytes(const int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
 STOKER_INLINE void store_bytes(int8_t* to, Ints ints) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(ints)), _mm256_extracti128_si256(__m256i(ints), 1));

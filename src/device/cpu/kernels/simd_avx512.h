@@ -26,6 +26,10 @@ STOKER_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(
 STOKER_INLINE Floats from_halves(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
 STOKER_INLINE Halves to_halves(Floats x) { return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+STOKER_INLINE Ints load_bytes(const int8_t* from) {
+  return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
 STOKER_INLINE void store_bytes(int8_t* to, Ints ints) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(ints)));
 }

@@ -32,6 +32,8 @@ STOKER_INLINE Halves to_halves(Floats x) {
   return Halves{float_to_half(x[0]), float_to_half(x[1]), float_to_half(x[2]), float_to_half(x[3])};
 }
 
+STOKER_INLINE Ints load_bytes(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
+
 // Each lane is in [-128, 127].
 STOKER_INLINE void store_bytes(int8_t* to, Ints ints) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(ints[lane]);
