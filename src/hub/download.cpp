@@ -30,7 +30,7 @@ class AppendedFile {
     fs::create_directories(path_.parent_path());
     file_.reset(std::fopen(path_.c_str(), "abe"));
     check(file_ != nullptr);
-    std::setbuf(file_.get(), nullptr);
+    check(std::setvbuf(file_.get(), nullptr, _IONBF, 0) == 0);
     size_ = fs::file_size(path_);
   }
 

@@ -1,0 +1,52 @@
+"""Log-probabilities against records of transformers. STOKER_TEST_DEVICE=cuda runs them on a GPU."""
+
+from pathlib import Path
+
+import pytest
+from support import agreement
+from support.agreement import Gap, tolerance
+from support.random_models import MODELS, write_folder, write_gguf
+from support.server import REAL_MODEL
+
+FLOAT_MODELS = [name for name, model in MODELS.items() if not model.quantised]
+GGUF_MODELS = [name for name in MODELS if name != "qwen2-window"]  # GGUF has no key for Qwen's windows.
+
+
+def gap_to_record(name: str, path: Path, prompt: list[int] | None = None) -> Gap:
+    scores = agreement.served_scores(path, prompt or agreement.random_prompt())
+    return Gap.between(agreement.recorded_part(scores), agreement.recorded_scores(name))
+
+
+@pytest.mark.parametrize("name", FLOAT_MODELS)
+def test_a_folder_agrees(name, tmp_path):
+    assert gap_to_record(name, write_folder(MODELS[name], tmp_path)).within(tolerance(quantised=False))
+
+
+@pytest.mark.parametrize("name", GGUF_MODELS)
+def test_a_gguf_agrees(name, tmp_path):
+    path = write_gguf(MODELS[name], tmp_path / "m.gguf", tensors_per_split=10)
+    assert gap_to_record(name, path).within(tolerance(MODELS[name].quantised))
+
+
+def test_the_real_model_agrees():
+    try:
+        folder = agreement.real_model_folder()
+    except OSError as error:
+        pytest.skip(f"{REAL_MODEL} cannot be had: {error}")
+    assert gap_to_record(REAL_MODEL, folder, agreement.real_prompt(folder)).within(agreement.REAL_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("qwen3", {"rope_theta": 1.02e6}),
+        ("llama3", {"rope_scaling": MODELS["llama3"].rope | {"factor": 7.0}}),
+        ("qwen2-yarn", {"rope_scaling": MODELS["qwen2-yarn"].rope | {"attention_factor": 1.0}}),
+        ("llama-q8", {"rope_theta": 1.02e4}),
+        ("qwen3", {"rms_norm_eps": 1e-6}),
+        ("llama-q8", {"rms_norm_eps": 1e-6}),
+    ],
+)
+def test_a_planted_fault_breaks_the_tolerance(name, fault, tmp_path):
+    path = write_gguf(MODELS[name].with_config(**fault), tmp_path / "m.gguf")
+    assert not gap_to_record(name, path).within(tolerance(MODELS[name].quantised))

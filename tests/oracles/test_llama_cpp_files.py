@@ -1,0 +1,78 @@
+"""GGUF files made by llama.cpp's own tools. STOKER_LLAMA_CPP names its tree, built in build/."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+import transformers
+from support import agreement
+from support.agreement import Gap, tolerance
+from support.random_models import MODELS, write_folder
+from transformers_oracle import load, oracle_scores
+
+TREE = Path(os.environ.get("STOKER_LLAMA_CPP", ""))
+PROMPT_LENGTH = 600
+
+pytestmark = pytest.mark.skipif("STOKER_LLAMA_CPP" not in os.environ, reason="STOKER_LLAMA_CPP is not set")
+
+
+def convert(folder: Path, path: Path) -> Path:
+    subprocess.run(
+        [sys.executable, TREE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", path],
+        check=True,
+    )
+    return path
+
+
+def run_tool(name: str, *arguments: object) -> None:
+    subprocess.run([TREE / "build/bin" / name, *map(str, arguments)], check=True, capture_output=True)
+
+
+def load_with_weights_of(folder: Path, path: Path) -> transformers.PreTrainedModel:
+    """The Llama in `folder` with a GGUF's weights, so that the loss from quantising is on both sides."""
+    model = load(folder)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, parameter in model.named_parameters():
+        tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if "q_proj" in name or "k_proj" in name:
+            values = values.reshape(-1, model.config.head_dim // 2, 2, values.shape[1]).swapaxes(1, 2)
+        parameter.data = values.reshape(parameter.shape)
+    return model
+
+
+@pytest.fixture(scope="module")
+def real_gguf(tmp_path_factory):
+    return convert(agreement.real_model_folder(), tmp_path_factory.mktemp("gguf") / "real.gguf")
+
+
+@pytest.mark.parametrize(
+    "mix", ["F16", "Q8_0", "Q4_K_M", "Q5_K_M", "Q4_1", "Q3_K_M", "Q2_K", "IQ4_XS", "IQ3_S"]
+)
+def test_the_real_model_agrees_quantised_and_split(mix, real_gguf, tmp_path):
+    run_tool("llama-quantize", real_gguf, tmp_path / "whole.gguf", mix)
+    run_tool("llama-gguf-split", "--split-max-tensors", 100, tmp_path / "whole.gguf", tmp_path / "part")
+    folder = agreement.real_model_folder()
+    prompt = agreement.real_prompt(folder)[:PROMPT_LENGTH]
+    expected = oracle_scores(load_with_weights_of(folder, tmp_path / "whole.gguf"), prompt)
+    scores = agreement.served_scores(tmp_path / "part-00001-of-00003.gguf", prompt)
+    assert Gap.between(scores, expected).within(
+        agreement.REAL_TOLERANCE if mix == "F16" else agreement.REAL_QUANTISED_TOLERANCE
+    )
+
+
+@pytest.mark.parametrize("name", ["llama3", "llama-linear", "qwen2", "qwen2-yarn", "qwen3-yarn"])
+def test_a_converted_family_agrees(name, tmp_path):
+    # The converter accepts only tokenizers that it knows, so the model borrows the real one.
+    folder = write_folder(MODELS[name].with_config(vocab_size=49152), tmp_path / "folder")
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(agreement.real_model_folder() / file, folder / file)
+    prompt = agreement.random_prompt()[:PROMPT_LENGTH]
+    scores = agreement.served_scores(convert(folder, tmp_path / "m.gguf"), prompt)
+    assert Gap.between(scores, oracle_scores(load(folder), prompt)).within(tolerance(quantised=False))

@@ -1,0 +1,65 @@
+"""Stoker against transformers itself, at every position."""
+
+import numpy as np
+import pytest
+import transformers
+from support import agreement
+from support.agreement import Gap, tolerance
+from support.model_probe import spec_of
+from support.random_models import LLAMA3_SCALING, MODELS, YARN_SCALING, write_folder, write_gguf
+from support.server import REAL_MODEL, Server
+from transformers_oracle import load, oracle_scores
+
+
+def assert_record_is_current(name: str, expected: np.ndarray) -> None:
+    np.testing.assert_allclose(agreement.recorded_scores(name), agreement.recorded_part(expected), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_random_model_agrees(name, tmp_path):
+    model, prompt = MODELS[name], agreement.random_prompt()
+    folder = write_folder(model, tmp_path / "folder")
+    expected = oracle_scores(load(folder), prompt)
+    assert_record_is_current(name, expected)
+    served = write_gguf(model, tmp_path / "m.gguf") if model.quantised else folder
+    assert Gap.between(agreement.served_scores(served, prompt), expected).within(tolerance(model.quantised))
+
+
+def test_the_real_model_agrees():
+    folder = agreement.real_model_folder()
+    prompt = agreement.real_prompt(folder)
+    expected = oracle_scores(load(folder), prompt)
+    assert_record_is_current(REAL_MODEL, expected)
+    assert Gap.between(agreement.served_scores(folder, prompt), expected).within(agreement.REAL_TOLERANCE)
+
+
+def test_the_real_model_chats_the_same():
+    folder = agreement.real_model_folder()
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = load(folder).generate(**inputs, do_sample=False, max_new_tokens=16)
+    expected = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    with Server(folder) as server:
+        assert server.chat(messages, max_tokens=16)["choices"][0]["message"]["content"] == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 2.5}},
+        {"rope_scaling": LLAMA3_SCALING | {"factor": 32.0, "original_max_position_embeddings": 8192}},
+        {"rope_scaling": LLAMA3_SCALING | {"low_freq_factor": 4.0}},
+        {"rope_scaling": YARN_SCALING | {"truncate": False}},
+        {"rope_scaling": YARN_SCALING | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        {"rope_scaling": YARN_SCALING, "original_max_position_embeddings": 512},
+        {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6}},
+    ],
+    ids=str,
+)
+def test_rope_settings_mean_the_same(settings, tmp_path):
+    folder = write_folder(MODELS["qwen3"].with_config(**settings), tmp_path)
+    rotary, spec = load(folder).model.rotary_emb, spec_of(folder)
+    np.testing.assert_allclose(spec["frequencies"], rotary.inv_freq, rtol=1e-5)
+    assert spec["magnitude"] == pytest.approx(rotary.attention_scaling)
