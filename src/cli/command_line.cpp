@@ -121,9 +121,9 @@ void apply_settings(const Subcommand& subcommand) {
 
 }  // namespace
 
-std::unique_ptr<Command> parse_command_line(int argc, char** argv, const std::string& version) {
+std::unique_ptr<Command> parse_command_line(int argc, char** argv, std::string (*describe_version)()) {
   CLI::App program("Stoker serves language models on CPUs and GPUs.", "stoker");
-  program.set_version_flag("--version", version);
+  program.set_version_flag("--version", std::function(describe_version));
   program.require_subcommand(0, 1);
   program.footer("`stoker SUBCOMMAND --help` shows its options and an example.");
   program.get_formatter()->column_width(34);

@@ -10,6 +10,6 @@ namespace stoker::cli {
 // The registered command that the arguments name, with its settings taken from flags, else from its config
 // file, else from the environment. Null if help or the version was asked for and has been printed.
 // Throws UsageError.
-std::unique_ptr<Command> parse_command_line(int argc, char** argv, const std::string& version);
+std::unique_ptr<Command> parse_command_line(int argc, char** argv, std::string (*describe_version)());
 
 }  // namespace stoker::cli

@@ -3,8 +3,15 @@
 #include <new>
 
 #include "cli/command_line.h"
+#include "device/cuda/cuda.h"
+#include "host/instruction_set.h"
 
 namespace {
+
+std::string describe_version() {
+  return fmt::format("stoker {}\nCPU: {}\nCUDA: {}", STOKER_VERSION,
+                     display_name(stoker::best_instruction_set()), stoker::why_no_cuda().value_or("ready"));
+}
 
 int report(const char* message, int exit_status) {
   std::fprintf(stderr, "error: %s\n", message);
@@ -16,7 +23,7 @@ int report(const char* message, int exit_status) {
 int main(int argc, char** argv) {
   using namespace stoker::cli;
   try {
-    const auto command = parse_command_line(argc, argv, "stoker " STOKER_VERSION);
+    const auto command = parse_command_line(argc, argv, describe_version);
     return command ? command->run() : 0;
   } catch (const UsageError& error) {
     return report(error.what(), kExitUsage);

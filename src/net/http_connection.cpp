@@ -26,7 +26,8 @@ template <typename Header>
 HttpRequest read_head(const Header& header) {
   const std::string_view target = header.target();
   HttpRequest head{.method = header.method_string(), .path = std::string(target.substr(0, target.find('?')))};
-  for (const auto& field : header) head.headers.emplace_back(in_lower_case(field.name_string()), field.value());
+  for (const auto& field : header)
+    head.headers.emplace_back(in_lower_case(field.name_string()), field.value());
   return head;
 }
 
@@ -160,7 +161,8 @@ void Connection::add_header(std::string_view name, std::string_view value) {
 void Connection::respond(const HttpResponse& response) {
   if (state_ != State::kHandling) return;
   for (const auto& [name, value] : response.headers) add_header(name, value);
-  append_head(response.status, response.content_type, fmt::format("Content-Length: {}\r\n", response.body.size()));
+  append_head(response.status, response.content_type,
+              fmt::format("Content-Length: {}\r\n", response.body.size()));
   if (wants_body_) output_ += response.body;
   complete_response();
 }
@@ -206,7 +208,8 @@ void Connection::append_head(int status, std::string_view content_type, std::str
   if (!content_type.empty()) add_header("Content-Type", content_type);
   if (!reusable_) add_header("Connection", "close");
   const std::string_view reason = http::obsolete_reason(http::int_to_status(status));
-  fmt::format_to(std::back_inserter(output_), "HTTP/1.1 {} {}\r\n{}{}\r\n", status, reason, added_headers_, framing);
+  fmt::format_to(std::back_inserter(output_), "HTTP/1.1 {} {}\r\n{}{}\r\n", status, reason, added_headers_,
+                 framing);
   added_headers_.clear();
 }
 
@@ -253,7 +256,8 @@ void Connection::after_response() {
   if (reusable_) {
     await_request();
     // Later, since the handler that has just responded may still be running.
-    if (input_.size() > 0) asio::post(socket_.get_executor(), [self = shared_from_this()] { self->parse_input(); });
+    if (input_.size() > 0)
+      asio::post(socket_.get_executor(), [self = shared_from_this()] { self->parse_input(); });
     return;
   }
   ErrorCode error;
@@ -265,11 +269,12 @@ void Connection::after_response() {
 // Writes only note the time, so that a busy stream does not set a timer for each token.
 void Connection::await_silence(Clock::duration interval, std::string piece) {
   silence_.expires_at(last_write_ + interval);
-  silence_.async_wait([self = shared_from_this(), interval, piece = std::move(piece)](const ErrorCode& error) {
-    if (error || self->state_ != State::kHandling || self->silence_.expiry() > Clock::now()) return;
-    if (Clock::now() >= self->last_write_ + interval) self->write(piece);
-    if (self->state_ == State::kHandling) self->await_silence(interval, piece);
-  });
+  silence_.async_wait(
+      [self = shared_from_this(), interval, piece = std::move(piece)](const ErrorCode& error) {
+        if (error || self->state_ != State::kHandling || self->silence_.expiry() > Clock::now()) return;
+        if (Clock::now() >= self->last_write_ + interval) self->write(piece);
+        if (self->state_ == State::kHandling) self->await_silence(interval, piece);
+      });
 }
 
 void Connection::set_deadline(Seconds from_now) {

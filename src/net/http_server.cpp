@@ -30,7 +30,8 @@ void allow_many_connections() {
 
 Tcp::acceptor open_port(boost::asio::io_context& context, const std::string& host, int port) {
   ErrorCode error;
-  const auto found = Tcp::resolver(context).resolve(host, std::to_string(port), Tcp::resolver::passive, error);
+  const auto found =
+      Tcp::resolver(context).resolve(host, std::to_string(port), Tcp::resolver::passive, error);
   if (error) fail("Cannot find the address of '{}': {}. Check --host.", host, error.message());
   // For a name such as localhost, IPv4 is what every client tries.
   const auto ipv4 = std::find_if(found.begin(), found.end(),
@@ -39,7 +40,8 @@ Tcp::acceptor open_port(boost::asio::io_context& context, const std::string& hos
     return Tcp::acceptor(context, (ipv4 != found.end() ? ipv4 : found.begin())->endpoint());
   } catch (const boost::system::system_error& failure) {
     if (failure.code() == boost::asio::error::address_in_use) {
-      fail("Port {} on {} is in use. Stop the program that listens there, or choose another with --port.", port, host);
+      fail("Port {} on {} is in use. Stop the program that listens there, or choose another with --port.",
+           port, host);
     }
     fail("Cannot listen on {} port {}: {}. Check --host and --port.", host, port, failure.code().message());
   }

@@ -29,8 +29,9 @@ std::string_view host_of(std::string_view origin) {
 bool is_local_name(std::string_view host) {
   if (host.starts_with('[')) return true;
   const std::string_view name = host.substr(0, host.find(':'));
-  return name.find('.') == std::string_view::npos || name.find_first_not_of("0123456789.") == std::string_view::npos ||
-         name.ends_with(".localhost") || name.ends_with(".local") || name.ends_with(".internal");
+  return name.find('.') == std::string_view::npos ||
+         name.find_first_not_of("0123456789.") == std::string_view::npos || name.ends_with(".localhost") ||
+         name.ends_with(".local") || name.ends_with(".internal");
 }
 
 }  // namespace
@@ -44,12 +45,16 @@ void Access::check_origin(const HttpRequest& request) const {
   const std::string_view host = request.header("host").value_or("");
   if (const auto origin = request.header("origin")) {
     if (allows_origin(*origin) || (!host.empty() && host_of(*origin) == host && trusts_host(host))) return;
-    throw ApiError(403, fmt::format("Web pages from {:.200} may not use this server. To let them, start it with "
-                                    "--allowed-origins.", *origin));
+    throw ApiError(403,
+                   fmt::format("Web pages from {:.200} may not use this server. To let them, start it with "
+                               "--allowed-origins.",
+                               *origin));
   }
   if (listens_on_loopback_ && !trusts_host(host)) {
-    throw ApiError(403, fmt::format("This local server does not answer to the name {:.200}. To put it behind a "
-                                    "proxy, start it with --api-key or --allowed-origins.", host));
+    throw ApiError(403,
+                   fmt::format("This local server does not answer to the name {:.200}. To put it behind a "
+                               "proxy, start it with --api-key or --allowed-origins.",
+                               host));
   }
 }
 
@@ -57,16 +62,20 @@ void Access::check_key(const HttpRequest& request) const {
   if (key_digests_.empty()) return;
   if (is_key(bearer_token(request.header("authorization").value_or("")))) return;
   if (is_key(request.header("x-api-key").value_or(""))) return;
-  throw ApiError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
-                 "", "invalid_api_key");
+  throw ApiError(
+      401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.", "",
+      "invalid_api_key");
 }
 
 bool Access::allows_origin(std::string_view origin) const {
-  return std::ranges::any_of(allowed_origins_, [&](const std::string& allowed) { return allowed == "*" || allowed == origin; });
+  return std::ranges::any_of(allowed_origins_,
+                             [&](const std::string& allowed) { return allowed == "*" || allowed == origin; });
 }
 
 bool Access::trusts_host(std::string_view host) const {
-  const auto names_host = [&](const std::string& allowed) { return allowed == "*" || host_of(allowed) == host; };
+  const auto names_host = [&](const std::string& allowed) {
+    return allowed == "*" || host_of(allowed) == host;
+  };
   return !key_digests_.empty() || is_local_name(host) || std::ranges::any_of(allowed_origins_, names_host);
 }
 

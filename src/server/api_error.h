@@ -10,7 +10,8 @@ namespace stoker::api {
 // Why a request failed, in terms that each wire format can put into its own shape.
 class ApiError : public Error {
  public:
-  ApiError(int http_status, const std::string& message, std::string bad_field = "", std::string error_code = "")
+  ApiError(int http_status, const std::string& message, std::string bad_field = "",
+           std::string error_code = "")
       : Error(message), status(http_status), field(std::move(bad_field)), code(std::move(error_code)) {}
 
   int status;

@@ -27,7 +27,8 @@ Histogram::BucketBoundaries decades(int first_exponent, int end_exponent) {
 
 class MetricsPage {
  public:
-  explicit MetricsPage(const std::string& model_name) : labels_{{"engine", "0"}, {"model_name", model_name}} {}
+  explicit MetricsPage(const std::string& model_name)
+      : labels_{{"engine", "0"}, {"model_name", model_name}} {}
 
   void gauge(const std::string& name, const char* help, double value, Labels labels = {}) {
     add(name, help, MetricType::Gauge, {.label = std::move(labels), .gauge = {value}});
@@ -59,7 +60,8 @@ void add_engine_metrics(const EngineStatistics& engine, MetricsPage& page) {
   page.gauge("vllm:num_requests_waiting", "Requests in the queue, paused ones included.", engine.waiting);
   page.counter("vllm:prompt_tokens_total", "Prompt tokens read, cached ones included.", engine.prompt_tokens);
   page.counter("vllm:generation_tokens_total", "Tokens generated.", engine.generated_tokens);
-  page.counter("vllm:num_preemptions_total", "Times that a request paused for want of pages.", engine.preemptions);
+  page.counter("vllm:num_preemptions_total", "Times that a request paused for want of pages.",
+               engine.preemptions);
   page.counter("stoker:steps_total", "Passes through the model.", engine.steps);
   page.gauge("vllm:cache_config_info", "The size of the KV pool, in the labels.", 1,
              {{"block_size", std::to_string(engine.page_tokens)},
@@ -72,7 +74,8 @@ void add_engine_metrics(const EngineStatistics& engine, MetricsPage& page) {
     page.gauge(name, "The share of the KV pool that running requests hold, from 0 to 1.", engine.kv_usage());
   }
   for (const std::string stem : {"vllm:prefix_cache", "vllm:gpu_prefix_cache"}) {
-    page.counter(stem + "_queries_total", "Prompt tokens looked up in the prefix cache.", engine.prefix_queries);
+    page.counter(stem + "_queries_total", "Prompt tokens looked up in the prefix cache.",
+                 engine.prefix_queries);
     page.counter(stem + "_hits_total", "Prompt tokens found in the prefix cache.", engine.prefix_hits);
   }
 }
@@ -92,9 +95,13 @@ struct Metrics::Histograms {
 Metrics::Metrics() : histograms_(std::make_unique<Histograms>()) {}
 Metrics::~Metrics() = default;
 
-void Metrics::count_first_token(Seconds since_arrival) { histograms_->first_token.Observe(since_arrival.count()); }
+void Metrics::count_first_token(Seconds since_arrival) {
+  histograms_->first_token.Observe(since_arrival.count());
+}
 
-void Metrics::count_later_token(Seconds since_previous) { histograms_->between_tokens.Observe(since_previous.count()); }
+void Metrics::count_later_token(Seconds since_previous) {
+  histograms_->between_tokens.Observe(since_previous.count());
+}
 
 void Metrics::count(const FinishedSequence& sequence) {
   ++finished_.at(sequence.reason);
@@ -110,14 +117,16 @@ std::string Metrics::render(const std::string& model_name, const EngineStatistic
   MetricsPage page(model_name);
   add_engine_metrics(engine, page);
   for (const auto& [reason, count] : finished_) {
-    page.counter("vllm:request_success_total", "Requests that have ended.", count, {{"finished_reason", std::string(reason)}});
+    page.counter("vllm:request_success_total", "Requests that have ended.", count,
+                 {{"finished_reason", std::string(reason)}});
   }
   const Histograms& all = *histograms_;
   page.histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.", all.first_token);
   for (const char* name : {"vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds"}) {
     page.histogram(name, "From one token to the next.", all.between_tokens);
   }
-  page.histogram("vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.", all.per_token);
+  page.histogram("vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.",
+                 all.per_token);
   page.histogram("vllm:request_decode_time_seconds", "From the first token to the last.", all.decode_time);
   page.histogram("vllm:e2e_request_latency_seconds", "From arrival to the end.", all.total_time);
   page.histogram("vllm:request_prompt_tokens", "A request's prompt tokens.", all.prompt_tokens);

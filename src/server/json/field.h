@@ -44,6 +44,9 @@ class Field {
   std::vector<TokenId> tokens(int vocab_size) const;
   Field first() const;  // Of a list, which must have one.
 
+  int integer_or(int fallback, int lowest, int highest) const {
+    return *this ? integer(lowest, highest) : fallback;
+  }
   bool boolean_or(bool fallback) const;
   std::string_view text_or(std::string_view fallback) const { return *this ? text() : fallback; }
 

@@ -56,7 +56,8 @@ class JsonBuilder {
  private:
   bool push(Json value) {
     if (++count_ > kMaxJsonValues) {
-      throw ApiError(400, fmt::format("The body has more than {} JSON values.", format_count(kMaxJsonValues)));
+      throw ApiError(400,
+                     fmt::format("The body has more than {} JSON values.", format_count(kMaxJsonValues)));
     }
     values_.push_back(std::move(value));
     return true;

@@ -13,7 +13,8 @@ bool needs_no_escape(char byte) { return byte >= ' ' && byte <= '~' && byte != '
 // Appends the first character of `text` and returns its length.
 size_t append_special(std::string_view text, std::string& out) {
   utf8proc_int32_t character = 0;
-  const auto length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), text.size(), &character);
+  const auto length =
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), text.size(), &character);
   // Clients that split a stream with Python's splitlines() would cut an event at these.
   const bool breaks_line = character == 0x85 || character == 0x2028 || character == 0x2029;
   if (length < 0) {

@@ -23,7 +23,9 @@ class JsonWriter {
   JsonWriter& raw(std::string_view json);
 
   JsonWriter& value(std::string_view text);  // Bytes that are not UTF-8 become U+FFFD.
-  JsonWriter& value(const char* text) { return text != nullptr ? value(std::string_view(text)) : raw("null"); }
+  JsonWriter& value(const char* text) {
+    return text != nullptr ? value(std::string_view(text)) : raw("null");
+  }
   JsonWriter& value(std::nullptr_t) { return raw("null"); }
   JsonWriter& value(bool truth) { return raw(truth ? "true" : "false"); }
   JsonWriter& value(float number);  // Which must be finite.

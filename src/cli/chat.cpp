@@ -1,0 +1,184 @@
+#include <atomic>
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <iostream>
+#include <iterator>
+#include <mutex>
+
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/model_options.h"
+#include "server/api_error.h"
+#include "server/choice.h"
+#include "server/conversation.h"
+
+namespace stoker::cli {
+namespace {
+
+// Carries events from the engine's thread to the terminal's.
+class EventQueue {
+ public:
+  void push(GenerationEvent event) {
+    const std::lock_guard lock(mutex_);
+    events_.push_back(std::move(event));
+    arrived_.notify_one();
+  }
+
+  // Nothing if no event has come in a short while.
+  std::optional<GenerationEvent> pop() {
+    std::unique_lock lock(mutex_);
+    if (!arrived_.wait_for(lock, std::chrono::milliseconds(100), [this] { return !events_.empty(); }))
+      return std::nullopt;
+    GenerationEvent event = std::move(events_.front());
+    events_.pop_front();
+    return event;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::deque<GenerationEvent> events_;
+};
+
+std::atomic<bool> interrupted = false;
+
+// A model's text must not drive the terminal.
+void show(std::string text) {
+  static const bool kIsTerminal = isatty(STDOUT_FILENO) != 0;
+  if (kIsTerminal) std::erase_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; });
+  std::cout << text << std::flush;
+}
+
+// Shows the reply as it comes, and returns it. An interruption ends it early.
+api::ChoiceDelta stream_reply(const api::Job& job, const api::ServedModel& model) {
+  const auto events = std::make_shared<EventQueue>();
+  const Submission submission = model.engine->submit(
+      job.request_for(0), [events](GenerationEvent event) { events->push(std::move(event)); });
+  if (submission.refusal) fail("The engine has stopped.");
+  api::ChoiceDecoder decoder(job, 0, model.tokenizer());
+  api::ChoiceDelta reply;
+  while (!reply.ending && !interrupted) {
+    if (auto event = events->pop()) {
+      api::ChoiceDelta delta = decoder.decode(std::move(*event));
+      show(delta.text);
+      reply.append(std::move(delta));
+    }
+  }
+  model.engine->cancel(submission.id);
+  show("\n");
+  return reply;
+}
+
+// Text as any editor or shell gives it, made the same.
+std::string read_piped_text() {
+  std::string text(std::istreambuf_iterator<char>(std::cin), {});
+  if (text.starts_with("\uFEFF")) text.erase(0, 3);
+  std::erase(text, '\r');
+  text.erase(text.find_last_not_of(" \n") + 1);
+  return text;
+}
+
+class ChatCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    options.text("-p,--prompt", "TEXT", prompt_, "Answer this and exit. Piped text is put before it");
+    options.text("--system-prompt", "TEXT", system_prompt_, "The conversation's system message");
+    const auto setting = [&](std::string names, const char* value_name, const char* field, auto parse,
+                             std::string help) {
+      options.add({std::move(names), value_name, std::move(help),
+                   [this, field, parse](const std::string& value) { settings_[field] = parse(value); }});
+    };
+    setting("--temperature", "X", "temperature", number_between(0, 100),
+            "0 takes the likeliest token [default: the model's]");
+    setting("--max-tokens", "N", "max_tokens", integer_between(1, api::kNoLimit),
+            "Of each reply [default: no limit]");
+    setting("--seed", "N", "seed", integer_between(0, INT64_MAX), "Makes replies repeatable");
+    model_options_.log_level = "warning";
+    model_options_.declare(options);
+  }
+
+  int run() override {
+    model_options_.apply_log_level();
+    if (!model_options_.plan.max_num_seqs) model_options_.plan.max_num_seqs = 1;
+    const bool is_piped = isatty(STDIN_FILENO) == 0;
+    if (is_piped) take_piped_text();
+    model_ = start_model(model_options_, {});
+    if (!system_prompt_.empty()) add_message("system", system_prompt_);
+    if (prompt_.empty()) {
+      converse();
+    } else {
+      answer(prompt_);
+    }
+    return 0;
+  }
+
+ private:
+  void take_piped_text() {
+    const std::string piped = read_piped_text();
+    prompt_ = piped.empty() || prompt_.empty() ? piped + prompt_ : piped + "\n\n" + prompt_;
+    if (prompt_.empty()) throw UsageError("There is no prompt. Give one with -p, or pipe some text in.");
+  }
+
+  void add_message(const char* role, const std::string& content) {
+    messages_.push_back({{"role", role}, {"content", content}});
+  }
+
+  void answer(const std::string& prompt) {
+    add_message("user", prompt);
+    const api::Field settings(settings_);
+    api::Job job = api::read_job(settings, *model_);
+    job.settings.max_tokens = settings["max_tokens"].integer_or(api::kNoLimit, 1, api::kNoLimit);
+    api::add_conversation(job, {.input = {.messages = &messages_}}, settings["prompt"], *model_);
+    const api::ChoiceDelta reply = stream_reply(job, *model_);
+    if (reply.ending == api::Ending::kLength) std::cerr << "[The reply was cut at the length limit.]\n";
+    add_message("assistant", reply.text);
+  }
+
+  void converse() {
+    std::cerr << "Ctrl-C stops a reply, /clear starts afresh, Ctrl-D leaves.\n";
+    const api::Json opening = messages_;
+    for (std::string line; std::cerr << "\n> ", std::getline(std::cin, line);) {
+      if (line == "/clear") {
+        messages_ = opening;
+      } else if (!line.empty()) {
+        take_turn(line);
+      }
+    }
+    std::cerr << '\n';
+  }
+
+  // A turn that fails leaves the conversation as it was.
+  void take_turn(const std::string& line) {
+    interrupted = false;
+    std::signal(SIGINT, [](int) { interrupted = true; });
+    try {
+      answer(line);
+    } catch (const api::ApiError& error) {
+      if (error.status >= 500) throw;
+      messages_.erase(messages_.size() - 1);
+      std::cerr << "error: " << error.what() << '\n';
+    }
+    std::signal(SIGINT, SIG_DFL);
+  }
+
+  ModelOptions model_options_;
+  std::string prompt_;
+  std::string system_prompt_;
+  api::Json settings_ = api::Json::object();  // As a request's fields.
+  api::Json messages_ = api::Json::array();
+  std::unique_ptr<api::ServedModel> model_;
+};
+
+const Registration<ChatCommand> kChat({
+    .name = "chat",
+    .summary = "Chat with a model in the terminal",
+    .example = "stoker chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
+               "cat notes.txt | stoker chat model.gguf -p 'Summarise this.'",
+    .reads_config = true,
+});
+
+}  // namespace
+}  // namespace stoker::cli

@@ -1,0 +1,74 @@
+#include "cli/model_options.h"
+
+#include <algorithm>
+#include <future>
+
+#include "base/log.h"
+#include "device/cpu/cpu.h"
+#include "device/cuda/cuda.h"
+#include "hub/resolve.h"
+
+namespace stoker::cli {
+namespace {
+
+// In the order of log::Level.
+std::vector<std::string> log_levels() { return {"debug", "info", "warning", "error"}; }
+
+std::unique_ptr<Device> make_device(const ModelOptions& options) {
+  if (options.device == "cuda") return make_cuda_device();
+  if (options.device == "auto") {
+    const std::optional<std::string> obstacle = why_no_cuda();
+    if (!obstacle) return make_cuda_device();
+    log::info("Running on the CPU. {}", *obstacle);
+  }
+  return make_cpu_device(options.threads);
+}
+
+}  // namespace
+
+void ModelOptions::declare(Options& options) {
+  options
+      .text("MODEL", "MODEL", model, "A GGUF file, a Hugging Face folder, or a hub name: org/name[:Q4_K_M]")
+      .required = true;
+  options.choice("--device", {"auto", "cpu", "cuda"}, device,
+                 "Where the model runs; auto takes a GPU if there is one");
+  options.integer("--threads", threads, 1, 4096,
+                  "CPU threads [default: the physical cores that may be used]");
+  options.optional("--max-model-len", "N", plan.max_model_len, integer_between(2, 1 << 30),
+                   "Tokens of prompt and reply together [default: the model's, or what fits]");
+  options.optional("--max-num-seqs", "N", plan.max_num_seqs, integer_between(1, 1 << 16),
+                   "Sequences that run at once [default: by device]");
+  options.optional("--max-num-batched-tokens", "N", plan.max_num_batched_tokens, integer_between(1, 1 << 20),
+                   "Tokens in one step [default: by device]");
+  options.optional("--kv-cache-memory-bytes", "SIZE", plan.kv_cache_memory_bytes, parse_size,
+                   "The KV pool, such as 8GiB [default: the GPU's free memory, or up to a quarter of RAM]");
+  options.text("--chat-template", "FILE", text.chat_template,
+               "A Jinja file, or Jinja text, in place of the model's own");
+  options.choice("--log-level", log_levels(), log_level, "What reaches standard error");
+}
+
+void ModelOptions::apply_log_level() const {
+  const std::vector<std::string> levels = log_levels();
+  log::set_level(static_cast<log::Level>(std::ranges::find(levels, log_level) - levels.begin()));
+}
+
+std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, EngineOptions engine_options) {
+  auto model = std::make_unique<api::ServedModel>();
+  model->name = options.model;
+  model->checkpoint = std::make_unique<const Checkpoint>(resolve_model(options.model));
+  model->spec = read_model_spec(*model->checkpoint);
+
+  auto text = std::async(std::launch::async, [&] {
+    return std::make_unique<const api::ModelText>(*model->checkpoint, options.text);
+  });
+  std::unique_ptr<Device> device = make_device(options);
+  log::info("Loading {} ({}, {} layers) on {}.", options.model, model->spec.family, model->spec.layers.size(),
+            device->description());
+  LoadedModel loaded = load_model(model->spec, std::move(device), options.plan);
+  for (const std::string& note : loaded.plan.notes) log::info("{}", note);
+  model->text = text.get();
+  model->engine = std::make_unique<Engine>(std::move(loaded), std::move(engine_options));
+  return model;
+}
+
+}  // namespace stoker::cli

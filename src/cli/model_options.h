@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "cli/options.h"
+#include "server/served_model.h"
+
+namespace stoker::cli {
+
+// Which model to run and how: what the subcommands that load one share.
+struct ModelOptions {
+  std::string model;
+  std::string device = "auto";
+  int threads = 0;  // As many as are usable.
+  PlanOptions plan;
+  api::TextOptions text;
+  std::string log_level = "info";
+
+  void declare(Options& options);
+  void apply_log_level() const;
+};
+
+// Downloads the model if need be, loads it and starts its engine. Logs the plan. Throws Error.
+std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, EngineOptions engine_options);
+
+}  // namespace stoker::cli

@@ -1,0 +1,149 @@
+#include <chrono>
+#include <csignal>
+#include <mutex>
+
+#include "base/log.h"
+#include "cli/command.h"
+#include "cli/model_options.h"
+#include "cli/stop_request.h"
+#include "server/router.h"
+
+namespace stoker::cli {
+namespace {
+
+constexpr Seconds kTimeToSendErrors{1};
+
+class ServeCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    options.text("--host", "ADDRESS", host_, "Where to listen; 0.0.0.0 is open to the network");
+    options.integer("--port", port_, 0, 65535, "0 takes a free one, which the log names");
+    options.add({.names = "--api-key",
+                 .value_name = "KEY",
+                 .help = "A key that clients must send; repeat it for several",
+                 .set = [this](const std::string& key) { add_key(key); },
+                 .environment = "STOKER_API_KEY",
+                 .repeated = true});
+    options.add({.names = "--allowed-origins",
+                 .value_name = "ORIGIN",
+                 .help = "A site whose pages may use the server, or *; repeat it for several",
+                 .set = [this](const std::string& origin) { add_origin(origin); },
+                 .repeated = true});
+    options.text("--served-model-name", "NAME", name_, "The name in replies and metrics [default: MODEL]");
+    options.integer("--max-num-queued-reqs", max_open_requests_, 1, 1 << 20,
+                    "Requests, running and waiting together, past which new ones get 503");
+    options.duration("--shutdown-timeout", shutdown_timeout_,
+                     "How long open requests may go on after SIGTERM");
+    model_options_.declare(options);
+  }
+
+  int run() override {
+    const auto launch = std::chrono::steady_clock::now();
+    model_options_.apply_log_level();
+    std::signal(SIGPIPE, SIG_IGN);  // A log that nobody reads any more is no reason to die.
+    stop_request::exit_on_signal();
+
+    // They die in the opposite order: the router's threads use the model, whose engine posts to the server.
+    HttpServer server(host_, port_);
+    std::unique_ptr<api::ServedModel> model;
+    access_.listens_on_loopback = server.is_loopback();
+    api::Router router(server, access_, max_open_requests_);
+    listen(server, router);
+    try {
+      model = load();
+    } catch (...) {
+      router.give_up("The model failed to load. The server's log says why.");
+      server.drain(kTimeToSendErrors);
+      server.stop();
+      throw;
+    }
+    stop_request::defer_signal();
+    router.serve(*model);
+    log::info("Ready after {:.2f} s: {}/v1", Seconds(std::chrono::steady_clock::now() - launch).count(),
+              url(server));
+
+    stop_request::wait();
+    shut_down(server, *model->engine);
+    throw_if_engine_failed();
+    return 0;
+  }
+
+ private:
+  void add_key(const std::string& key) {
+    if (key.empty()) fail("The key is empty, and would let everyone in.");
+    access_.api_keys.push_back(key);
+  }
+
+  void add_origin(std::string origin) {
+    if (origin.ends_with('/')) origin.pop_back();
+    if (origin != "*" && origin.find("://") == std::string::npos) {
+      fail("'{}' is not an origin. Write it as https://chat.example.com or http://localhost:3000.", origin);
+    }
+    access_.allowed_origins.push_back(std::move(origin));
+  }
+
+  std::string url(const HttpServer& server) const {
+    const bool is_ipv6 = host_.find(':') != std::string::npos;
+    return fmt::format("http://{}:{}", is_ipv6 ? "[" + host_ + "]" : host_, server.port());
+  }
+
+  void listen(HttpServer& server, api::Router& router) const {
+    server.start(router);
+    log::info("Listening on {}", url(server));
+    if (!server.is_loopback() && access_.api_keys.empty()) {
+      log::warning("Anyone who can reach this port can use the model. Set --api-key to prevent that.");
+    }
+  }
+
+  std::unique_ptr<api::ServedModel> load() {
+    const auto on_failure = [this](const std::string& message) {
+      {
+        const std::lock_guard lock(mutex_);
+        engine_failure_ = message;
+      }
+      stop_request::raise();
+    };
+    // The router counts requests. The engine counts their choices, of which one request may have 1,024.
+    const int max_waiting = std::max(max_open_requests_, api::kMaxChoices);
+    auto model = start_model(model_options_, {.max_waiting_requests = max_waiting, .on_failure = on_failure});
+    if (!name_.empty()) model->name = name_;
+    return model;
+  }
+
+  void shut_down(HttpServer& server, Engine& engine) const {
+    log::info("Stopping. Open requests have {} s to finish; a second signal ends them now.",
+              shutdown_timeout_.count());
+    if (!server.drain(shutdown_timeout_)) {
+      engine.stop();
+      server.drain(kTimeToSendErrors);
+    }
+    server.stop();
+  }
+
+  void throw_if_engine_failed() {
+    const std::lock_guard lock(mutex_);
+    if (engine_failure_) fail("The engine has failed: {}", *engine_failure_);
+  }
+
+  ModelOptions model_options_;
+  std::string host_ = "127.0.0.1";
+  int port_ = 8000;
+  api::AccessOptions access_;
+  std::string name_;
+  int max_open_requests_ = 4096;
+  Seconds shutdown_timeout_{20};  // Below the 30 s after which Kubernetes kills a process.
+
+  std::mutex mutex_;
+  std::optional<std::string> engine_failure_;
+};
+
+const Registration<ServeCommand> kServe({
+    .name = "serve",
+    .summary = "Serve a model over OpenAI's and Anthropic's HTTP APIs",
+    .example = "stoker serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
+               "stoker serve model.gguf --host 0.0.0.0 --api-key KEY --max-model-len 32768",
+    .reads_config = true,
+});
+
+}  // namespace
+}  // namespace stoker::cli

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "schedule/request.h"
+#include "server/json/field.h"
+#include "server/served_model.h"
+#include "text/tokenizer/detokenizer.h"
+
+namespace stoker::api {
+
+constexpr int kMaxChoices = 1024;
+
+// Whether a reply starts with its prompt. A BOS token that the client did not write has no text there.
+enum class Echo { kNone, kWhole, kWithoutBos };
+
+// A request in the terms that every wire format maps to. Choice i is a sample of prompt i / samples.
+struct Job {
+  std::vector<std::vector<TokenId>> prompts;
+  int samples = 1;
+  GenerationRequest settings;  // What all choices share; it has no prompt.
+  std::vector<std::string> stop_strings;
+  DecodeOptions decoding;
+  Echo echo = Echo::kNone;
+
+  int choices() const { return static_cast<int>(prompts.size()) * samples; }
+  const std::vector<TokenId>& prompt_of(int choice) const { return prompts[choice / samples]; }
+  GenerationRequest request_for(int choice) const;
+};
+
+// Reads the fields that all wire formats spell alike: sampling, `seed`, `logit_bias`, `ignore_eos`,
+// `stop_token_ids` and `cache_salt`. What is absent comes from the model's generation config.
+Job read_job(const Field& body, const ServedModel& model);
+
+// From one string or a list.
+std::vector<std::string> read_stop_strings(const Field& stop);
+
+// Refuses a prompt that is empty, leaves no room for a reply, or makes the job too large. `source` is the
+// field to blame. All other settings must be in place.
+void add_prompt(Job& job, std::vector<TokenId> prompt, const Field& source, const ServedModel& model);
+
+}  // namespace stoker::api

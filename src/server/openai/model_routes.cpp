@@ -1,0 +1,52 @@
+// Routes that tell about the model and do not run it.
+
+#include <ctime>
+
+#include "server/json/writer.h"
+#include "server/openai/request.h"
+#include "server/openai/routes.h"
+
+namespace stoker::api::openai {
+namespace {
+
+const int64_t kStartTime = std::time(nullptr);
+
+std::vector<TokenId> tokens_of(const Field& body, const ServedModel& model) {
+  if (body["messages"]) return encode_conversation(read_conversation(body), *model.text);
+  return model.tokenizer().encode(body["prompt"].text(), read_framing(body, true));
+}
+
+}  // namespace
+
+Outcome tokenize(const Field& body, const ServedModel& model) {
+  const std::vector<TokenId> tokens = tokens_of(body, model);
+  return json_object([&](JsonWriter& json) {
+    json.field("count", tokens.size()).field("max_model_len", model.context_length()).field("tokens", tokens);
+    if (!body["return_token_strs"].boolean_or(false)) return;
+    json.key("token_strs").begin_list();
+    for (const TokenId token : tokens) json.value(model.tokenizer().bytes(token));
+    json.end_list();
+  });
+}
+
+Outcome detokenize(const Field& body, const ServedModel& model) {
+  const std::vector<TokenId> tokens = body["tokens"].tokens(model.spec.vocab_size);
+  return json_object([&](JsonWriter& json) {
+    json.field("prompt", decode(model.tokenizer(), tokens, {.keep_control_tokens = true}));
+  });
+}
+
+std::string describe_model(const ServedModel& model) {
+  return json_object([&](JsonWriter& json) {
+    json.field("id", model.name).field("object", "model").field("created", kStartTime);
+    json.field("owned_by", "stoker").field("max_model_len", model.context_length());
+  });
+}
+
+std::string list_models(const ServedModel& model) {
+  return json_object([&](JsonWriter& json) {
+    json.field("object", "list").key("data").begin_list().raw(describe_model(model)).end_list();
+  });
+}
+
+}  // namespace stoker::api::openai

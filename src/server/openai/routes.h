@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "server/wire.h"
+
+// OpenAI's API, with the routes and fields that vLLM adds to it.
+namespace stoker::api::openai {
+
+Outcome completion(const Field& body, const ServedModel& model);
+Outcome chat_completion(const Field& body, const ServedModel& model);
+Outcome tokenize(const Field& body, const ServedModel& model);
+Outcome detokenize(const Field& body, const ServedModel& model);
+
+std::string list_models(const ServedModel& model);
+std::string describe_model(const ServedModel& model);
+
+std::string encode_error(const ApiError& error);
+
+}  // namespace stoker::api::openai

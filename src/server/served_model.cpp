@@ -1,0 +1,38 @@
+#include "server/served_model.h"
+
+#include "base/log.h"
+#include "server/api_error.h"
+
+namespace stoker::api {
+namespace {
+
+ChatTemplate read_given_template(const std::string& file_or_text, const TemplateTokens& tokens) {
+  const bool is_jinja =
+      file_or_text.find("{{") != std::string::npos || file_or_text.find("{%") != std::string::npos;
+  return is_jinja ? ChatTemplate(file_or_text, tokens) : ChatTemplate::from_file(file_or_text, tokens);
+}
+
+}  // namespace
+
+ModelText::ModelText(const Checkpoint& checkpoint, const TextOptions& options)
+    : tokenizer_(checkpoint), defaults_(read_generation_defaults(checkpoint)) {
+  const TemplateTokens tokens{std::string(tokenizer_.bos_text()), std::string(tokenizer_.eos_text())};
+  if (!options.chat_template.empty()) {
+    chat_template_ = read_given_template(options.chat_template, tokens);
+    return;
+  }
+  try {
+    chat_template_ = ChatTemplate::from_checkpoint(checkpoint, tokens);
+  } catch (const Error& error) {
+    why_no_chat_ = fmt::format("This model's chat template cannot be used: {}", error.what());
+  }
+  if (!chat_template_) log::warning("{} Chats need one from --chat-template.", why_no_chat_);
+}
+
+const ChatTemplate& ModelText::chat_template() const {
+  if (!chat_template_)
+    throw ApiError(400, why_no_chat_ + " Give Stoker one with --chat-template.", "messages");
+  return *chat_template_;
+}
+
+}  // namespace stoker::api

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "net/http_server.h"
+#include "server/api_error.h"
+#include "server/choice.h"
+
+// What a wire format provides.
+namespace stoker::api {
+
+struct Usage {
+  int prompt_tokens = 0;  // Each prompt counts once, whatever the number of samples.
+  int cached_tokens = 0;  // Among those.
+  int output_tokens = 0;
+};
+
+struct Ping {
+  Seconds interval;
+  const char* event;
+};
+
+// Writes the reply to one job, either whole or as server-sent events, which are appended to `out`.
+class ReplyEncoder {
+ public:
+  virtual ~ReplyEncoder() = default;
+
+  virtual std::string whole(std::span<const ChoiceDelta> choices, const Usage& usage) const = 0;
+
+  virtual void begin_stream(const Usage& /*usage*/, std::string& /*out*/) {}
+  virtual void stream(int choice, const ChoiceDelta& delta, std::string& out) = 0;
+  virtual void end_stream(const Usage& usage, std::string& out) = 0;
+  virtual void fail_stream(const ApiError& error, std::string& out) = 0;
+  virtual Ping ping() const = 0;
+};
+
+// A request that needs the engine.
+struct Order {
+  std::shared_ptr<const Job> job;
+  std::unique_ptr<ReplyEncoder> encoder;
+  bool streams = false;
+};
+
+// What a route makes of a request's body: JSON to send back, or work to do. Routes run on a worker thread,
+// and throw ApiError.
+using Outcome = std::variant<std::string, Order>;
+using BodyRoute = Outcome (*)(const Field& body, const ServedModel& model);
+
+// Gives an error the shape that a format's clients expect.
+using ErrorEncoder = std::string (*)(const ApiError& error);
+
+HttpResponse json_response(std::string body);
+HttpResponse error_response(const ApiError& error, ErrorEncoder encode);
+
+// The prefix and then random letters and digits, which no other reply has.
+std::string make_id(std::string_view prefix, int length = 24);
+
+}  // namespace stoker::api
