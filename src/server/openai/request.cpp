@@ -1,5 +1,7 @@
 #include "server/openai/request.h"
 
+#include <fmt/core.h>
+
 namespace stoker::api::openai {
 namespace {
 
