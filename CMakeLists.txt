@@ -5,6 +5,7 @@ option(STOKER_CUDA "Build the CUDA device where nvcc is found" ON)
 option(STOKER_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)
+include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 

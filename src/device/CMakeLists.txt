@@ -1,2 +1,3 @@
-stoker_library(device USES formats host EXCLUDE "/cpu/kernels/")
+stoker_library(device USES formats host EXCLUDE "/cuda/|/cpu/kernels/")
 add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,12 @@
+if(NOT STOKER_HAS_CUDA)
+  target_sources(stoker_device PRIVATE absent.cpp)
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp kernels/*.cpp kernels/*.cu)
+list(FILTER sources EXCLUDE REGEX "/absent\\.cpp$")
+add_library(stoker_cuda STATIC ${sources})
+target_include_directories(stoker_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(stoker_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${STOKER_CUDA_FLAGS}>")
+target_link_libraries(stoker_cuda PRIVATE stoker_formats ${CMAKE_DL_LIBS})
+target_link_libraries(stoker_device PUBLIC stoker_cuda)

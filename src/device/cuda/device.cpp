@@ -1,0 +1,170 @@
+#include <optional>
+
+#include "base/error.h"
+#include "device/cuda/cuda.h"
+#include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/build.h"
+#include "device/cuda/kernels/rowwise.h"
+#include "device/cuda/kernels/sampling.h"
+#include "device/cuda/multiplier.h"
+
+namespace stoker {
+namespace cuda {
+namespace {
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+class Graph final : public Recording {
+ public:
+  Graph(cudaStream_t stream, const std::function<void()>& queue) : stream_(stream) {
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "begin a graph");
+    queue();
+    cudaGraph_t captured = nullptr;
+    check(cudaStreamEndCapture(stream, &captured), "capture a graph");
+    const Owned<cudaGraph_t> graph(captured, cudaGraphDestroy);
+    cudaGraphExec_t instance = nullptr;
+    check(cudaGraphInstantiate(&instance, graph.get(), 0), "prepare a graph");
+    instance_.reset(instance);
+  }
+
+  void replay() override { check(cudaGraphLaunch(instance_.get(), stream_), "launch a graph"); }
+
+ private:
+  cudaStream_t stream_;
+  Owned<cudaGraphExec_t> instance_{nullptr, cudaGraphExecDestroy};
+};
+
+size_t scores_bytes(const WorkLimits& limits) { return sizeof(float) * limits.logit_rows * limits.vocab_size; }
+
+size_t workspace_bytes(const Queue& queue, const WorkLimits& limits) {
+  return Multiplier::workspace_bytes(limits) + scores_bytes(limits) + attention_workspace_bytes(queue, limits.heads, limits.tokens);
+}
+
+// Only attention's workspace depends on the card. An H100's is among the largest.
+class AbsentCardSizes final : public DeviceSizes {
+ public:
+  DType activation_type() const override { return DType::kBF16; }
+  size_t matrix_bytes(MatrixParts parts) const override { return cuda::matrix_bytes(parts); }
+
+  size_t workspace_bytes(const WorkLimits& limits) const override {
+    return MatrixLoader::kStagingBytes + cuda::workspace_bytes({.multiprocessors = 132, .is_hopper = true}, limits);
+  }
+};
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int ordinal) {
+    check(cudaSetDevice(ordinal), "select the GPU");
+    cudaDeviceProp card{};
+    check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
+    name_ = card.name;
+    const KernelSupport support = kernel_support();
+    if (support.status != cudaSuccess) {
+      fail("this build has no kernels for the {} (sm_{}{}): {}. Run `make clean build` on this machine, or use "
+           "--device cpu.", name_, card.major, card.minor, cudaGetErrorString(support.status));
+    }
+    check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "create a stream");
+    stream_.reset(queue_.stream);
+    queue_.multiprocessors = card.multiProcessorCount;
+    queue_.shared_bytes_per_block = static_cast<int>(card.sharedMemPerBlockOptin);
+    queue_.overlaps_launches = support.overlaps_launches && tune("Q_PDL", 1);
+    queue_.is_hopper = support.is_hopper;
+    loader_.emplace(queue_);
+  }
+
+  std::string description() const override { return fmt::format("CUDA, {}", name_); }
+  bool is_asynchronous() const override { return true; }
+  DType activation_type() const override { return DType::kBF16; }
+
+  size_t free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "read the free memory");
+    return free;
+  }
+
+  size_t matrix_bytes(MatrixParts parts) const override { return cuda::matrix_bytes(parts); }
+
+  size_t workspace_bytes(const WorkLimits& limits) const override { return cuda::workspace_bytes(queue_, limits); }
+
+  void reserve_workspace(const WorkLimits& limits) override {
+    if (limits.heads.head_dim % 8 != 0 || limits.heads.head_dim > kMaxHeadDim) {
+      fail("the model has heads of {} dimensions, and the CUDA kernels need a multiple of 8 up to {}. Use --device cpu.",
+           limits.heads.head_dim, kMaxHeadDim);
+    }
+    limits_ = limits;
+    multiplier_.emplace(queue_, limits);
+    scores_ = allocate(scores_bytes(limits));
+    attention_workspace_ = allocate(attention_workspace_bytes(queue_, limits.heads, limits.tokens));
+  }
+
+  std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override { return loader_->load(parts); }
+  Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue_, bytes); }
+  Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(queue_.stream); }
+
+  std::unique_ptr<Recording> record(const std::function<void()>& queue) override {
+    return std::make_unique<Graph>(queue_.stream, queue);
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue_.stream), "copy to the GPU");
+  }
+
+  void download(void* host, const void* device, size_t bytes) override {
+    check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue_.stream), "copy from the GPU");
+  }
+
+  void embed(const EmbedArgs& args) override {
+    const auto& table = static_cast<const GpuMatrix&>(*args.table);
+    STOKER_CHECK(table.segments.size() == 1);
+    cuda::embed(queue_, table.segments.front(), args);
+  }
+
+  Sums multiply(Activations input, const Matrix& weights) override {
+    return multiplier_->multiply(input, static_cast<const GpuMatrix&>(weights));
+  }
+
+  void normalize(const NormalizeArgs& args) override { cuda::normalize(queue_, args); }
+  void gate(const GateArgs& args) override { cuda::gate(queue_, args); }
+  void rotate_and_store(const RotateAndStoreArgs& args) override { cuda::rotate_and_store(queue_, args); }
+  void attend(const AttendArgs& args) override { cuda::attend(queue_, args, attention_workspace_.get(), limits_.tokens); }
+  void sample(const SampleArgs& args) override { cuda::sample(queue_, args, reinterpret_cast<float*>(scores_.get())); }
+
+ private:
+  std::string name_;
+  Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
+  Queue queue_;
+  WorkLimits limits_{};
+  std::optional<MatrixLoader> loader_;
+  std::optional<Multiplier> multiplier_;
+  Buffer scores_;
+  Buffer attention_workspace_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::optional<std::string> why_no_cuda() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) return cudaGetErrorString(status);
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  if (major < 8) return "the GPU is older than Ampere (sm_80)";
+  return std::nullopt;
+}
+
+const DeviceSizes& cuda_sizes() {
+  static const cuda::AbsentCardSizes sizes;
+  return sizes;
+}
+
+std::unique_ptr<Device> make_cuda_device(int ordinal) {
+  if (const auto reason = why_no_cuda()) fail("cannot use a GPU: {}. Use --device cpu.", *reason);
+  return std::make_unique<cuda::CudaDevice>(ordinal);
+}
+
+}  // namespace stoker

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "device/cuda/runtime.h"
+
+// A decode step is some three hundred kernels of a few microseconds each. To keep memory busy between them,
+// each kernel may start while the ones before it still run, and prepare: fetch weights, plan its work. It
+// calls await_earlier_kernels() before it touches anything that another kernel reads or writes.
+namespace stoker::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+static __device__ unsigned long long g_trace[4096];  // TUNE
+void add_trace(const void* symbol);  // TUNE
+static const int g_traced = (add_trace(&g_trace), 0);  // TUNE
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if ((blockIdx.x | blockIdx.y | blockIdx.z) == 0 && threadIdx.x == blockDim.x - 32) { unsigned long long t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); g_trace[t >> 8 & 4095] = t << 20 | blockDim.x / 32 << 12 | min(4095, gridDim.x * gridDim.y * gridDim.z); }  // TUNE
+#endif
+}
+
+// Through a shuffle, so that the compiler knows that all lanes agree.
+__device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+};
+
+template <auto Kernel, typename... Args>
+void launch(const Queue& queue, const LaunchShape& shape, const Args&... args) {
+  static thread_local cudaStream_t prepared_for = nullptr;
+  if (prepared_for != queue.stream) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, Kernel), "load a kernel");
+    check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               queue.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes)),
+          "configure a kernel");
+    // Kernels can share a multiprocessor only if they split its L1 and shared memory alike.
+    check(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "configure a kernel");
+    prepared_for = queue.stream;
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{shape.grid,   dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                                  queue.stream, &overlap,            queue.overlaps_launches ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, Kernel, args...), "launch a kernel");
+}
+
+}  // namespace stoker::cuda

@@ -1,0 +1,185 @@
+#pragma once
+
+#include "device/cuda/kernels/table.h"
+#include "device/cuda/kernels/tile.cuh"
+
+// A ring of stages in shared memory, filled from global memory while earlier ones are read. On Hopper one
+// lane hands whole blocks to the copy engine; elsewhere the lanes of a warp copy 16 bytes each.
+namespace stoker::cuda {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define STOKER_COPY_ENGINE 1
+#else
+#define STOKER_COPY_ENGINE 0
+#endif
+
+__device__ inline bool is_first_lane() { return threadIdx.x % kWarpSize == 0; }
+
+struct Barrier {
+  uint32_t address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+  }
+
+  __device__ void await(int parity) const {
+    asm volatile(
+        "{ .reg .pred done; again:"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+#endif
+        "@!done bra again; }" ::"r"(address), "r"(parity)
+        : "memory");
+  }
+};
+
+// What is read once should not push out of L2 what is read again.
+enum class Reuse : uint64_t { kOnce = 0x12f0000000000000, kAgain = 0x1000000000000000 };
+
+// One warp's copies into one stage.
+class Fill {
+ public:
+  __device__ explicit Fill(Barrier full) : full_(full) {}
+
+  __device__ void bytes(uint32_t destination, const std::byte* source, int count, [[maybe_unused]] Reuse reuse) const {
+#if STOKER_COPY_ENGINE
+    if (!is_first_lane()) return;
+    expect(count);
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(destination), "l"(source), "r"(count), "r"(full_.address), "l"(static_cast<uint64_t>(reuse))
+                 : "memory");
+#else
+    for (int offset = threadIdx.x % kWarpSize * kChunkBytes; offset < count; offset += kWarpSize * kChunkBytes) {
+      chunk(destination + offset, source + offset, true);
+    }
+#endif
+  }
+
+  struct Corner {
+    int row;
+    int column;
+    int page = 0;
+  };
+
+  // Rows x Columns of a table into a tile, from `first_row` on. Past the table's edges come zeros.
+  template <int Rows, int Columns, int TileRows>
+  __device__ void rows(Tile<TileRows> tile, int first_row, const Table& table, Corner from, [[maybe_unused]] Reuse reuse) const {
+#if STOKER_COPY_ENGINE
+    if (!is_first_lane()) return;
+    expect(Rows * Columns * sizeof(uint16_t));
+#pragma unroll
+    for (int column = 0; column < Columns; column += kSlabColumns) {
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                   " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                   ::"r"(tile.chunk(0, column / kChunkNumbers) + first_row * tile.kRowBytes), "l"(&table.map), "r"(from.column + column),
+                   "r"(from.row), "r"(from.page), "r"(full_.address), "l"(static_cast<uint64_t>(reuse))
+                   : "memory");
+    }
+#else
+    constexpr int kChunks = Columns / kChunkNumbers;
+    const int lane = threadIdx.x % kWarpSize;
+    const int column = from.column + lane % kChunks * kChunkNumbers;
+    const int rows_present = column < table.columns ? table.rows - from.row : 0;
+    const auto* page = static_cast<const std::byte*>(table.data) + from.page * table.page_stride;
+    const auto* first = reinterpret_cast<const uint16_t*>(page) + size_t{1} * from.row * table.columns + column;
+#pragma unroll 8
+    for (int row = lane / kChunks; row < Rows; row += kWarpSize / kChunks) {
+      chunk(tile.chunk(first_row + row, lane % kChunks), first + row * table.columns, row < rows_present);
+    }
+#endif
+  }
+
+  // The stage is full once all that this warp has asked for is there.
+  __device__ void close() const {
+#if STOKER_COPY_ENGINE
+    if (is_first_lane()) full_.arrive();
+#else
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full_.address) : "memory");
+#endif
+  }
+
+  static constexpr int kArrivals = STOKER_COPY_ENGINE ? 1 : kWarpSize;
+
+ private:
+#if STOKER_COPY_ENGINE
+  __device__ void expect(int count) const {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full_.address), "r"(count) : "memory");
+  }
+#else
+  __device__ static void chunk(uint32_t destination, const void* source, bool present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(present ? kChunkBytes : 0)
+                 : "memory");
+  }
+#endif
+
+  Barrier full_;
+};
+
+__device__ inline void prepare([[maybe_unused]] const Table& table) {
+#if STOKER_COPY_ENGINE
+  if (is_first_lane()) asm volatile("prefetch.tensormap [%0];" ::"l"(&table.map) : "memory");
+#endif
+}
+
+__device__ inline void prefetch_to_l2([[maybe_unused]] const std::byte* source, [[maybe_unused]] int bytes) {
+#if STOKER_COPY_ENGINE
+  if (is_first_lane()) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+#endif
+}
+
+// Each filling or reading warp keeps a place of its own, and takes every stage in turn.
+struct RingPlace {
+  int stage = 0;
+  int lap = 0;  // Its parity.
+};
+
+class Ring {
+ public:
+  static constexpr int kBytesPerStage = 2 * sizeof(uint64_t);
+
+  // By the whole block.
+  __device__ Ring(uint32_t barriers, int stages, int filling_warps, int reading_warps) : barriers_(barriers), stages_(stages) {
+    if (threadIdx.x < stages) {
+      full(threadIdx.x).init(filling_warps * Fill::kArrivals);
+      empty(threadIdx.x).init(reading_warps);
+#if STOKER_COPY_ENGINE
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+    }
+    __syncthreads();
+  }
+
+  __device__ RingPlace next(RingPlace place) const {
+    return place.stage + 1 < stages_ ? RingPlace{place.stage + 1, place.lap} : RingPlace{0, place.lap ^ 1};
+  }
+
+  // Waits until all have released the stage from the lap before.
+  __device__ Fill fill(RingPlace place) const {
+    empty(place.stage).await(place.lap ^ 1);
+    return Fill(full(place.stage));
+  }
+
+  __device__ void await(RingPlace place) const { full(place.stage).await(place.lap); }
+
+  __device__ void release(int stage) const {
+    __syncwarp();
+    if (is_first_lane()) empty(stage).arrive();
+  }
+
+ private:
+  __device__ Barrier full(int stage) const { return {barriers_ + stage * kBytesPerStage}; }
+  __device__ Barrier empty(int stage) const { return {full(stage).address + kBytesPerStage / 2}; }
+
+  uint32_t barriers_;
+  int stages_;
+};
+
+#undef STOKER_COPY_ENGINE
+
+}  // namespace stoker::cuda

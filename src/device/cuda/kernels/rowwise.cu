@@ -1,0 +1,233 @@
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "device/cuda/kernels/kv_layout.cuh"
+#include "device/cuda/kernels/mma.cuh"
+#include "device/cuda/kernels/reduce.cuh"
+#include "device/cuda/kernels/rowwise.h"
+
+namespace stoker::cuda {
+namespace {
+
+constexpr int kRun = 8;  // Numbers per thread: 16 bytes in half precision.
+constexpr int kThreads = 128;
+constexpr int kMaxNormalizeThreads = 512;
+
+struct alignas(16) Run {
+  float at[kRun];
+
+  template <typename Function>
+  __device__ static Run of(Function function) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) run.at[i] = function(i);
+    return run;
+  }
+
+  __device__ Run operator+(const Run& other) const {
+    return of([&](int i) { return at[i] + other.at[i]; });
+  }
+
+  __device__ float squares() const {
+    float sum = 0;
+#pragma unroll
+    for (const float number : at) sum += number * number;
+    return sum;
+  }
+};
+
+__device__ Run load(const float* numbers) { return *reinterpret_cast<const Run*>(numbers); }
+
+__device__ Run load(const __nv_bfloat16* numbers) {
+  const uint4 bits = *reinterpret_cast<const uint4*>(numbers);
+  const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+  return Run::of([&](int i) { return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000); });
+}
+
+template <typename Number>
+__device__ Run load_parts(const Sums& sums, int row, int column) {
+  const size_t part_stride = size_t{1} * sums.rows * sums.columns;
+  const Number* first = static_cast<const Number*>(sums.data) + size_t{1} * row * sums.columns + column;
+  if (sums.parts == 1) return load(first);
+  constexpr int kInFlight = 4;
+  Run total{};
+  for (int part = 0; part < sums.parts; part += kInFlight) {
+    Run runs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) runs[i] = part + i < sums.parts ? load(first + (part + i) * part_stride) : Run{};
+#pragma unroll
+    for (const Run& run : runs) total = total + run;
+  }
+  return total;
+}
+
+__device__ Run load(const Sums& sums, int row, int column) {
+  return sums.type == DType::kF32 ? load_parts<float>(sums, row, column) : load_parts<__nv_bfloat16>(sums, row, column);
+}
+
+__device__ void store(float* out, const Run& run) { *reinterpret_cast<Run*>(out) = run; }
+
+__device__ void store(__nv_bfloat16* out, const Run& run) {
+  const auto pair = [&](int i) { return bits_of(__floats2bfloat162_rn(run.at[i], run.at[i + 1])); };
+  *reinterpret_cast<uint4*>(out) = {pair(0), pair(2), pair(4), pair(6)};
+}
+
+__device__ void store(__half* out, const Run& run) {
+  const auto finite = [&](int i) { return fminf(fmaxf(run.at[i], -65504.0F), 65504.0F); };
+  const auto pair = [&](int i) { return bits_of(__floats2half2_rn(finite(i), finite(i + 1))); };
+  *reinterpret_cast<uint4*>(out) = {pair(0), pair(2), pair(4), pair(6)};
+}
+
+template <typename Number>
+__device__ Number* place_in(const Activations& activations, int row, int column) {
+  return static_cast<Number*>(activations.data) + size_t{1} * row * activations.columns + column;
+}
+
+// One block per row. Between its two passes the row waits in shared memory, already times its weight.
+__global__ __launch_bounds__(kMaxNormalizeThreads, 2) void normalize_rows(NormalizeArgs args) {
+  auto* weighted = reinterpret_cast<float*>(shared_memory);
+  const int width = args.residual.columns;
+  admit_next_kernel();
+  const int row = args.picked_rows != nullptr ? args.picked_rows[blockIdx.x] : blockIdx.x;
+  for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
+    store(weighted + column, load(args.weight + column));
+  }
+  await_earlier_kernels();
+  float squares = 0;
+  for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
+    Run run = load(args.residual.row(row) + column);
+    if (args.addend.data != nullptr) {
+      run = run + load(args.addend, row, column);
+      if (args.picked_rows == nullptr) store(args.residual.row(row) + column, run);
+    }
+    squares += run.squares();
+    const Run weight = load(weighted + column);
+    store(weighted + column, Run::of([&](int i) { return run.at[i] * weight.at[i]; }));
+  }
+  const float scale = rsqrtf(reduce_block(squares, Add{}) / width + args.epsilon);
+  for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
+    const Run run = load(weighted + column);
+    store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column), Run::of([&](int i) { return run.at[i] * scale; }));
+  }
+}
+
+__global__ __launch_bounds__(kThreads, 8) void gate_rows(GateArgs args) {
+  admit_next_kernel();
+  await_earlier_kernels();
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kRun;
+  if (column >= args.out.columns) return;
+  const Run gate = load(args.gate_and_up, blockIdx.x, column);
+  const Run up = load(args.gate_and_up, blockIdx.x, args.out.columns + column);
+  store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
+        Run::of([&](int i) { return __fdividef(gate.at[i], 1 + __expf(-gate.at[i])) * up.at[i]; }));
+}
+
+// The fast sine is exact only near zero, and positions reach millions of radians.
+__device__ float2 cosine_and_sine(float angle) {
+  const float turns = rintf(angle * 0.15915494F);
+  const float rest = fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle));
+  return {__cosf(rest), __sinf(rest)};
+}
+
+__device__ float rotated(const RotateAndStoreArgs& args, const float* head, int dim, float position) {
+  if (dim >= 2 * args.rotated_pairs) return head[dim];
+  const bool adjacent = args.pairing == RopePairing::kAdjacent;
+  const bool second = adjacent ? dim % 2 == 1 : dim >= args.rotated_pairs;
+  const int distance = adjacent ? 1 : args.rotated_pairs;
+  const int pair = adjacent ? dim / 2 : second ? dim - distance : dim;
+  const float2 turn = cosine_and_sine(__fmul_rn(position, args.frequencies[pair]));
+  return args.magnitude * (head[dim] * turn.x + (second ? head[dim - distance] : -head[dim + distance]) * turn.y);
+}
+
+// By the four lanes that hold one group.
+__device__ void store_bytes(std::byte* head, ByteHead layout, int row, int dim, const Run& run) {
+  static_assert(kKvGroup == 4 * kRun);
+  constexpr float kTopLevel = 127;
+  constexpr float kLargestScale = 512;  // Keeps the top level finite in half precision.
+  float largest = 0;
+  for (const float number : run.at) largest = fmaxf(largest, fabsf(number));
+  const unsigned group = 0xfU << (threadIdx.x % kWarpSize / 4 * 4);
+  for (int distance = 1; distance < 4; distance *= 2) largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
+  const __half scale = __float2half_ru(fminf(largest / kTopLevel, kLargestScale));
+  const float inverse = largest > 0 ? 1 / __half2float(scale) : 0;
+  uint64_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const int level = __float2int_rn(fminf(fmaxf(run.at[i] * inverse, -kTopLevel), kTopLevel));
+    codes |= static_cast<uint64_t>(level + ByteHead::kZero) << (8 * i);
+  }
+  *reinterpret_cast<uint64_t*>(head + layout.code_offset(row, dim)) = codes;
+  if (dim % kKvGroup == 0) *reinterpret_cast<__half*>(head + layout.scale_offset(row, dim)) = scale;
+}
+
+// A block takes as many whole heads of one token as it has threads for.
+__global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args) {
+  __shared__ __align__(16) float numbers[kThreads * kRun];
+  __shared__ float squares[kThreads];
+  admit_next_kernel();
+  const auto [heads, kv_heads, head_dim] = args.shape;
+  const int threads_per_head = head_dim / kRun;
+  const int heads_per_block = kThreads / threads_per_head;
+  const int local_head = threadIdx.x / threads_per_head;
+  const int head = blockIdx.y * heads_per_block + local_head;
+  const int dim = threadIdx.x % threads_per_head * kRun;
+  const bool active = local_head < heads_per_block && head < heads + 2 * kv_heads;
+  const bool is_query = head < heads;
+  const bool is_value = head >= heads + kv_heads;
+  const TokenPlace place = args.places[blockIdx.x];
+  Run run = active && args.bias != nullptr ? load(args.bias + head * head_dim + dim) : Run{};
+  await_earlier_kernels();
+  if (active) run = run + load(args.qkv, blockIdx.x, head * head_dim + dim);
+
+  if (args.query_norm != nullptr) {
+    squares[threadIdx.x] = run.squares();
+    __syncthreads();
+    if (active && !is_value) {
+      float sum = 0;
+      for (int i = 0; i < threads_per_head; ++i) sum += squares[local_head * threads_per_head + i];
+      const float scale = rsqrtf(sum / head_dim + args.epsilon);
+      const Run weight = load((is_query ? args.query_norm : args.key_norm) + dim);
+      run = Run::of([&](int i) { return run.at[i] * scale * weight.at[i]; });
+    }
+  }
+  store(numbers + threadIdx.x * kRun, run);
+  __syncthreads();
+  if (!active) return;
+  if (!is_value) {
+    const float scale = is_query ? query_scale(head_dim) : 1;
+    run = Run::of([&](int i) { return scale * rotated(args, numbers + local_head * head_dim, dim + i, place.position); });
+  }
+  if (is_query) {
+    store(place_in<__half>(args.query, blockIdx.x, head * head_dim + dim), run);
+  } else if (place.page >= 0) {
+    std::byte* page = args.pages.data + place.page * args.pages.page_stride;
+    const int kv_head = (head - heads) % kv_heads;
+    const int row = (is_value ? kPageTokens : 0) + place.position % kPageTokens;
+    if (args.pages.type == KvType::kQ8) {
+      const ByteHead layout{head_dim};
+      store_bytes(page + kv_head * layout.bytes(), layout, row, dim, run);
+    } else {
+      store(reinterpret_cast<__half*>(page) + (first_row_of_head(kv_head) + row) * head_dim + dim, run);
+    }
+  }
+}
+
+}  // namespace
+
+void normalize(const Queue& queue, const NormalizeArgs& args) {
+  const int width = args.residual.columns;
+  const int threads = std::min(kMaxNormalizeThreads, round_up(width / kRun, kWarpSize));
+  launch<normalize_rows>(queue, {dim3(args.out.rows), threads, width * int{sizeof(float)}}, args);
+}
+
+void gate(const Queue& queue, const GateArgs& args) {
+  launch<gate_rows>(queue, {dim3(args.out.rows, divide_up(args.out.columns, kThreads * kRun)), kThreads}, args);
+}
+
+void rotate_and_store(const Queue& queue, const RotateAndStoreArgs& args) {
+  const int heads_per_block = kThreads / (args.shape.head_dim / kRun);
+  const int blocks = divide_up(args.shape.heads + 2 * args.shape.kv_heads, heads_per_block);
+  launch<rotate_heads>(queue, {dim3(args.qkv.rows, blocks), kThreads}, args);
+}
+
+}  // namespace stoker::cuda

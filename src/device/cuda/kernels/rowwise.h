@@ -1,0 +1,12 @@
+#pragma once
+
+#include "device/cuda/runtime.h"
+
+// The operations between two products. All widths are multiples of 8.
+namespace stoker::cuda {
+
+void normalize(const Queue& queue, const NormalizeArgs& args);
+void gate(const Queue& queue, const GateArgs& args);
+void rotate_and_store(const Queue& queue, const RotateAndStoreArgs& args);
+
+}  // namespace stoker::cuda

@@ -1,0 +1,191 @@
+#include "base/arithmetic.h"
+#include "device/cuda/kernels/packed.cuh"
+
+namespace stoker::cuda {
+namespace {
+
+constexpr int kPanelThreads = kStripsPerPanel * kWarpSize;
+constexpr int kElementThreads = 256;
+
+dim3 panel_grid(const Weights& weights) {
+  return dim3(divide_up(weights.rows, kPanelRows), divide_up(weights.inputs, kPanelDepth));
+}
+
+template <typename Number>
+__global__ void round_to_bf16(const Number* stored, __nv_bfloat16* out, size_t count) {
+  await_earlier_kernels();
+  const size_t i = size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < count) out[i] = __float2bfloat16(static_cast<float>(stored[i]));
+}
+
+// One block per panel.
+template <typename Block>
+__global__ void pack_panels(const Block* stored, Weights out) {
+  using S = Strip<Block>;
+  await_earlier_kernels();
+  const int lane = threadIdx.x % kWarpSize;
+  const int strip_row = blockIdx.x * kStripsPerPanel + threadIdx.x / kWarpSize;
+  const int first_input = blockIdx.y * kPanelDepth;
+  const auto block_at = [&](int half, int input) -> const Block* {
+    const int row = strip_row * kStripRows + half * 8 + lane / 4;
+    if (row >= out.rows || input >= out.inputs) return nullptr;
+    return stored + (size_t{1} * row * out.inputs + input) / Block::kLength;
+  };
+  std::byte* strip = strip_of<Block>(out, strip_row, blockIdx.y);
+
+  uint32_t words[2 * S::kBits] = {};
+#pragma unroll 1
+  for (int quad = 0; quad < 2 * kStepsPerPanel; ++quad) {
+    const int input = first_input + quad / 2 * 16 + lane % 4 * 2;
+    const Block* block = block_at(quad % 2, input);
+    for (int member = 0; block != nullptr && member < 4; ++member) {
+      const uint32_t code =
+          block->code(input % Block::kLength + member / 2 * 8 + member % 2) >> (S::kOddLevels ? 1 : 0);
+      words[S::word_of(quad, S::kLowBits)] |= (code & ((1 << S::kLowBits) - 1))
+                                              << S::shift_of(quad, S::kLowBits, member);
+      if constexpr (S::kHighBits > 0) {
+        words[2 * S::kLowBits + S::word_of(quad, S::kHighBits)] |= code >> S::kLowBits
+                                                                   << S::shift_of(quad, S::kHighBits, member);
+      }
+    }
+  }
+  for (int i = 0; i < S::kBits; ++i) {
+    reinterpret_cast<typename S::Codes*>(strip)[i * kWarpSize + lane] = {words[2 * i], words[2 * i + 1]};
+  }
+
+  typename S::SuperScales supers{};
+  typename S::GroupScales groups{};
+  for (int i = 0; i < 2 * S::kLaneGroups; ++i) {
+    const int half = i / S::kLaneGroups;
+    const int input = first_input + (lane % 4 * S::kLaneGroups + i % S::kLaneGroups) * Block::kGroup;
+    const Block* block = block_at(half, input);
+    if (block == nullptr) continue;
+    const int group = input % Block::kLength / Block::kGroup;
+    supers.at[half * S::kFields] = block->super_scale();
+    groups.at[i * S::kFields] = block->scale(group);
+    if constexpr (Block::kHasMin) {
+      supers.at[half * S::kFields + 1] = block->super_min();
+      groups.at[i * S::kFields + 1] = block->min(group);
+    }
+  }
+  reinterpret_cast<typename S::SuperScales*>(strip + S::kSuperOffset)[S::super_index(lane)] = supers;
+  if constexpr (S::kHasGroupScales) {
+    reinterpret_cast<typename S::GroupScales*>(strip + S::kGroupOffset)[lane] = groups;
+  }
+}
+
+// A strip as row-major BF16. The padding spreads the rows over the banks.
+using UnpackedStrip = uint32_t[kStripRows][kPanelDepth / 2 + 4];
+
+template <typename Block>
+__device__ void unpack_strip(const std::byte* strip, int lane, UnpackedStrip& out) {
+  const StripReader<Block> reader(strip, lane);
+  Fragment fragments[kStepsPerPanel];
+#pragma unroll
+  for (int step = 0; step < kStepsPerPanel; step += 2) reader.read(step, fragments + step);
+  const auto put = [&](int row, int pair, uint32_t bits) {
+    out[row + lane / 4][pair + lane % 4] =
+        bits_of(pair_of<__nv_bfloat162>(bits) * __float2bfloat162_rn(StripReader<Block>::kRestore));
+  };
+#pragma unroll
+  for (int step = 0; step < kStepsPerPanel; ++step) {
+    put(0, step * 8, fragments[step].x);
+    put(8, step * 8, fragments[step].y);
+    put(0, step * 8 + 4, fragments[step].z);
+    put(8, step * 8 + 4, fragments[step].w);
+  }
+  __syncwarp();
+}
+
+// One block per panel, neighbours along the inputs, so that whole rows are written together.
+template <typename Block>
+__global__ void unpack_panels(Weights weights, __nv_bfloat16* out) {
+  __shared__ __align__(16) UnpackedStrip strips[kStripsPerPanel];
+  admit_next_kernel();
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
+  const int strip_row = blockIdx.y * kStripsPerPanel + warp;
+  unpack_strip<Block>(strip_of<Block>(weights, strip_row, blockIdx.x), lane, strips[warp]);
+  await_earlier_kernels();
+  const int input = blockIdx.x * kPanelDepth + lane % 16 * kChunkNumbers;
+#pragma unroll
+  for (int row = lane / 16; row < kStripRows; row += 2) {
+    const size_t out_row = strip_row * kStripRows + row;
+    if (out_row < weights.rows && input < weights.inputs) {
+      *reinterpret_cast<uint4*>(out + out_row * weights.inputs + input) =
+          reinterpret_cast<const uint4*>(strips[warp][row])[lane % 16];
+    }
+  }
+}
+
+__device__ TokenId await_token(const EmbedArgs& args) {
+  await_earlier_kernels();
+  admit_next_kernel();
+  const TokenId token = args.tokens[blockIdx.x];
+  return token >= 0 ? token : args.last_tokens[-1 - token];
+}
+
+// One warp per token and panel depth.
+template <typename Block>
+__global__ void embed_packed(Weights table, EmbedArgs args) {
+  __shared__ UnpackedStrip strip;
+  const TokenId token = await_token(args);
+  unpack_strip<Block>(strip_of<Block>(table, token / kStripRows, blockIdx.y), threadIdx.x, strip);
+  const auto* row = reinterpret_cast<const __nv_bfloat16*>(strip[token % kStripRows]);
+  for (int i = threadIdx.x; i < kPanelDepth; i += kWarpSize) {
+    const int input = blockIdx.y * kPanelDepth + i;
+    if (input < table.inputs) args.residual.row(blockIdx.x)[input] = __bfloat162float(row[i]);
+  }
+}
+
+__global__ void embed_dense(Weights table, EmbedArgs args) {
+  const auto* row = reinterpret_cast<const __nv_bfloat16*>(table.data) + size_t{1} * await_token(args) * table.inputs;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < table.inputs; i += blockDim.x) {
+    args.residual.row(blockIdx.x)[i] = __bfloat162float(row[i]);
+  }
+}
+
+template <typename Number>
+void pack_floats(const Queue& queue, const std::byte* stored, const Weights& out) {
+  const size_t count = size_t{1} * out.rows * out.inputs;
+  launch<round_to_bf16<Number>>(queue, {dim3(divide_up(count, kElementThreads)), kElementThreads},
+                                reinterpret_cast<const Number*>(stored),
+                                reinterpret_cast<__nv_bfloat16*>(out.data), count);
+}
+
+}  // namespace
+
+size_t weight_bytes(DType type, int rows, int inputs) {
+  if (type == DType::kBF16) return sizeof(__nv_bfloat16) * rows * inputs;
+  const size_t strip_bytes = visit_block_type(
+      type, []<typename Block>(std::type_identity<Block>) -> size_t { return Strip<Block>::kBytes; });
+  return strip_bytes * kStripsPerPanel * divide_up(rows, kPanelRows) * divide_up(inputs, kPanelDepth);
+}
+
+void pack(const Queue& queue, const std::byte* stored, DType stored_type, const Weights& out) {
+  if (stored_type == DType::kF32) return pack_floats<float>(queue, stored, out);
+  if (stored_type == DType::kF16) return pack_floats<__half>(queue, stored, out);
+  visit_block_type(stored_type, [&]<typename Block>(std::type_identity<Block>) {
+    launch<pack_panels<Block>>(queue, {panel_grid(out), kPanelThreads}, reinterpret_cast<const Block*>(stored), out);
+  });
+}
+
+void unpack(const Queue& queue, const Weights& weights, std::byte* out) {
+  const dim3 panels = panel_grid(weights);
+  visit_block_type(weights.type, [&]<typename Block>(std::type_identity<Block>) {
+    launch<unpack_panels<Block>>(queue, {dim3(panels.y, panels.x), kPanelThreads}, weights,
+                                 reinterpret_cast<__nv_bfloat16*>(out));
+  });
+}
+
+void embed(const Queue& queue, const Weights& table, const EmbedArgs& args) {
+  if (table.type == DType::kBF16) {
+    return launch<embed_dense>(queue, {dim3(args.residual.rows), kElementThreads}, table, args);
+  }
+  visit_block_type(table.type, [&]<typename Block>(std::type_identity<Block>) {
+    launch<embed_packed<Block>>(queue, {dim3(args.residual.rows, panel_grid(table).y), kWarpSize}, table, args);
+  });
+}
+
+}  // namespace stoker::cuda

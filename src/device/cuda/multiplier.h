@@ -1,0 +1,28 @@
+#pragma once
+
+#include "device/cuda/blas.h"
+#include "device/cuda/matrix.h"
+
+namespace stoker::cuda {
+
+// Chooses how to multiply: the fused kernel for few tokens, and cuBLASLt for many, after unpacking.
+class Multiplier {
+ public:
+  static size_t workspace_bytes(const WorkLimits& limits);
+
+  Multiplier(const Queue& queue, const WorkLimits& limits);
+
+  Sums multiply(const Activations& input, const GpuMatrix& matrix);
+
+ private:
+  Sums multiply_fused(const Activations& input, const GpuMatrix& matrix);
+  const std::byte* as_dense(const GpuMatrix& matrix);
+
+  Queue queue_;
+  WorkLimits limits_;
+  Blas blas_;
+  Buffer sums_;
+  Buffer unpacked_;
+};
+
+}  // namespace stoker::cuda

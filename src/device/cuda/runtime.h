@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+
+#include <cuda_runtime_api.h>
+
+#include "device/device.h"
+
+namespace stoker::cuda {
+
+// Throws Error, naming what was attempted.
+void check(cudaError_t status, const char* action);
+
+// Where kernels are queued, and the facts of the card that decide their shapes.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+  bool overlaps_launches = false;  // Programmatic dependent launch: sm_90 and later.
+  bool is_hopper = false;     // Warpgroup products and the copy engine: code built for sm_90a.
+};
+
+// Zeroed in the queue's order.
+Buffer allocate_on_gpu(const Queue& queue, size_t bytes);
+Buffer allocate_pinned(size_t bytes);
+
+class Event final : public Fence {
+ public:
+  explicit Event(cudaStream_t stream);
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() override;
+
+  void place() override;
+  void wait() override;
+
+ private:
+  cudaStream_t stream_;
+  cudaEvent_t event_ = nullptr;
+};
+
+int tune(const char* name, int fallback);  // TUNE
+
+}  // namespace stoker::cuda
