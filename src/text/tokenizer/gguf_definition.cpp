@@ -1,0 +1,170 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "formats/checkpoint.h"
+#include "text/tokenizer/definition.h"
+#include "text/tokenizer/spelling.h"
+#include "text/tokenizer/word_pattern.h"
+
+namespace stoker::tokenizing {
+namespace {
+
+constexpr std::string_view kLlama3Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3})"
+    R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen2Words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+                                         R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen35Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kTekkenWords =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N})"
+    R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// A GGUF file holds only the name of its byte-level pipeline. This is what the names stand for.
+struct NamedPipeline {
+  std::string_view name;
+  std::string_view words;
+  bool single_digits = false;
+  bool nfc = false;
+  bool ignore_merges = false;
+  bool adds_bos = false;  // Unless the file says otherwise.
+};
+
+constexpr std::array kNamedPipelines = std::to_array<NamedPipeline>({
+    {.name = "gpt-2", .words = kGpt2Words},
+    {.name = "smollm", .words = kGpt2Words, .single_digits = true},
+    {.name = "llama-bpe", .words = kLlama3Words, .ignore_merges = true, .adds_bos = true},
+    {.name = "llama3", .words = kLlama3Words, .ignore_merges = true, .adds_bos = true},
+    {.name = "llama-v3", .words = kLlama3Words, .ignore_merges = true, .adds_bos = true},
+    {.name = "smaug-bpe", .words = kLlama3Words},
+    {.name = "qwen2", .words = kQwen2Words, .nfc = true},
+    {.name = "deepseek-r1-qwen", .words = kQwen2Words, .nfc = true},
+    {.name = "qwen35", .words = kQwen35Words, .nfc = true},
+    {.name = "tekken", .words = kTekkenWords, .ignore_merges = true, .adds_bos = true},
+});
+
+// Conversion keeps one EOS of the several in a model's generation config; these are the others.
+constexpr std::array kEndingSpellings = std::to_array<std::string_view>(
+    {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>"});
+
+enum class GgufTokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
+
+// The keys that start with "tokenizer.ggml.".
+class TokenizerKeys {
+ public:
+  explicit TokenizerKeys(const nlohmann::json& metadata) : metadata_(metadata) {}
+
+  template <typename T>
+  std::optional<T> get(std::string_view name) const {
+    const std::string key = fmt::format("tokenizer.ggml.{}", name);
+    const auto found = metadata_.find(key);
+    if (found == metadata_.end()) return std::nullopt;
+    try {
+      return found->get<T>();
+    } catch (const nlohmann::json::exception&) {
+      fail("{} has the wrong type", key);
+    }
+  }
+
+  template <typename T>
+  T require(std::string_view name) const {
+    std::optional<T> value = get<T>(name);
+    if (!value) fail("tokenizer.ggml.{} is missing", name);
+    return std::move(*value);
+  }
+
+  // Some writers store -1 for "none".
+  std::optional<TokenId> token(std::string_view role) const {
+    const auto id = get<TokenId>(fmt::format("{}_token_id", role));
+    return id == -1 ? std::nullopt : id;
+  }
+
+ private:
+  const nlohmann::json& metadata_;
+};
+
+void read_gguf_tokens(const TokenizerKeys& keys, Definition& definition) {
+  const auto spellings = keys.require<std::vector<std::string_view>>("tokens");
+  const auto types = keys.get<std::vector<GgufTokenType>>("token_type")
+                         .value_or(std::vector(spellings.size(), GgufTokenType::kNormal));
+  if (types.size() != spellings.size())
+    fail("there are {} token types for {} tokens", types.size(), spellings.size());
+
+  definition.tokens.reserve(spellings.size());
+  for (TokenId id = 0; id < std::ssize(spellings); ++id) {
+    const bool control = types[id] == GgufTokenType::kControl || types[id] == GgufTokenType::kUnknown;
+    if (control || types[id] == GgufTokenType::kUserDefined) {
+      add_token(definition, {.spelling = std::string(spellings[id]), .id = id, .control = control});
+    } else {
+      const bool unused = types[id] == GgufTokenType::kUnused;
+      token_slot(definition, id) = unused ? Token{} : read_token(spellings[id], definition.sentencepiece);
+    }
+    if (control && std::ranges::count(kEndingSpellings, spellings[id]) != 0) {
+      definition.end_of_generation.push_back(id);
+    }
+  }
+}
+
+void read_gguf_special_tokens(const TokenizerKeys& keys, bool adds_bos, Definition& definition) {
+  definition.bos = keys.token("bos");
+  definition.eos = keys.token("eos");
+  for (const auto id : {keys.token("eot"), keys.token("eom")}) {
+    if (id) definition.end_of_generation.push_back(*id);
+  }
+  if (definition.bos && keys.get<bool>("add_bos_token").value_or(adds_bos))
+    definition.prefix = {*definition.bos};
+  if (definition.eos && keys.get<bool>("add_eos_token").value_or(false))
+    definition.suffix = {*definition.eos};
+}
+
+Definition read_gguf_sentencepiece(const TokenizerKeys& keys) {
+  Definition definition{.sentencepiece = true, .unknown = keys.token("unknown"), .fuse_unknown = true};
+  if (keys.get<bool>("add_space_prefix").value_or(true)) definition.leading_space = LeadingSpace::kAlways;
+  if (keys.get<bool>("remove_extra_whitespaces").value_or(false)) {
+    fail("tokenizer.ggml.remove_extra_whitespaces is not supported");
+  }
+  read_gguf_tokens(keys, definition);
+  definition.scores = keys.require<std::vector<float>>("scores");
+  if (definition.scores.size() != definition.tokens.size() ||
+      std::ranges::any_of(definition.scores, [](float score) { return std::isnan(score); })) {
+    fail("tokenizer.ggml.scores does not hold one number for each token");
+  }
+  read_gguf_special_tokens(keys, true, definition);
+  return definition;
+}
+
+Definition read_gguf_byte_level(const TokenizerKeys& keys) {
+  const auto name = keys.require<std::string_view>("pre");
+  const auto* pipeline = std::ranges::find(kNamedPipelines, name, &NamedPipeline::name);
+  if (pipeline == kNamedPipelines.end()) fail("tokenizer.ggml.pre = \"{}\" is not supported", name);
+
+  Definition definition{.nfc = pipeline->nfc, .ignore_merges = pipeline->ignore_merges};
+  if (keys.get<bool>("add_space_prefix").value_or(false))
+    definition.leading_space = LeadingSpace::kUnlessPresent;
+  if (pipeline->single_digits) definition.word_patterns.emplace_back(kSingleDigits);
+  definition.word_patterns.emplace_back(pipeline->words);
+  read_gguf_tokens(keys, definition);
+  const auto merges = keys.require<std::vector<std::string_view>>("merges");
+  definition.merges.reserve(merges.size());
+  for (const std::string_view pair : merges) definition.merges.push_back(read_merge(pair, false));
+  read_gguf_special_tokens(keys, pipeline->adds_bos, definition);
+  return definition;
+}
+
+}  // namespace
+
+Definition read_gguf_definition(const Checkpoint& checkpoint) {
+  const TokenizerKeys keys(checkpoint.metadata());
+  const auto model = keys.require<std::string_view>("model");
+  if (model == "llama") return read_gguf_sentencepiece(keys);
+  if (model == "gpt2") return read_gguf_byte_level(keys);
+  fail("tokenizer.ggml.model = \"{}\" is not supported", model);
+}
+
+}  // namespace stoker::tokenizing

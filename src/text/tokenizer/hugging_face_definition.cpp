@@ -1,0 +1,284 @@
+#include <algorithm>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "formats/checkpoint.h"
+#include "text/tokenizer/definition.h"
+#include "text/tokenizer/spelling.h"
+#include "text/tokenizer/word_pattern.h"
+
+namespace stoker::tokenizing {
+namespace {
+
+using nlohmann::json;
+
+// Null if absent, which these files do not tell from null.
+const json& setting(const json& object, const char* key) {
+  static const json kAbsent;
+  const auto found = object.find(key);
+  return found == object.end() ? kAbsent : *found;
+}
+
+// The vocabulary and the merges are nearly all of tokenizer.json, and are kept out of the tree for speed.
+struct TokenizerFile {
+  json settings;
+  std::vector<std::pair<std::string, TokenId>> vocabulary;
+  std::vector<Merge> merges;  // As spelled in the file; the older form has all of "left right" in `left`.
+};
+
+TokenizerFile parse_tokenizer_file(std::string_view text) {
+  using Event = json::parse_event_t;
+  constexpr int kMaxDepth = 32;
+  constexpr int kEntryDepth = 3;
+  enum class Section { kOther, kVocabulary, kMerges };
+
+  TokenizerFile file;
+  bool in_model = false;
+  Section section = Section::kOther;
+  file.settings = json::parse(text, [&](int depth, Event event, json& item) {
+    if (depth > kMaxDepth) fail("tokenizer.json is nested more than {} deep", kMaxDepth);
+    if (event == Event::key && depth < kEntryDepth) {
+      if (depth == 1) in_model = item == "model";
+      section = !in_model          ? Section::kOther
+                : item == "vocab"  ? Section::kVocabulary
+                : item == "merges" ? Section::kMerges
+                                   : Section::kOther;
+    }
+    if (depth != kEntryDepth) return true;
+    if (section == Section::kVocabulary && event == Event::key) {
+      file.vocabulary.emplace_back(item.get<std::string>(), -1);
+      return false;
+    }
+    if (section == Section::kVocabulary && event == Event::value && !file.vocabulary.empty()) {
+      file.vocabulary.back().second = item.get<TokenId>();
+    }
+    if (section != Section::kMerges || event == Event::array_start) return true;
+    file.merges.push_back(item.is_array() ? Merge{item.at(0), item.at(1)} : Merge{.left = item});
+    return false;
+  });
+  return file;
+}
+
+// The steps of a normalizer, pre-tokenizer or the like, with sequences spread out.
+std::vector<json> steps_of(const json& stage, const char* list_key) {
+  if (stage.is_null()) return {};
+  if (stage.at("type") != "Sequence") return std::vector<json>(1, stage);
+  std::vector<json> steps;
+  for (const json& part : stage.at(list_key))
+    std::ranges::move(steps_of(part, list_key), std::back_inserter(steps));
+  return steps;
+}
+
+[[noreturn]] void refuse_step(std::string_view stage, const json& step) {
+  fail("the {} {:.300} is not supported", stage, step.dump(-1, ' ', true));
+}
+
+void read_normalizer(const json& normalizer, Definition& definition) {
+  for (const json& step : steps_of(normalizer, "normalizers")) {
+    const json& type = step.at("type");
+    if (type == "NFC") {
+      definition.nfc = true;
+    } else if (type == "Prepend" && step.at("prepend") == kSpaceMarker) {
+      definition.leading_space = LeadingSpace::kAlways;
+    } else if (type == "Replace" && setting(step.at("pattern"), "String") == " " &&
+               step.at("content") == kSpaceMarker) {
+      definition.sentencepiece = true;
+    } else {
+      refuse_step("normalizer", step);
+    }
+  }
+}
+
+void read_metaspace(const json& step, Definition& definition) {
+  if (step.at("replacement") != kSpaceMarker) refuse_step("pre-tokenizer", step);
+  definition.sentencepiece = true;
+  const std::string scheme =
+      step.value("prepend_scheme", step.value("add_prefix_space", true) ? "always" : "never");
+  if (scheme != "never" && definition.leading_space == LeadingSpace::kNever) {
+    definition.leading_space =
+        scheme == "first" ? LeadingSpace::kAtStartUnlessPresent : LeadingSpace::kUnlessPresent;
+  }
+  if (step.value("split", true)) definition.word_patterns.emplace_back(" [^ ]*");
+}
+
+void read_byte_level_steps(const std::vector<json>& steps, Definition& definition) {
+  for (const json& step : steps) {
+    const json& type = step.at("type");
+    const bool last = &step == &steps.back();
+    const bool adds_space = step.value("add_prefix_space", false);
+    if (type == "ByteLevel" && last && (!adds_space || steps.size() == 1)) {
+      if (adds_space) definition.leading_space = LeadingSpace::kUnlessPresent;
+      if (step.value("use_regex", true)) definition.word_patterns.emplace_back(kGpt2Words);
+    } else if (type == "Digits" && !last) {
+      definition.word_patterns.push_back(std::string(kSingleDigits) +
+                                         (step.at("individual_digits") ? "" : "+"));
+    } else if (type == "Split" && !last && step.at("behavior") == "Isolated" &&
+               step.at("pattern").contains("Regex")) {
+      definition.word_patterns.push_back(step.at("pattern").at("Regex"));
+    } else {
+      refuse_step("pre-tokenizer", step);
+    }
+  }
+}
+
+void read_pre_tokenizer(const json& pre_tokenizer, Definition& definition) {
+  const std::vector<json> steps = steps_of(pre_tokenizer, "pretokenizers");
+  if (steps.size() == 1 && steps[0].at("type") == "Metaspace") return read_metaspace(steps[0], definition);
+  if (steps.empty() && definition.sentencepiece) return;
+  if (steps.empty() || definition.sentencepiece || definition.leading_space != LeadingSpace::kNever) {
+    refuse_step("pre-tokenizer", pre_tokenizer);
+  }
+  read_byte_level_steps(steps, definition);
+}
+
+// Decoding undoes what encoding did, so the decoder only has to be one that does no more than that.
+void check_decoder(const json& decoder) {
+  for (const json& step : steps_of(decoder, "decoders")) {
+    const json& type = step.at("type");
+    const bool known = type == "ByteLevel" || type == "Metaspace" || type == "ByteFallback" ||
+                       type == "Fuse" ||
+                       ((type == "Replace" || type == "Strip") && step.at("content") == " ");
+    if (!known) refuse_step("decoder", step);
+  }
+}
+
+void read_post_processor(const json& post_processor, Definition& definition) {
+  for (const json& step : steps_of(post_processor, "processors")) {
+    if (step.at("type") == "ByteLevel") continue;  // It moves offsets only.
+    if (step.at("type") != "TemplateProcessing") refuse_step("post-processor", step);
+    std::vector<TokenId>* side = &definition.prefix;
+    for (const json& piece : step.at("single")) {
+      if (piece.contains("Sequence")) {
+        side = &definition.suffix;
+        continue;
+      }
+      const std::string name = piece.at("SpecialToken").at("id");
+      for (const json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(id);
+    }
+  }
+}
+
+void check_bpe_settings(const json& model) {
+  if (model.value("type", "BPE") != "BPE") refuse_step("model type", model.at("type"));
+  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    const json& value = setting(model, key);
+    if (!value.is_null() && value != "" && value != 0) refuse_step(key, value);
+  }
+}
+
+void read_bpe_model(TokenizerFile& file, Definition& definition) {
+  const json& model = file.settings.at("model");
+  definition.ignore_merges = setting(model, "ignore_merges") == true;
+  definition.fuse_unknown = setting(model, "fuse_unk") == true;
+  const bool byte_fallback = setting(model, "byte_fallback") == true;
+  const json& unknown = setting(model, "unk_token");
+  const std::string unknown_spelling = unknown.is_null() ? "" : unknown.get<std::string>();
+
+  definition.tokens.reserve(file.vocabulary.size());
+  for (const auto& [spelling, id] : file.vocabulary) {
+    Token& token = token_slot(definition, id) = read_token(spelling, definition.sentencepiece);
+    if (token.kind == TokenKind::kByte && !byte_fallback) token.kind = TokenKind::kUnreachable;
+    if (!unknown.is_null() && spelling == unknown_spelling) definition.unknown = id;
+  }
+  definition.merges = std::move(file.merges);
+  for (Merge& merge : definition.merges) {
+    merge = merge.right.empty() ? read_merge(merge.left, definition.sentencepiece)
+                                : read_merge(merge.left, merge.right, definition.sentencepiece);
+  }
+}
+
+// Some models, such as DeepSeek's, do not mark even their role tokens as special.
+bool is_spelled_as_control(std::string_view spelling) {
+  return (spelling.starts_with("<|") && spelling.ends_with("|>")) ||
+         (spelling.starts_with("<\uFF5C") && spelling.ends_with("\uFF5C>"));
+}
+
+void read_added_token(const json& entry, TokenId id, Definition& definition) {
+  const std::string spelling = entry.at("content");
+  if (entry.value("single_word", false))
+    fail("single_word, set for the added token {}, is not supported", spelling);
+  add_token(definition, {.spelling = spelling,
+                         .id = id,
+                         .control = entry.value("special", false) || is_spelled_as_control(spelling),
+                         .takes_space_before = entry.value("lstrip", false),
+                         .takes_space_after = entry.value("rstrip", false),
+                         .matches_normalized_text = entry.value("normalized", false)});
+}
+
+Definition read_tokenizer_file(std::string_view text) {
+  TokenizerFile file = parse_tokenizer_file(text);
+  const json& settings = file.settings;
+  Definition definition;
+  check_bpe_settings(settings.at("model"));
+  read_normalizer(setting(settings, "normalizer"), definition);
+  read_pre_tokenizer(setting(settings, "pre_tokenizer"), definition);
+  check_decoder(setting(settings, "decoder"));
+  read_post_processor(setting(settings, "post_processor"), definition);
+  read_bpe_model(file, definition);
+  for (const json& entry : setting(settings, "added_tokens"))
+    read_added_token(entry, entry.at("id"), definition);
+  return definition;
+}
+
+// From "<s>" or {"content": "<s>"}.
+std::optional<TokenId> find_named_token(const json& name, const Definition& definition) {
+  if (name.is_null()) return std::nullopt;
+  const std::string spelling = name.is_object() ? name.at("content") : name;
+  const auto found = std::ranges::find(definition.tokens, spelling, &Token::bytes);
+  return found == definition.tokens.end() ? std::nullopt
+                                          : std::optional<TokenId>(found - definition.tokens.begin());
+}
+
+void read_named_tokens(const json& config, Definition& definition) {
+  for (const auto& [key, entry] : setting(config, "added_tokens_decoder").items()) {
+    const TokenId id = json::parse(key);
+    if (token_slot(definition, id).bytes.empty()) read_added_token(entry, id, definition);
+  }
+  if (!definition.bos) definition.bos = find_named_token(setting(config, "bos_token"), definition);
+  if (!definition.eos) definition.eos = find_named_token(setting(config, "eos_token"), definition);
+}
+
+void read_numbered_tokens(const json& config, Definition& definition) {
+  for (const json& id : setting(config, "eos_token_id")) {  // One number iterates as a list of one.
+    if (id >= 0 && id < definition.tokens.size()) definition.end_of_generation.push_back(id);
+  }
+}
+
+// Calls `read` with the text of the file, if there is one, and names the file in JSON errors.
+template <typename Read>
+bool read_tokenizer_side_file(const Checkpoint& checkpoint, std::string_view name, Read read) {
+  const std::optional<std::string> text = checkpoint.read_side_file(name);
+  try {
+    if (text) read(*text);
+  } catch (const json::exception& error) {
+    fail("{} is malformed: {:.300}", name, error.what());
+  }
+  return text.has_value();
+}
+
+}  // namespace
+
+Definition read_hugging_face_definition(const Checkpoint& checkpoint) {
+  Definition definition;
+  if (!read_tokenizer_side_file(checkpoint, "tokenizer.json",
+                                [&](std::string_view text) { definition = read_tokenizer_file(text); })) {
+    fail("tokenizer.json is missing; `save_pretrained` in transformers writes it from the older files");
+  }
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    read_tokenizer_side_file(
+        checkpoint, name, [&](std::string_view text) { read_named_tokens(json::parse(text), definition); });
+  }
+  for (const char* name : {"config.json", "generation_config.json"}) {
+    read_tokenizer_side_file(checkpoint, name, [&](std::string_view text) {
+      read_numbered_tokens(json::parse(text), definition);
+    });
+  }
+  if (!definition.eos && !definition.end_of_generation.empty())
+    definition.eos = definition.end_of_generation[0];
+  if (!definition.bos && !definition.prefix.empty()) definition.bos = definition.prefix[0];
+  return definition;
+}
+
+}  // namespace stoker::tokenizing
