@@ -120,6 +120,8 @@ std::vector<OwnPrompt> prompts_from_document(std::string_view text) {
     document = Json::parse(text);
   } catch (const Json::parse_error& error) {
     fail("line {}: this is not valid JSON", std::ranges::count(text.substr(0, error.byte - 1), '\n') + 1);
+  } catch (const Json::out_of_range&) {
+    fail("a number is too large, so this is not valid JSON");
   }
   std::vector<OwnPrompt> prompts;
   if (!document.is_array()) add_entry(document, prompts);

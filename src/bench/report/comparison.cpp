@@ -41,10 +41,8 @@ std::optional<Estimate> saved_estimate(const Json& entry, const char* key) {
   return estimate.value > 0 ? std::optional(estimate) : std::nullopt;
 }
 
-void compare_measure(Section& section, std::string_view label, const Json& a, const Json& b,
-                     const Measure& measure) {
-  const auto first = saved_estimate(a, measure.key);
-  const auto second = saved_estimate(b, measure.key);
+void compare_estimates(Section& section, std::string_view label, const std::optional<Estimate>& first,
+                       const std::optional<Estimate>& second, const Measure& measure) {
   if (!first || !second) return;
   const Ratio ratio = ratio_of(*second, *first);
   std::string verdict = ratio.interval ? "within noise" : "no repeats";
@@ -52,6 +50,11 @@ void compare_measure(Section& section, std::string_view label, const Json& a, co
     verdict = (ratio.value > 1) == measure.higher_is_better ? "B is better" : "B is worse";
   section.table.rows.push_back({fmt::format("{}, {}", label, measure.name), format_figure(first->value),
                                 format_figure(second->value), format_ratio(ratio), verdict});
+}
+
+void compare_measure(Section& section, std::string_view label, const Json& a, const Json& b,
+                     const Measure& measure) {
+  compare_estimates(section, label, saved_estimate(a, measure.key), saved_estimate(b, measure.key), measure);
 }
 
 bool same_count(const Json& a, const Json& b, const char* key) {
@@ -102,6 +105,30 @@ void compare_prefill(Section& section, const Json& a, const Json& b) {
                   kTtftMeasure);
 }
 
+// The turns stand in for repeats. The first is left out, as it alone reads the system prompt.
+std::optional<Estimate> later_turns_estimate(const Json& turns, size_t count) {
+  std::vector<double> medians;
+  for (size_t turn = 1; turn < count; ++turn) {
+    if (const auto estimate = saved_estimate(turns[turn], kTtftMeasure.key)) medians.push_back(estimate->value);
+  }
+  return median_estimate(medians);
+}
+
+void compare_conversations(Section& section, const Json& a, const Json& b) {
+  if (a.is_null() || b.is_null()) return;
+  if (!same_count(a, b, "users") || !same_count(a, b, "system_len") || !same_count(a, b, "turn_len")) {
+    section.findings.emplace_back(
+        "The conversations had different sizes, and are not compared. Give both runs the same "
+        "--conversations, --system-len and --turn-len.");
+    return;
+  }
+  const Json& first = elements(member(a, "turns"));
+  const Json& second = elements(member(b, "turns"));
+  const size_t turns = std::min(first.size(), second.size());
+  compare_estimates(section, "later turns", later_turns_estimate(first, turns),
+                    later_turns_estimate(second, turns), kTtftMeasure);
+}
+
 std::vector<GreedyOutput> saved_greedy_outputs(const Json& report) {
   std::vector<GreedyOutput> outputs;
   for (const Json& entry : elements(member(member(report, "quality"), "greedy"))) {
@@ -145,6 +172,7 @@ Document compare_reports(const std::filesystem::path& first, const std::filesyst
   Section speed{"Speed", "ratios with 95% confidence intervals", {{"", "A", "B", "B / A", "verdict"}}};
   compare_runs(speed, a, b);
   compare_prefill(speed, member(a, "prefill"), member(b, "prefill"));
+  compare_conversations(speed, member(a, "conversation"), member(b, "conversation"));
   if (!speed.table.rows.empty() || !speed.findings.empty()) document.sections.push_back(std::move(speed));
   const Drift drift = drift_between(saved_greedy_outputs(a), saved_greedy_outputs(b));
   if (drift.prompts > 0) document.sections.push_back(drift_section(drift));
