@@ -18,12 +18,7 @@ double sum_of_squared_deviations(std::span<const double> values) {
   return sum;
 }
 
-// The variance of the mean of the logarithms, and its degrees of freedom.
-struct LogNoise {
-  double variance;
-  double freedom;
-};
-
+// Of the mean of the logarithms.
 std::optional<LogNoise> log_noise(std::vector<double> repeats) {
   if (repeats.size() < 2 || std::ranges::min(repeats) <= 0) return std::nullopt;
   for (double& value : repeats) value = std::log(value);
@@ -31,14 +26,14 @@ std::optional<LogNoise> log_noise(std::vector<double> repeats) {
   return LogNoise{sum_of_squared_deviations(repeats) / (count - 1) / count, count - 1};
 }
 
+}  // namespace
+
 Interval interval_around(double value, const LogNoise& noise) {
   if (noise.variance == 0) return {value, value};
   const double t = boost::math::quantile(boost::math::students_t(noise.freedom), 0.975);
   const double factor = std::exp(t * std::sqrt(noise.variance));
   return {value / factor, value * factor};
 }
-
-}  // namespace
 
 double mean(std::span<const double> values) {
   STOKER_CHECK(!values.empty());

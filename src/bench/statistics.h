@@ -22,6 +22,14 @@ struct Interval {
   double low, high;
 };
 
+// The variance of a figure's logarithm, and its degrees of freedom.
+struct LogNoise {
+  double variance;
+  double freedom;
+};
+
+Interval interval_around(double value, const LogNoise& noise);  // Student's t.
+
 // A positive figure, and the same figure from each repeat of its measurement. Noise in times and rates is
 // proportional, so intervals are taken on logarithms, and never reach zero.
 struct Estimate {

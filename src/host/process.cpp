@@ -71,9 +71,13 @@ std::vector<char*> as_argv(const Arguments& arguments) {
 }
 
 // Runs between fork and exec, where nothing may allocate. Writes errno to `report` if exec fails.
-[[noreturn]] void become_child(char* const* argv, int output, int report) {
-  setpgid(0, 0);
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+[[noreturn]] void become_child(char* const* argv, int output, int report, ChildProcess::Role role) {
+  if (role == ChildProcess::Role::kDaemon) {
+    setsid();
+  } else {
+    setpgid(0, 0);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+  }
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -89,12 +93,12 @@ std::vector<char*> as_argv(const Arguments& arguments) {
 
 void reap(pid_t child) { TEMP_FAILURE_RETRY(waitpid(child, nullptr, 0)); }
 
-pid_t spawn(const Arguments& arguments, int output) {
+pid_t spawn(const Arguments& arguments, int output, ChildProcess::Role role) {
   const std::vector<char*> argv = as_argv(arguments);
   Pipe report = open_pipe();
   const pid_t child = fork();
   if (child < 0) fail("cannot start a process for {}: {}.", arguments.front(), std::strerror(errno));
-  if (child == 0) become_child(argv.data(), output, report.writer.number());
+  if (child == 0) become_child(argv.data(), output, report.writer.number(), role);
 
   report.writer.close();
   int error = 0;
@@ -123,12 +127,14 @@ bool append_available(const Descriptor& source, std::string& text) {
 
 }  // namespace
 
-ChildProcess::ChildProcess(const Arguments& arguments, const std::filesystem::path& log)
-    : ChildProcess(arguments, open_log(log).number()) {}
+ChildProcess::ChildProcess(const Arguments& arguments, const std::filesystem::path& log, Role role)
+    : ChildProcess(arguments, open_log(log).number(), role) {}
 
-ChildProcess::ChildProcess(const Arguments& arguments, int output) : id_(spawn(arguments, output)) {}
+ChildProcess::ChildProcess(const Arguments& arguments, int output, Role role)
+    : id_(spawn(arguments, output, role)) {}
 
 ChildProcess::~ChildProcess() {
+  if (left_running_) return;
   kill(-id_, SIGKILL);
   reap(id_);
 }

@@ -19,10 +19,13 @@ using Arguments = std::vector<std::string>;
 // program also when the thread that started it does. Used by one thread at a time.
 class ChildProcess {
  public:
+  // A daemon has a session of its own, and outlives both the terminal and a crash of this process.
+  enum class Role { kWorker, kDaemon };
+
   // Both outputs are appended to `log`. Throws Error if the program cannot be started.
-  ChildProcess(const Arguments& arguments, const std::filesystem::path& log);
+  ChildProcess(const Arguments& arguments, const std::filesystem::path& log, Role role = Role::kWorker);
   // Both outputs go to the file descriptor, which stays the caller's.
-  ChildProcess(const Arguments& arguments, int output);
+  ChildProcess(const Arguments& arguments, int output, Role role = Role::kWorker);
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess();
@@ -35,8 +38,11 @@ class ChildProcess {
   // Sends the group SIGTERM, and SIGKILL once the program has ended or `grace` is over. The exit status.
   int stop(Seconds grace) const;
 
+  void leave_running() { left_running_ = true; }  // For a daemon: it then outlives this object.
+
  private:
   pid_t id_;
+  bool left_running_ = false;
 };
 
 struct CapturedRun {

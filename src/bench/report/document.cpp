@@ -41,7 +41,8 @@ void append_table(std::string& out, const Table& table) {
   for (const std::vector<std::string>& row : rows) {
     for (size_t column = 0; column < row.size(); ++column) {
       const std::string padding(widths[column] - columns_of(row[column]), ' ');
-      out += "  " + (column == 0 ? row[column] + padding : padding + row[column]);
+      const bool is_remark = table.ends_in_words && column + 1 == row.size();
+      out += "  " + (is_remark ? row[column] : column == 0 ? row[column] + padding : padding + row[column]);
     }
     out += '\n';
   }
@@ -57,6 +58,7 @@ std::string render_text(const Document& document) {
                        printable_text(section.setting));
     if (!section.table.rows.empty()) append_table(out, section.table);
     for (const std::string& finding : section.findings) append_paragraph(out, finding);
+    if (!section.command.empty()) out += fmt::format("\n    {}\n", printable_text(section.command));
   }
   return out;
 }

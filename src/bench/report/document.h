@@ -11,6 +11,7 @@ namespace stoker::bench {
 struct Table {
   std::vector<std::string> header;
   std::vector<std::vector<std::string>> rows;
+  bool ends_in_words = false;  // The last column holds a remark.
 };
 
 struct Series {
@@ -25,12 +26,20 @@ struct Chart {
   bool bars = false;           // For one series. Otherwise lines.
 };
 
+// A plot that is no Chart. `svg` alone is markup: its maker passes all text through `escape_html`.
+struct Drawing {
+  std::string title;
+  std::string svg;
+};
+
 struct Section {
   std::string title;
   std::string setting;  // What was sent.
   Table table;
   std::vector<Chart> charts;
   std::vector<std::string> findings;
+  std::vector<Drawing> drawings;
+  std::string command;  // To paste, so it is never wrapped.
 };
 
 struct Document {
@@ -47,5 +56,6 @@ std::string format_figure(std::optional<double> value);
 
 // Valid UTF-8 on one line, without characters that would steer a terminal.
 std::string printable_text(std::string_view text);
+std::string escape_html(std::string_view text);
 
 }  // namespace stoker::bench

@@ -25,6 +25,8 @@ p { margin: .5rem 0; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
 th, td { text-align: right; padding: .2rem .7rem; border-bottom: 1px solid var(--faint); }
 tr > :first-child { text-align: left; padding-left: 0; }
+.remarks tr > :last-child { text-align: left; white-space: normal; min-width: 16rem; }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8882; padding: .6rem; user-select: all; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 1rem; }
 figure { margin: 0; }
 figcaption { font-weight: 600; }
@@ -36,20 +38,6 @@ circle, rect { fill: currentColor; }
 .s0 { color: #d9571e; } .s1 { color: #2b7bd0; } .s2 { color: #2a9161; }
 </style>
 )";
-
-std::string escape_html(std::string_view text) {
-  std::string out;
-  for (const char c : printable_text(text)) {
-    switch (c) {
-      case '<': out += "&lt;"; break;
-      case '>': out += "&gt;"; break;
-      case '&': out += "&amp;"; break;
-      case '"': out += "&quot;"; break;
-      default: out += c;
-    }
-  }
-  return out;
-}
 
 class Plot {
  public:
@@ -143,8 +131,10 @@ std::string section_html(const Section& section) {
   std::string out = fmt::format("<h2>{}</h2>\n<p class=\"setting\">{}</p>\n", escape_html(section.title),
                                 escape_html(section.setting));
   for (const std::string& finding : section.findings) out += fmt::format("<p>{}</p>\n", escape_html(finding));
+  if (!section.command.empty()) out += fmt::format("<pre>{}</pre>\n", escape_html(section.command));
   if (!section.table.rows.empty()) {
-    out += "<div class=\"table\"><table>\n" + row_html(section.table.header, "th");
+    out += fmt::format("<div class=\"table{}\"><table>\n", section.table.ends_in_words ? " remarks" : "");
+    out += row_html(section.table.header, "th");
     for (const std::vector<std::string>& row : section.table.rows) out += row_html(row, "td");
     out += "</table></div>\n";
   }
@@ -152,10 +142,27 @@ std::string section_html(const Section& section) {
   for (const Chart& chart : section.charts) {
     if (chart.categories.size() > 1) out += figure_html(chart);
   }
+  for (const Drawing& drawing : section.drawings)
+    out += fmt::format("<figure><figcaption>{}</figcaption>{}</figure>\n", escape_html(drawing.title),
+                       drawing.svg);
   return out + "</div>\n";
 }
 
 }  // namespace
+
+std::string escape_html(std::string_view text) {
+  std::string out;
+  for (const char c : printable_text(text)) {
+    switch (c) {
+      case '<': out += "&lt;"; break;
+      case '>': out += "&gt;"; break;
+      case '&': out += "&amp;"; break;
+      case '"': out += "&quot;"; break;
+      default: out += c;
+    }
+  }
+  return out;
+}
 
 std::string render_html(const Document& document) {
   std::string out = fmt::format("{0}<title>{1}</title>\n<h1>{1}</h1>\n<p class=\"setting\">{2}</p>\n",
