@@ -1,0 +1,161 @@
+"""`stoker serve` and `stoker chat` from launch to exit."""
+
+import os
+import pty
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+from support.server import DEVICE, REAL_MODEL, STOKER, Server, run_stoker, wait_until
+
+ENDLESS = {"prompt": "go", "max_tokens": 100_000, "ignore_eos": True}
+
+
+def failure(*args: object, status: int) -> str:
+    result = run_stoker(*args)
+    assert (result.returncode, result.stdout) == (status, ""), result.stderr
+    return result.stderr[result.stderr.index("error: ") :]
+
+
+def test_version_and_help():
+    assert run_stoker("--version").stdout.startswith("stoker 0.")
+    assert "serve" in failure(status=2)
+    for command in ("serve", "chat"):
+        assert f"Example:\n  stoker {command} " in run_stoker(command, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        ([], "MODEL is missing"),
+        (["m", "--prot", "1"], "--prot"),
+        (["m", "--port", "70000"], "--port: '70000' is not a whole number from 0 to 65535"),
+        (["m", "--device", "tpu"], "auto, cpu, cuda"),
+        (["m", "--kv-cache-memory-bytes", "lots"], "512MiB"),
+        (["m", "--api-key", ""], "--api-key"),
+        (["m", "--config", "absent.toml"], "absent.toml"),
+    ],
+)
+def test_bad_flags(args: list[str], complaint: str):
+    assert complaint in failure("serve", *args, status=2)
+
+
+def test_bad_models(tiny_model: Path, tmp_path: Path):
+    whole = tiny_model.read_bytes()
+    files = {
+        "cut short": whole[: len(whole) // 2],
+        "Git LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 123\n",
+        "GGUF": b"<html>Not found</html>" * 10,
+        "mamba": whole.replace(b"llama", b"mamba"),
+    }
+    for complaint, content in files.items():
+        (tmp_path / "model.gguf").write_bytes(content)
+        assert complaint in failure("serve", tmp_path / "model.gguf", "--port", 0, status=1)
+    assert "absent.gguf" in failure("serve", tmp_path / "absent.gguf", "--port", 0, status=1)
+    assert "absent.jinja" in failure(
+        "chat", tiny_model, "-p", "a", "--chat-template", "absent.jinja", status=1
+    )
+
+
+def test_a_busy_port(tiny_model: Path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        assert f"Port {port} on 127.0.0.1 is in use" in failure("serve", tiny_model, "--port", port, status=1)
+
+
+def test_a_config_file_as_windows_saves_it_and_flags_that_win(tiny_model: Path, tmp_path: Path):
+    lines = ["# Mine", "", 'served-model-name = "from file"', "max_model_len = 99", 'api-key = ["a", "b"]']
+    config = tmp_path / "stoker.toml"
+    config.write_text("\n".join(lines), encoding="utf-8-sig", newline="\r\n")
+    with Server(tiny_model, "--config", config, "--max-model-len", 64, env={"STOKER_API_KEY": "c"}) as server:
+        (model,) = server.http.get("/v1/models", headers={"x-api-key": "b"}).json()["data"]
+        assert (model["id"], model["max_model_len"]) == ("from file", 64)
+        assert server.http.get("/v1/models", headers={"x-api-key": "c"}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("prot = 1", "line 3: 'prot' is not a known key"),
+        ("port = 1e9", "line 3: port: '1000000000' is not a whole number"),
+        ("port = [1, 2]", "line 3: 'port' takes one value"),
+        ("host = localhost", "line 3: "),
+        ("[server]", "line 3: 'server'"),
+        ("max_num_seqs = 2", "line 3: 'max-num-seqs' is set twice"),
+    ],
+)
+def test_a_bad_config_file_is_named_with_its_line(tmp_path: Path, line: str, complaint: str):
+    config = tmp_path / "stoker.toml"
+    config.write_text(f'model = "m"\nmax-num-seqs = 1\n{line}\n')
+    assert f"stoker.toml, {complaint}" in failure("serve", "--config", config, status=2)
+
+
+def test_the_port_opens_before_the_model_and_early_requests_wait(tiny_model: Path, tmp_path: Path):
+    # Loading cannot end until something writes the template into this pipe.
+    template = tmp_path / "template.jinja"
+    os.mkfifo(template)
+    with Server(tiny_model, "--chat-template", template, wait=False) as server, ThreadPoolExecutor() as pool:
+        early = pool.submit(server.chat, "hi", max_tokens=2)
+        assert [server.http.get("/health").status_code for _ in range(20)] == [503] * 20
+        assert not early.done()
+        template.write_text("{{ messages[0].content }}")
+        assert early.result()["usage"]["completion_tokens"] == 2
+        assert server.http.get("/health").status_code == 200
+
+
+def test_sigterm_lets_running_requests_finish(tiny_model: Path):
+    with Server(tiny_model) as server, server.connect() as idle:
+        with server.stream("/v1/completions", **ENDLESS | {"max_tokens": 1000}) as events:
+            next(events)
+            server.process.terminate()
+            assert idle.recv(1) == b""
+            with pytest.raises(httpx.TransportError):
+                server.complete("too late")
+            assert list(events)[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(10) == 0
+
+
+def test_sigterm_ends_what_is_left_after_the_timeout(tiny_model: Path):
+    with Server(tiny_model, "--shutdown-timeout", "100ms") as server, server.connect() as stalled:
+        stalled.sendall(b"POST /tokenize HTTP/1.1\r\n")
+        with server.stream("/v1/completions", **ENDLESS) as events:
+            next(events)
+            server.process.terminate()
+            assert "stopped" in list(events)[-1]["error"]["message"]
+        assert server.process.wait(10) == 0
+
+
+def test_a_second_signal_ends_the_server_at_once(tiny_model: Path):
+    with Server(tiny_model) as server, server.send("/v1/completions", **ENDLESS):
+        wait_until(lambda: server.metric("vllm:num_requests_running"))
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Stopping" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(10) == 130
+
+
+def test_chat_answers_a_prompt_and_a_pipe():
+    chat = ("chat", REAL_MODEL, "--device", DEVICE, "--temperature", 0, "--max-tokens", 12)
+    typed = run_stoker(*chat, "-p", "What is the capital of France?")
+    assert "Paris" in typed.stdout
+    assert run_stoker(*chat, stdin="\ufeffWhat is the capital of France?\r\n\r\n").stdout == typed.stdout
+    assert "no prompt" in failure(*chat, status=2)
+
+
+def test_chat_in_a_terminal_remembers_earlier_turns():
+    keyboard, terminal = pty.openpty()
+    flags = ["--device", DEVICE, "--temperature", "0", "--max-tokens", "16"]
+    with subprocess.Popen(
+        [STOKER, "chat", REAL_MODEL, *flags], stdin=terminal, stdout=subprocess.PIPE
+    ) as chat:
+        os.write(keyboard, b"What is the capital of France?\nAnd of Italy?\n\x04")
+        replies = chat.communicate(timeout=120)[0].decode()
+    os.close(keyboard)
+    os.close(terminal)
+    assert chat.returncode == 0
+    assert "Paris" in replies
+    assert "Rome" in replies
