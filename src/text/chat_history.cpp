@@ -10,7 +10,9 @@
 namespace stoker::jinja {
 namespace {
 
-bool spells(const Value& value, std::string_view text) { return value.is_string() && value.text().bytes() == text; }
+bool spells(const Value& value, std::string_view text) {
+  return value.is_string() && value.text().bytes() == text;
+}
 bool has_role(const Dict& message, std::string_view role) { return spells(message.get("role"), role); }
 
 class HistoryAdapter {
@@ -29,7 +31,8 @@ class HistoryAdapter {
       release_all_calls();
     }
     if (has_role(message, "system") && !turns_.empty()) {
-      if (turns_.size() == 1 && follows("system") && !habits_.keeps_later_system_messages) return merge(message);
+      if (turns_.size() == 1 && follows("system") && !habits_.keeps_later_system_messages)
+        return merge(message);
       if (!habits_.keeps_later_system_messages) message.set("role", "user");
     }
     if (has_role(message, "user") && habits_.needs_alternating_roles) {
@@ -76,14 +79,16 @@ class HistoryAdapter {
     return out.finish();
   }
 
-  // An id that is too long or too short maps to the same short one in every request.
+  // An id maps to the same short one in every request: the one that the model wrote, if it ends in that.
   Value adapt_id(const Value& id) {
     constexpr size_t kLength = 9;
     if (!habits_.needs_short_call_ids || !id.is_string()) return id;
     const std::string_view bytes = id.text().bytes();
     const auto is_plain = [](unsigned char byte) { return std::isalnum(byte) != 0; };
-    if (bytes.size() == kLength && std::ranges::all_of(bytes, is_plain)) return id;
-    return arena_.make_text(to_hex(Sha256().add(std::as_bytes(std::span(bytes))).finish()).substr(0, kLength));
+    const Text tail = id.text().from(bytes.rfind('_') + 1);
+    if (tail.size() == kLength && std::ranges::all_of(tail.bytes(), is_plain)) return tail;
+    return arena_.make_text(
+        to_hex(Sha256().add(std::as_bytes(std::span(bytes))).finish()).substr(0, kLength));
   }
 
   // Text that is no JSON object, as a call cut short leaves it, is the template's to take or refuse.
@@ -147,7 +152,8 @@ std::string trial_turn(std::string_view role, std::string_view content) {
 }
 
 std::string trial_call(std::string_view id) {
-  return fmt::format(R"({{"id": "{}", "type": "function", "function": {{"name": "f", "arguments": {{}}}}}})", id);
+  return fmt::format(R"({{"id": "{}", "type": "function", "function": {{"name": "f", "arguments": {{}}}}}})",
+                     id);
 }
 
 }  // namespace
@@ -155,7 +161,8 @@ std::string trial_call(std::string_view id) {
 TemplateHabits observe_habits(const TrialRender& render) {
   const std::string user = trial_turn("user", "Hello");
   const auto takes_calls = [&](std::string_view calls) {
-    const std::string answer = fmt::format(R"({{"role": "assistant", "content": "", "tool_calls": [{}]}})", calls);
+    const std::string answer =
+        fmt::format(R"({{"role": "assistant", "content": "", "tool_calls": [{}]}})", calls);
     return render(fmt::format("[{}, {}]", user, answer), "[]").has_value();
   };
   const std::string call = trial_call("abc123XYZ");

@@ -20,7 +20,8 @@ struct TemplateHabits {
 };
 
 // Renders messages and tools, given as JSON text; nothing if the template refuses them.
-using TrialRender = std::function<std::optional<std::string>(std::string_view messages, std::string_view tools)>;
+using TrialRender =
+    std::function<std::optional<std::string>(std::string_view messages, std::string_view tools)>;
 
 TemplateHabits observe_habits(const TrialRender& render);
 

@@ -87,7 +87,8 @@ std::string checked_source(std::string_view source) {
 // One template, with what its trials showed.
 class Variant {
  public:
-  Variant(std::string_view source, std::string_view origin, TemplateTokens tokens) : tokens_(std::move(tokens)) {
+  Variant(std::string_view source, std::string_view origin, TemplateTokens tokens)
+      : tokens_(std::move(tokens)) {
     try {
       source_ = checked_source(source);
       program_ = jinja::parse(source_);
@@ -109,7 +110,8 @@ class Variant {
     Arena arena;
     Value tools = input.tools ? jinja::from_json(arena, *input.tools) : jinja::None();
     if (!tools.is_truthy()) tools = habits_.needs_tool_list ? arena.make_list({}) : jinja::None();
-    return run(arena, jinja::adapt_history(arena, jinja::from_json(arena, *input.messages), habits_), tools, input);
+    return run(arena, jinja::adapt_history(arena, jinja::from_json(arena, *input.messages), habits_), tools,
+               input);
   }
 
  private:
@@ -154,7 +156,8 @@ class Variant {
 
 std::optional<std::string> string_member(const nlohmann::json& object, const std::string& key) {
   const auto found = object.find(key);
-  return found != object.end() && found->is_string() ? std::optional(found->get<std::string>()) : std::nullopt;
+  return found != object.end() && found->is_string() ? std::optional(found->get<std::string>())
+                                                     : std::nullopt;
 }
 
 // A checkpoint may hold several templates by name; transformers uses "default" and "tool_use".
@@ -163,12 +166,13 @@ std::optional<std::string> find_template(const Checkpoint& checkpoint, const std
   if (checkpoint.format() == Checkpoint::Format::kGguf) {
     return string_member(checkpoint.metadata(), "tokenizer.chat_template" + (is_default ? "" : "." + name));
   }
-  const std::string file = is_default ? "chat_template.jinja" : "additional_chat_templates/" + name + ".jinja";
+  const std::string file =
+      is_default ? "chat_template.jinja" : "additional_chat_templates/" + name + ".jinja";
   if (auto source = checkpoint.read_side_file(file)) return source;
   if (checkpoint.read_side_file("chat_template.jinja")) return std::nullopt;
 
-  const auto config =
-      nlohmann::json::parse(checkpoint.read_side_file("tokenizer_config.json").value_or("{}"), nullptr, false);
+  const auto config = nlohmann::json::parse(checkpoint.read_side_file("tokenizer_config.json").value_or("{}"),
+                                            nullptr, false);
   if (config.is_discarded()) {
     fail("tokenizer_config.json in {} is not JSON.\nDownload it again.", checkpoint.path().string());
   }
@@ -200,12 +204,14 @@ ChatTemplate ChatTemplate::from_file(const std::filesystem::path& path, Template
   std::ifstream file(path, std::ios::binary);
   std::string source(jinja::kMaxSourceBytes + 1, '\0');
   file.read(source.data(), static_cast<std::streamsize>(source.size()));
-  if (!file.is_open() || file.bad()) fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
+  if (!file.is_open() || file.bad())
+    fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
   source.resize(file.gcount());
   return ChatTemplate(std::make_shared<Content>(Content{{source, path.string(), std::move(tokens)}}));
 }
 
-std::optional<ChatTemplate> ChatTemplate::from_checkpoint(const Checkpoint& checkpoint, TemplateTokens tokens) {
+std::optional<ChatTemplate> ChatTemplate::from_checkpoint(const Checkpoint& checkpoint,
+                                                          TemplateTokens tokens) {
   const std::optional<std::string> plain = find_template(checkpoint, "default");
   const std::optional<std::string> for_tools = find_template(checkpoint, "tool_use");
   if (!plain && !for_tools) return std::nullopt;

@@ -13,7 +13,8 @@ using Kind = Expression::Kind;
 
 bool ExpressionParser::sees(std::string_view word_or_symbol, size_t ahead) const {
   const Token& token = peek(ahead);
-  return (token.kind == Token::Kind::kName || token.kind == Token::Kind::kSymbol) && token.text == word_or_symbol;
+  return (token.kind == Token::Kind::kName || token.kind == Token::Kind::kSymbol) &&
+         token.text == word_or_symbol;
 }
 
 bool ExpressionParser::take(std::string_view word_or_symbol) {
@@ -50,7 +51,8 @@ Expression ExpressionParser::make(Kind kind, Operands&&... operands) const {
   return made;
 }
 
-Expression ExpressionParser::make_operator(std::string_view spelling, Expression left, Expression right) const {
+Expression ExpressionParser::make_operator(std::string_view spelling, Expression left,
+                                           Expression right) const {
   Expression made = make(Kind::kOperator, std::move(left), std::move(right));
   made.apply = find_operator(spelling);
   return made;
@@ -107,7 +109,8 @@ Expression ExpressionParser::parse_comparison() {
   std::string_view spelling = take_comparison();
   if (spelling.empty()) return first;
   Expression chain = make_operator(spelling, std::move(first), parse_arithmetic(0));
-  // `a < b < c` becomes `a < b and b < c`. Only a simple `b` is copied, or nested chains would double in size.
+  // `a < b < c` becomes `a < b and b < c`. Only a simple `b` is copied, or nested chains would double in
+  // size.
   while (!(spelling = take_comparison()).empty()) {
     const Expression& middle = (chain.kind == Kind::kAnd ? chain.operands[1] : chain).operands[1];
     if (middle.height > 4) refuse("a chain of comparisons this deep is not supported");
@@ -123,7 +126,8 @@ Expression ExpressionParser::parse_arithmetic(size_t level) {
   if (level == kLevels.size()) return parse_filtered();
   Expression left = parse_arithmetic(level + 1);
   while (true) {
-    const auto spelling = std::ranges::find_if(kLevels[level], [&](std::string_view text) { return take(text); });
+    const auto spelling =
+        std::ranges::find_if(kLevels[level], [&](std::string_view text) { return take(text); });
     if (spelling == kLevels[level].end()) return left;
     left = make_operator(*spelling, std::move(left), parse_arithmetic(level + 1));
   }
@@ -208,7 +212,9 @@ Expression ExpressionParser::parse_postfixed() {
 }
 
 Expression ExpressionParser::parse_subscript(Expression object) {
-  const auto bound = [&] { return sees(":") || sees("]") ? Expression{.constant = None()} : parse_expression(); };
+  const auto bound = [&] {
+    return sees(":") || sees("]") ? Expression{.constant = None()} : parse_expression();
+  };
   Expression subscript = make(Kind::kItem, std::move(object), bound());
   if (take(":")) {
     subscript.kind = Kind::kSlice;

@@ -53,7 +53,8 @@ class Interpreter {
       using enum Statement::Kind;
       case kPrint: print(out, evaluate(statement.value, scope)); break;
       case kIf:
-        return run(evaluate(statement.value, scope).is_truthy() ? statement.body : statement.otherwise, scope, out);
+        return run(evaluate(statement.value, scope).is_truthy() ? statement.body : statement.otherwise, scope,
+                   out);
       case kFor: return run_loop(statement, scope, out);
       case kSet: assign(statement.target, evaluate(statement.value, scope), scope); break;
       case kCapture: {
@@ -182,7 +183,8 @@ class Interpreter {
 
   Value call_macro(const Function& function, const Call& call) {
     const Statement& macro = *function.macro;
-    if (!function.closure) fail("the macro '{}' is used outside the block that defines it", macro.target.text);
+    if (!function.closure)
+      fail("the macro '{}' is used outside the block that defines it", macro.target.text);
     Scope scope(function.closure);
     size_t used = 0;
     for (size_t i = 0; i < macro.parameters.size(); ++i) {
@@ -191,7 +193,8 @@ class Interpreter {
       if (given) ++used;
       scope.set(name, given ? *given : fallback ? evaluate(*fallback, scope) : Undefined{name});
     }
-    if (used < call.arguments.size()) fail("the macro '{}' gets arguments that it does not take", macro.target.text);
+    if (used < call.arguments.size())
+      fail("the macro '{}' gets arguments that it does not take", macro.target.text);
     const int calling_line = line_;
     const Text text = capture(macro.body, scope);
     line_ = calling_line;

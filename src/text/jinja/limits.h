@@ -10,9 +10,9 @@ constexpr uint64_t kMaxSteps = 100'000'000;       // A step is one expression, i
 constexpr size_t kMaxTextBytes = 128 << 20;       // Any one string, the output included.
 constexpr size_t kMaxAllocatedBytes = 512 << 20;  // All values made by one rendering.
 constexpr size_t kMaxSourceBytes = 1 << 20;
-constexpr int kMaxSyntaxDepth = 300;  // Nested tags and brackets, and operators in one chain.
-constexpr int kMaxDataDepth = 300;    // Lists and dicts inside each other.
-constexpr int kMaxCallDepth = 1500;   // Tags and expressions being evaluated, through macros.
+constexpr int kMaxSyntaxDepth = 300;    // Nested tags and brackets, and operators in one chain.
+constexpr int kMaxDataDepth = 300;      // Lists and dicts inside each other.
+constexpr int kMaxCallDepth = 1500;     // Tags and expressions being evaluated, through macros.
 constexpr int64_t kMaxRange = 100'000;  // As in Jinja's sandbox.
 
 }  // namespace stoker::jinja

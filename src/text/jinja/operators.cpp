@@ -18,7 +18,9 @@ namespace {
   fail("cannot {} {} and {}", verb, left.type_name(), right.type_name());
 }
 
-bool both_integral(const Value& left, const Value& right) { return left.is_integral() && right.is_integral(); }
+bool both_integral(const Value& left, const Value& right) {
+  return left.is_integral() && right.is_integral();
+}
 bool both_numbers(const Value& left, const Value& right) { return left.is_number() && right.is_number(); }
 bool both_strings(const Value& left, const Value& right) { return left.is_string() && right.is_string(); }
 bool alike_lists(const Value& left, const Value& right) {
@@ -37,7 +39,8 @@ bool equal_at_depth(Arena& arena, const Value& left, const Value& right, int dep
   check_data_depth(depth);
   arena.spend(1);
   const auto same = [&](const Value& a, const Value& b) { return equal_at_depth(arena, a, b, depth + 1); };
-  if (both_strings(left, right)) return left.text_size() == right.text_size() && order(arena, left, right) == 0;
+  if (both_strings(left, right))
+    return left.text_size() == right.text_size() && order(arena, left, right) == 0;
   if (both_numbers(left, right)) return order(arena, left, right) == 0;
   if (alike_lists(left, right)) return std::ranges::equal(left.list().items(), right.list().items(), same);
   if (left.is_dict() && right.is_dict()) {
@@ -134,7 +137,9 @@ Operator find_operator(std::string_view spelling) {
   return found == kOperators.end() ? nullptr : found->second;
 }
 
-bool equal(Arena& arena, const Value& left, const Value& right) { return equal_at_depth(arena, left, right, 0); }
+bool equal(Arena& arena, const Value& left, const Value& right) {
+  return equal_at_depth(arena, left, right, 0);
+}
 
 std::partial_ordering order(Arena& arena, const Value& left, const Value& right) {
   arena.spend(1);
@@ -185,7 +190,8 @@ Value modulo(Arena& arena, const Value& left, const Value& right) {
     return format_with_percents(arena, left.text(), is_tuple ? right.list().items() : std::span(&right, 1));
   }
   check_divisor(right);
-  if (!both_integral(left, right)) return with_sign_of(right.number(), std::fmod(left.number(), right.number()));
+  if (!both_integral(left, right))
+    return with_sign_of(right.number(), std::fmod(left.number(), right.number()));
   return right.integer() == -1 ? 0 : with_sign_of(right.integer(), left.integer() % right.integer());
 }
 

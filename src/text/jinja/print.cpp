@@ -71,7 +71,9 @@ std::string spell_number(const Value& number) {
 void write_quoted(Writer& out, Text text) {
   const auto holds = [&](char byte) { return text.bytes().find(byte) != std::string_view::npos; };
   const char* quote = holds('\'') && !holds('"') ? "\"" : "'";
-  const auto needs_escape = [&](int32_t code) { return code == *quote || code == '\\' || !is_printable(code); };
+  const auto needs_escape = [&](int32_t code) {
+    return code == *quote || code == '\\' || !is_printable(code);
+  };
   write_escaped(out.add(quote), text, needs_escape, python_escape);
   out.add(quote);
 }

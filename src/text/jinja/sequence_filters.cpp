@@ -49,7 +49,8 @@ Value select_items(const Call& call) {
   std::vector<Value> kept;
   for (const Value& item : items_or_nothing(call)) {
     Value verdict = kByAttribute ? follow_path(call.arena, item, call.get(0, "attribute")) : item;
-    if (call.positional().size() > kTestPosition) verdict = apply_named(call, find_test, kTestPosition, verdict);
+    if (call.positional().size() > kTestPosition)
+      verdict = apply_named(call, find_test, kTestPosition, verdict);
     if (verdict.is_truthy() == kKeepsMatches) kept.push_back(item);
   }
   return make_generator(call, std::move(kept));
@@ -60,7 +61,8 @@ Value map_items(const Call& call) {
   const Value* fallback = call.find_keyword("default");
   std::vector<Value> mapped;
   for (const Value& item : items_or_nothing(call)) {
-    const Value result = path ? follow_path(call.arena, item, *path) : apply_named(call, find_filter, 0, item);
+    const Value result =
+        path ? follow_path(call.arena, item, *path) : apply_named(call, find_filter, 0, item);
     mapped.push_back(path && fallback && result.is_undefined() ? *fallback : result);
   }
   return make_generator(call, std::move(mapped));
@@ -88,7 +90,8 @@ std::vector<Dict::Entry> with_keys(const Call& call, const Value& case_sensitive
   return keyed;
 }
 
-std::vector<Value> sorted_items(const Call& call, const Value& case_sensitive, const Value& path, bool reverse) {
+std::vector<Value> sorted_items(const Call& call, const Value& case_sensitive, const Value& path,
+                                bool reverse) {
   std::vector<Dict::Entry> keyed = with_keys(call, case_sensitive, path);
   std::ranges::stable_sort(keyed, [&](const Dict::Entry& a, const Dict::Entry& b) {
     return order(call.arena, reverse ? b.key : a.key, reverse ? a.key : b.key) < 0;
@@ -107,8 +110,8 @@ Value sort_items(const Call& call) {
 Value sort_entries(const Call& call) {
   const Call pairs{call.arena, call.arena.make_list(pairs_of(call.arena, call.self.dict()))};
   const int part = call.get(1, "by", "key").text().bytes() == "value" ? 1 : 0;
-  return call.arena.make_list(
-      sorted_items(pairs, call.get(0, "case_sensitive", false), part, call.get(2, "reverse", false).is_truthy()));
+  return call.arena.make_list(sorted_items(pairs, call.get(0, "case_sensitive", false), part,
+                                           call.get(2, "reverse", false).is_truthy()));
 }
 
 template <bool kLargest>

@@ -64,7 +64,8 @@ template <bool kFromEnd>
 Value split(const Call& call) {
   const Value separator = call.get(0, "sep", None());
   int64_t cuts_left = call.get(1, "maxsplit", -1).integer();
-  Text rest = separator.is_none() ? strip<!kFromEnd, kFromEnd>({call.arena, call.self}).text() : call.scan_text();
+  Text rest =
+      separator.is_none() ? strip<!kFromEnd, kFromEnd>({call.arena, call.self}).text() : call.scan_text();
   std::vector<Value> parts;
   for (; cuts_left != 0; cuts_left -= cuts_left > 0 ? 1 : 0) {
     const std::optional<ByteRange> cut = find_separator<kFromEnd>(call.arena, rest.bytes(), separator);

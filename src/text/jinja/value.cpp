@@ -120,7 +120,8 @@ void Dict::set(const Value& key, const Value& value) {
   }
   entries_.push_back({key, value});
   if (entries_.size() <= kMostEntriesToScan) return;
-  for (size_t i = positions_.size(); i < entries_.size(); ++i) positions_.emplace(*as_key(entries_[i].key), i);
+  for (size_t i = positions_.size(); i < entries_.size(); ++i)
+    positions_.emplace(*as_key(entries_[i].key), i);
 }
 
 void Loop::set_condition(std::function<bool(const Value&)> condition) {

@@ -55,7 +55,19 @@ struct List {
 // A Python value. Owns nothing: it points into the template, the request or the arena of one rendering.
 class Value {
  public:
-  enum class Type { kUndefined, kNone, kBool, kInteger, kFloat, kString, kList, kDict, kNamespace, kLoop, kFunction };
+  enum class Type {
+    kUndefined,
+    kNone,
+    kBool,
+    kInteger,
+    kFloat,
+    kString,
+    kList,
+    kDict,
+    kNamespace,
+    kLoop,
+    kFunction
+  };
   using Data = std::variant<Undefined, None, bool, int64_t, double, HugeInteger, Text, Rope*, Markup, List,
                             const Dict*, Namespace*, Loop*, const Function*>;
 

@@ -62,7 +62,8 @@ Value title_filter(const Call& call) {
   size_t word = 0;
   for (size_t at = 0; at < text.size();) {
     const auto [code, size] = character_at(text.bytes(), at);
-    const bool ends_word = is_space(code) || std::string_view("-({[<").find(text.bytes()[at]) != std::string_view::npos;
+    const bool ends_word =
+        is_space(code) || std::string_view("-({[<").find(text.bytes()[at]) != std::string_view::npos;
     at += size;
     if (ends_word || at == text.size()) {
       out.add(call_string_method(call, "capitalize", text.slice(std::exchange(word, at), at)).text());
@@ -72,8 +73,8 @@ Value title_filter(const Call& call) {
 }
 
 Value replace_filter(const Call& call) {
-  const Value arguments[] = {to_string(call.arena, call.get(0, "old")), to_string(call.arena, call.get(1, "new")),
-                             call.get(2, "count", None())};
+  const Value arguments[] = {to_string(call.arena, call.get(0, "old")),
+                             to_string(call.arena, call.get(1, "new")), call.get(2, "count", None())};
   return string_methods().at("replace")({call.arena, call.self, arguments});
 }
 
@@ -139,7 +140,8 @@ const Builtins& value_filters() {
       {"title", title_filter},
       {"replace", replace_filter},
       {"indent", indent_filter},
-      {"format", [](C call) -> Value { return format_with_percents(call.arena, call.scan_text(), call.arguments); }},
+      {"format",
+       [](C call) -> Value { return format_with_percents(call.arena, call.scan_text(), call.arguments); }},
       {"int", int_filter},
       {"float", float_filter},
       {"abs", abs_filter},

@@ -32,8 +32,8 @@ struct ParserNames {
   std::string_view reasoning;
 };
 
-// Goes by the names where they are given, else by the chat template's text, which may be empty. A template that
-// shows no known form of call gets Hermes's. Throws Error, listing the known names, for any other name.
+// Goes by the names where they are given, else by the chat template's text, which may be empty. A template
+// that shows no known form of call gets Hermes's. Throws Error, listing the known names, for any other name.
 ReplyFormat recognise_reply_format(std::string_view chat_template, ParserNames names = {});
 
 }  // namespace stoker

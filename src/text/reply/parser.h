@@ -9,15 +9,17 @@
 
 namespace stoker {
 
-// A call is one kCallStart, its kCallArguments and, once it is whole and valid JSON, one kCallEnd, with no other
-// piece in between. A call that is cut short or broken has no kCallEnd. Reasoning may go on after a call.
+// A call is one kCallStart, its kCallArguments and, once it is whole and valid JSON, one kCallEnd, with no
+// other piece in between. A call that is cut short or broken has no kCallEnd. Reasoning may go on after a
+// call.
 struct ReplyPiece {
   enum class Kind { kReasoning, kContent, kCallStart, kCallArguments, kCallEnd };
 
   Kind kind;
-  std::string text;  // For kCallStart the tool's name; for kCallArguments the next stretch of one JSON object.
-  // With kCallStart, the id that the model wrote, if any. End the id that the client sees with "_" and this, and
-  // the history that it sends back renders to the tokens that were generated.
+  std::string
+      text;  // For kCallStart the tool's name; for kCallArguments the next stretch of one JSON object.
+  // With kCallStart, the id that the model wrote, if any. End the id that the client sees with "_" and this,
+  // and the history that it sends back renders to the tokens that were generated.
   std::string call_id = {};
 
   bool operator==(const ReplyPiece&) const = default;
@@ -39,8 +41,8 @@ class ReplyParser {
   void push(std::string_view text, std::vector<ReplyPiece>& out);
   void finish(std::vector<ReplyPiece>& out);
 
-  // After `finish`: there are calls, and each had its kCallEnd. The finish reason is `tool_calls` only if this
-  // holds and the length limit did not end the reply.
+  // After `finish`: there are calls, and each had its kCallEnd. The finish reason is `tool_calls` only if
+  // this holds and the length limit did not end the reply.
   bool made_whole_calls() const;
 
  private:

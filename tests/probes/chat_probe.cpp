@@ -1,0 +1,160 @@
+// Lets Python's tests reach chat templates, the reply parser and its grammars. Answers each line of JSON on
+// standard input with one on standard output.
+
+#include <array>
+#include <iostream>
+#include <random>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "formats/checkpoint.h"
+#include "text/chat_template.h"
+#include "text/grammar/matcher.h"
+#include "text/reply/forcing.h"
+#include "text/reply/parser.h"
+#include "text/tokenizer/definition.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace stoker {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+const Json* member(const Json& order, const char* name) {
+  return order.contains(name) ? &order[name] : nullptr;
+}
+
+ChatTemplate template_of(const Json& order) {
+  const TemplateTokens tokens{"<s>", "</s>"};
+  if (const Json* file = member(order, "file"))
+    return ChatTemplate::from_file(file->get<std::string>(), tokens);
+  if (const Json* model = member(order, "model")) {
+    auto found = ChatTemplate::from_checkpoint(Checkpoint(model->get<std::string>()), tokens);
+    if (!found) fail("there is no template");
+    return *found;
+  }
+  return {order["template"].get<std::string>(), tokens};
+}
+
+Json render(const Json& order) {
+  const ChatTemplate chat_template = template_of(order);
+  const ChatInput input{.messages = &order["messages"],
+                        .tools = member(order, "tools"),
+                        .kwargs = member(order, "kwargs"),
+                        .add_generation_prompt = order.value("add_generation_prompt", true),
+                        .continue_final_message = order.value("continue_final_message", false)};
+  const MarkedText prompt =
+      order.value("from_api", false) ? chat_template.render_api_messages(input) : chat_template.render(input);
+  Json ranges = Json::array();
+  for (const ByteRange& range : prompt.from_request) ranges.push_back({range.begin, range.end});
+  return {{"text", prompt.text}, {"from_request", ranges}};
+}
+
+ReplyDemands demands_of(const Json& order) {
+  const std::string choice = order.value("tool_choice", "auto");
+  return {.tools = member(order, "tools"),
+          .tool_choice = choice == "auto"       ? ToolChoice::kAuto
+                         : choice == "none"     ? ToolChoice::kNone
+                         : choice == "required" ? ToolChoice::kRequired
+                                                : ToolChoice::kNamed,
+          .tool_name = choice,
+          .parallel_calls = order.value("parallel_calls", true),
+          .answer_schema = member(order, "answer_schema")};
+}
+
+ReplySyntax syntax_of(const Json& order) {
+  const std::string calls = order.value("tool_call_parser", "");
+  const std::string reasoning = order.value("reasoning_parser", "");
+  MarkedText prompt{.text = order.value("prompt", "")};
+  if (const std::string begun = order.value("begun", ""); !begun.empty()) {
+    prompt.from_request.push_back({prompt.text.size(), prompt.text.size() + begun.size()});
+    prompt.text += begun;
+  }
+  return {recognise_reply_format(order.value("template", ""), {calls, reasoning}), demands_of(order), prompt};
+}
+
+// With "before_finish", what a client has seen while the reply goes on.
+Json parse(const Json& order) {
+  constexpr std::array kKinds = {"reasoning", "content", "start", "arguments", "end"};
+  ReplyParser parser(syntax_of(order));
+  std::vector<ReplyPiece> pieces;
+  for (const Json& chunk : order["chunks"]) parser.push(chunk.get_ref<const std::string&>(), pieces);
+  if (!order.value("before_finish", false)) parser.finish(pieces);
+  Json listed = Json::array();
+  for (const ReplyPiece& piece : pieces) {
+    listed.push_back(Json::array({kKinds.at(static_cast<size_t>(piece.kind)), piece.text, piece.call_id}));
+  }
+  return {{"pieces", listed}, {"made_whole_calls", parser.made_whole_calls()}};
+}
+
+// Every byte, and the markers as tokens of their own. The last token ends generation.
+Tokenizer make_marker_tokenizer() {
+  using enum tokenizing::TokenKind;
+  tokenizing::Definition definition;
+  for (int byte = 0; byte < 256; ++byte) definition.tokens.push_back({std::string(1, char(byte)), kNormal});
+  for (const char* text : {"</parameter>", "\n</parameter>", "<parameter=", "</function>"}) {
+    definition.tokens.push_back({text, kNormal});
+  }
+  for (const std::string text : {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]",
+                                 "[ARGS]", "[THINK]", "[/THINK]", "[END]"}) {
+    definition.eos = static_cast<TokenId>(definition.tokens.size());
+    definition.added.push_back({text, *definition.eos, text.starts_with('[')});
+    definition.tokens.push_back({text, text.starts_with('[') ? kControl : kAdded});
+  }
+  return Tokenizer(std::move(definition));
+}
+
+// A random reply that the grammar allows, as a server would pass it to the parser.
+Json sample(const Json& order) {
+  static const Tokenizer tokenizer = make_marker_tokenizer();
+  static const GrammarVocabulary vocabulary(tokenizer);
+  const ReplySyntax syntax = syntax_of(order);
+  const std::optional<Grammar> grammar = reply_grammar(syntax, demands_of(order), tokenizer);
+  if (!grammar) return nullptr;
+
+  GrammarMatcher matcher(*grammar, vocabulary);
+  std::mt19937 random(order.value("seed", 0));
+  std::vector<uint32_t> mask(vocabulary.mask_words());
+  std::string text;
+  while (true) {
+    matcher.fill_mask(mask);
+    std::vector<TokenId> lots;
+    for (TokenId token = 0; token < tokenizer.size(); ++token) {
+      if ((mask[token / 32] >> token % 32 & 1) == 0 || (token >= 128 && token < 256)) continue;
+      const bool ends_something = token >= 256 || tokenizer.bytes(token).find_first_of("\"]},\n") == 0;
+      lots.insert(lots.end(), ends_something ? 8 : 1, token);
+    }
+    if (lots.empty()) fail("only bytes beyond ASCII may follow {}", text);
+    const TokenId token = lots[random() % lots.size()];
+    if (tokenizer.ends_generation(token)) return text;
+    STOKER_CHECK(matcher.accept(token));
+    if (!tokenizer.is_control(token) || syntax.is_marker(tokenizer.bytes(token)))
+      text += tokenizer.bytes(token);
+  }
+}
+
+Json answer(const Json& order) {
+  try {
+    const Json& action = order["action"];
+    return {{"result", action == "render"  ? render(order)
+                       : action == "parse" ? parse(order)
+                                           : sample(order)}};
+  } catch (const Error& error) {
+    return {{"error", error.what()}};
+  }
+}
+
+}  // namespace
+}  // namespace stoker
+
+int main() try {
+  std::ios::sync_with_stdio(false);
+  for (std::string line; std::getline(std::cin, line);) {
+    std::cout << stoker::answer(stoker::Json::parse(line)) << '\n' << std::flush;
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
