@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/sha256.h"
 #include "text/jinja/json.h"
+#include "text/tool_text.h"
 
 namespace stoker::jinja {
 namespace {
@@ -17,11 +18,23 @@ bool has_role(const Dict& message, std::string_view role) { return spells(messag
 
 class HistoryAdapter {
  public:
-  HistoryAdapter(Arena& arena, const TemplateHabits& habits) : arena_(arena), habits_(habits) {}
+  HistoryAdapter(Arena& arena, const Value& tools, const TemplateHabits& habits)
+      : arena_(arena), habits_(habits) {
+    if (!habits.shows_tools && tools.is_truthy()) {
+      add(make_turn("system", describe_tools(arena, tools)));
+      takes_system_prompt_ = true;
+    }
+  }
 
   void add(Dict message) {
     message.set("content", flatten(message.get("content")));
     if (has_role(message, "developer")) message.set("role", "system");
+    if (std::exchange(takes_system_prompt_, false) && has_role(message, "system")) return merge(message);
+    if (has_role(message, "system") && !habits_.takes_system_messages) message.set("role", "user");
+    if (has_role(message, "tool") && !habits_.shows_tools) {
+      message = make_turn("user", write_result(arena_, message.get("content")));
+      if (follows("user")) return merge(message);
+    }
     if (const Value* id = message.find("tool_call_id")) message.set("tool_call_id", adapt_id(*id));
     if (message.find("tool_calls")) return add_with_calls(std::move(message));
 
@@ -37,7 +50,7 @@ class HistoryAdapter {
     }
     if (has_role(message, "user") && habits_.needs_alternating_roles) {
       if (follows("user")) return merge(message);
-      if (follows("tool")) turns_.push_back(empty_answer());
+      if (follows("tool")) turns_.push_back(make_turn("assistant", ""));
     }
     turns_.push_back(std::move(message));
   }
@@ -53,11 +66,11 @@ class HistoryAdapter {
  private:
   bool follows(std::string_view role) const { return !turns_.empty() && has_role(turns_.back(), role); }
 
-  static Dict empty_answer() {
-    Dict answer;
-    answer.set("role", "assistant");
-    answer.set("content", "");
-    return answer;
+  static Dict make_turn(Text role, Text content) {
+    Dict turn;
+    turn.set("role", role);
+    turn.set("content", content);
+    return turn;
   }
 
   void merge(const Dict& message) {
@@ -91,12 +104,13 @@ class HistoryAdapter {
         to_hex(Sha256().add(std::as_bytes(std::span(bytes))).finish()).substr(0, kLength));
   }
 
-  // Text that is no JSON object, as a call cut short leaves it, is the template's to take or refuse.
+  // Text that is no JSON object, as a call cut short leaves it, must not make the whole conversation fail.
   Value adapt_arguments(const Value& arguments) {
     if (!arguments.is_truthy()) return arena_.make_dict(Dict());
     if (!arguments.is_string()) return arguments;
     const std::optional<Value> parsed = parse_json(arena_, arguments.text().bytes());
-    return parsed && parsed->is_dict() ? *parsed : arguments;
+    if (parsed && parsed->is_dict()) return *parsed;
+    return habits_.needs_object_arguments ? arena_.make_dict({"arguments", arguments}) : arguments;
   }
 
   Value adapt_call(Dict call) {
@@ -115,6 +129,10 @@ class HistoryAdapter {
     std::vector<Value> calls;
     if (given.is_truthy()) {
       for (const Value& call : given.list().items()) calls.push_back(adapt_call(call.dict()));
+    }
+    if (!habits_.shows_tools) {
+      message.set("content", write_calls(arena_, message.get("content"), calls));
+      calls.clear();
     }
     if (habits_.takes_one_call_per_turn && calls.size() > 1) {
       held_calls_.assign(calls.rbegin(), calls.rend() - 1);
@@ -136,13 +154,14 @@ class HistoryAdapter {
   }
 
   void release_call() {
-    turns_.push_back(empty_answer());
+    turns_.push_back(make_turn("assistant", ""));
     turns_.back().set("tool_calls", arena_.make_list({held_calls_.back()}));
     held_calls_.pop_back();
   }
 
   Arena& arena_;
   const TemplateHabits& habits_;
+  bool takes_system_prompt_ = false;  // The first turn describes the tools, and the client's own may join it.
   std::vector<Dict> turns_;
   std::vector<Value> held_calls_;  // The next one last.
 };
@@ -151,9 +170,9 @@ std::string trial_turn(std::string_view role, std::string_view content) {
   return fmt::format(R"({{"role": "{}", "content": "{}"}})", role, content);
 }
 
-std::string trial_call(std::string_view id) {
-  return fmt::format(R"({{"id": "{}", "type": "function", "function": {{"name": "f", "arguments": {{}}}}}})",
-                     id);
+std::string trial_call(std::string_view id, std::string_view arguments = "{}") {
+  return fmt::format(R"({{"id": "{}", "type": "function", "function": {{"name": "f", "arguments": {}}}}})",
+                     id, arguments);
 }
 
 }  // namespace
@@ -174,17 +193,29 @@ TemplateHabits observe_habits(const TrialRender& render) {
           .value_or("");
   const size_t earlier = with_later_system.find("@earlier@");
 
+  const std::string tool = R"([{"type": "function", "function": {"name": "@tool@", "description": "",
+                                "parameters": {"type": "object", "properties": {}}}}])";
+  const auto shows = [](const std::optional<std::string>& text, std::string_view part) {
+    return text && text->find(part) != std::string::npos;
+  };
+
   return {
+      .shows_tools = shows(render(fmt::format("[{}]", user), tool), "@tool@"),
+      .takes_system_messages =
+          shows(render(fmt::format("[{}, {}]", trial_turn("system", "@first@"), user), "[]"), "@first@"),
       .keeps_later_system_messages = with_later_system.find("@later@", earlier) != std::string::npos,
       .needs_alternating_roles = !render(fmt::format("[{0}, {0}]", user), "[]"),
       .needs_short_call_ids = takes_calls(call) && !takes_calls(trial_call("call_0123456789")),
       .takes_one_call_per_turn = takes_calls(call) && !takes_calls(call + ", " + call),
+      .needs_object_arguments = takes_calls(call) && !takes_calls(trial_call("abc123XYZ", R"("text")")),
       .needs_tool_list = !render(fmt::format("[{}]", user), "null"),
+      .needs_full_tools =
+          !render(fmt::format("[{}]", user), R"([{"type": "function", "function": {"name": "f"}}])"),
   };
 }
 
-Value adapt_history(Arena& arena, const Value& messages, const TemplateHabits& habits) {
-  HistoryAdapter adapter(arena, habits);
+Value adapt_history(Arena& arena, const Value& messages, const Value& tools, const TemplateHabits& habits) {
+  HistoryAdapter adapter(arena, tools, habits);
   const std::span<const Value> items = messages.list().items();
   for (size_t i = 0; i < items.size(); ++i) {
     try {
@@ -194,6 +225,22 @@ Value adapt_history(Arena& arena, const Value& messages, const TemplateHabits& h
     }
   }
   return adapter.finish();
+}
+
+Value adapt_tools(Arena& arena, const Value& tools, const TemplateHabits& habits) {
+  if (!tools.is_truthy()) return habits.needs_tool_list ? arena.make_list({}) : None();
+  if (!habits.needs_full_tools) return tools;
+  const Value no_parameters = arena.make_dict({"type", "object", "properties", arena.make_dict(Dict())});
+  std::vector<Value> full;
+  for (const Value& given : tools.list().items()) {
+    Dict tool = given.dict();
+    Dict function = tool.get("function").dict();
+    if (!function.get("description").is_string()) function.set("description", "");
+    if (!function.get("parameters").is_dict()) function.set("parameters", no_parameters);
+    tool.set("function", arena.make_dict(std::move(function)));
+    full.push_back(arena.make_dict(std::move(tool)));
+  }
+  return arena.make_list(std::move(full));
 }
 
 }  // namespace stoker::jinja

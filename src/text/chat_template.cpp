@@ -108,10 +108,10 @@ class Variant {
 
   MarkedText render_api_messages(const ChatInput& input) const {
     Arena arena;
-    Value tools = input.tools ? jinja::from_json(arena, *input.tools) : jinja::None();
-    if (!tools.is_truthy()) tools = habits_.needs_tool_list ? arena.make_list({}) : jinja::None();
-    return run(arena, jinja::adapt_history(arena, jinja::from_json(arena, *input.messages), habits_), tools,
-               input);
+    const Value given = input.tools ? jinja::from_json(arena, *input.tools) : jinja::None();
+    const Value tools = jinja::adapt_tools(arena, given, habits_);
+    return run(arena, jinja::adapt_history(arena, jinja::from_json(arena, *input.messages), tools, habits_),
+               tools, input);
   }
 
  private:

@@ -46,7 +46,8 @@ class ChatTemplate {
   // - content that is null or a list of text parts becomes one string;
   // - `developer` means `system`, and a later system message stays in place, as a user turn if it must;
   // - a tool call's `arguments` may be JSON text, and its id may have any form;
-  // - reasoning may be under `reasoning_content` or `reasoning`.
+  // - reasoning may be under `reasoning_content` or `reasoning`;
+  // - a template that never shows tools gets them, their calls and their results as text, in Hermes's form.
   MarkedText render_api_messages(const ChatInput& input) const;
 
   // The text of the template that renders conversations with tools.

@@ -57,7 +57,7 @@ ReplyFormat recognise_reply_format(std::string_view chat_template, ParserNames n
     format.calls = CallFormat::kQwenXml;
   } else if (shows("[TOOL_CALLS]")) {
     format.calls = CallFormat::kMistralList;
-  } else if (shows("<|start_header_id|>") && !shows("<tool_call>")) {
+  } else if (shows("<|start_header_id|>") && shows("tool_calls") && !shows("<tool_call>")) {
     format.calls = CallFormat::kLlama3;
   }
   for (const ThinkingMarkers& markers : {kThinkTags, kMistralThinking}) {
