@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "device/copy_queue.h"
 #include "device/operations.h"
 #include "formats/stored_tensor.h"
 
@@ -61,6 +62,9 @@ class Device : public DeviceSizes {
   virtual std::string description() const = 0;  // "CPU, 8 threads, AVX-512"
   virtual bool is_asynchronous() const = 0;
 
+  // Stored pages are reused only where this is equal. It must change with their layout or the arithmetic.
+  virtual std::string arithmetic_version() const = 0;
+
   // Set-up. These may wait, and throw Error when memory runs out or a shape is not supported.
   virtual size_t free_bytes() const = 0;
   virtual void reserve_workspace(const WorkLimits& limits) = 0;
@@ -68,6 +72,10 @@ class Device : public DeviceSizes {
   virtual Buffer allocate(size_t bytes) = 0;          // Zeroed. RAM is touched only as it is used.
   virtual Buffer allocate_staging(size_t bytes) = 0;  // Host memory that copies without waiting.
   virtual std::unique_ptr<Fence> make_fence() = 0;
+  virtual std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) = 0;
+
+  // For a zeroed mapping of its own. Slow on a GPU, and therefore safe from any thread.
+  virtual Pin pin(std::span<std::byte> memory) const = 0;
 
   // Captures the operations that `queue` calls, without running them. Asynchronous devices only.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& queue) = 0;

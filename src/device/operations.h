@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/ids.h"
+#include "base/kv_type.h"
 #include "base/sampling.h"
 #include "device/view.h"
 #include "formats/rope_pairing.h"
@@ -59,14 +60,6 @@ struct HeadShape {
   int kv_heads;
   int head_dim;
 };
-
-enum class KvType {
-  kHalf,
-  kQ8,  // Signed bytes, with a half-precision scale for each kKvGroup of them; head_dim is a multiple of
-        // that.
-};
-
-constexpr int kKvGroup = 32;
 
 // One layer's keys and values. The order within a page is the device's own. A page may hold any bytes, NaNs
 // included, where no token has been stored.

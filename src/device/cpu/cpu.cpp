@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "device/cpu/attention.h"
+#include "device/cpu/copy_queue.h"
 #include "device/cpu/memory.h"
 #include "device/cpu/packed_matrix.h"
 #include "host/resources.h"
@@ -43,6 +44,7 @@ class CpuDevice final : public Device {
                        display_name(level_));
   }
   bool is_asynchronous() const override { return false; }
+  std::string arithmetic_version() const override { return fmt::format("CPU, {}, 1", display_name(level_)); }
   DType activation_type() const override { return DType::kF32; }
 
   size_t free_bytes() const override { return read_ram().available; }
@@ -67,6 +69,10 @@ class CpuDevice final : public Device {
   Buffer allocate(size_t bytes) override { return map_memory(bytes); }
   Buffer allocate_staging(size_t bytes) override { return map_memory(bytes); }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<PassedFence>(); }
+  std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
+    return std::make_unique<ImmediateCopyQueue>(regions);
+  }
+  Pin pin(std::span<std::byte> /*memory*/) const override { return nullptr; }
 
   std::unique_ptr<Recording> record(const std::function<void()>& /*queue*/) override {
     abort_on_broken_invariant("is_asynchronous()", __FILE__, __LINE__);

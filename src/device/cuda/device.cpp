@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "device/cuda/copy_queue.h"
 #include "device/cuda/cuda.h"
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/build.h"
@@ -54,7 +55,7 @@ class AbsentCardSizes final : public DeviceSizes {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal) {
+  explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
     check(cudaSetDevice(ordinal), "select the GPU");
     cudaDeviceProp card{};
     check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
@@ -75,6 +76,7 @@ class CudaDevice final : public Device {
 
   std::string description() const override { return fmt::format("CUDA, {}", name_); }
   bool is_asynchronous() const override { return true; }
+  std::string arithmetic_version() const override { return description() + ", 1"; }
   DType activation_type() const override { return DType::kBF16; }
 
   size_t free_bytes() const override {
@@ -103,6 +105,10 @@ class CudaDevice final : public Device {
   Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue_, bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(queue_.stream); }
+  std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
+    return cuda::make_copy_queue(queue_, regions);
+  }
+  Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(ordinal_, memory); }
 
   std::unique_ptr<Recording> record(const std::function<void()>& queue) override {
     return std::make_unique<Graph>(queue_.stream, queue);
@@ -133,6 +139,7 @@ class CudaDevice final : public Device {
   void sample(const SampleArgs& args) override { cuda::sample(queue_, args, reinterpret_cast<float*>(scores_.get())); }
 
  private:
+  int ordinal_;
   std::string name_;
   Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
   Queue queue_;

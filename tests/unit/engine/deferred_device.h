@@ -21,8 +21,9 @@ struct DeviceProbe {
   std::atomic<int> recordings = 0;
   std::atomic<int> replays = 0;
   std::atomic<size_t> allocated_bytes = 0;
-  std::atomic<bool> held = false;    // Waits block until this is cleared and notified.
-  std::atomic<bool> broken = false;  // Waits throw.
+  std::atomic<bool> held = false;         // Waits block until this is cleared and notified.
+  std::atomic<bool> copies_held = false;  // The same for copy queues.
+  std::atomic<bool> broken = false;       // Waits throw.
 };
 
 // The CPU as the laziest asynchronous device that the interface allows: nothing runs, and no staging memory
@@ -33,6 +34,7 @@ class DeferredDevice final : public Device {
 
   std::string description() const override { return "deferred"; }
   bool is_asynchronous() const override { return true; }
+  std::string arithmetic_version() const override { return cpu_->arithmetic_version(); }
   DType activation_type() const override { return cpu_->activation_type(); }
   size_t free_bytes() const override { return 256 * kMiB; }
   size_t matrix_bytes(MatrixParts parts) const override { return cpu_->matrix_bytes(parts); }
@@ -56,6 +58,11 @@ class DeferredDevice final : public Device {
     return buffer;
   }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<QueueFence>(*this); }
+  std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
+    probe_.allocated_bytes += CopyQueue::kGpuBufferBytes;
+    return std::make_unique<DeferredCopies>(probe_, cpu_->make_copy_queue(regions));
+  }
+  Pin pin(std::span<std::byte> memory) const override { return cpu_->pin(memory); }
 
   std::unique_ptr<Recording> record(const std::function<void()>& queue) override {
     ++probe_.recordings;
@@ -112,6 +119,26 @@ class DeferredDevice final : public Device {
 
     DeferredDevice& device;
     size_t position = 0;
+  };
+
+  // Knows nothing of the queue of operations, so a copy that comes too early sees or spoils stale pages.
+  struct DeferredCopies final : CopyQueue {
+    DeferredCopies(DeviceProbe& owner, std::unique_ptr<CopyQueue> real)
+        : probe(owner), cpu(std::move(real)) {}
+    void download(std::span<const PageCopy> copies) override { defer(&CopyQueue::download, copies); }
+    void upload(std::span<const PageCopy> copies) override { defer(&CopyQueue::upload, copies); }
+    void wait() override {
+      probe.copies_held.wait(true);
+      if (probe.broken) fail("the device has failed");
+      for (const auto& call : std::exchange(calls, {})) call();
+    }
+    void defer(void (CopyQueue::*copy)(std::span<const PageCopy>), std::span<const PageCopy> copies) {
+      calls.emplace_back([=, this, kept = std::vector(copies.begin(), copies.end())] { (*cpu.*copy)(kept); });
+    }
+
+    DeviceProbe& probe;
+    std::unique_ptr<CopyQueue> cpu;
+    Queue calls;
   };
 
   struct QueueRecording final : Recording {
