@@ -10,13 +10,13 @@ median of the rounds, in tokens per second. Make the models with shape_gguf.py.
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+from tables import output_of, print_header, print_row
 
 STOKER = "Stoker"
 Speeds = dict[str, float]  # By the name of the work.
@@ -38,19 +38,9 @@ class Work:
         return speeds
 
 
-def output_of(*command: object) -> list[str]:
-    words = [str(word) for word in command]
-    try:
-        return subprocess.run(words, check=True, capture_output=True, text=True).stdout.splitlines()
-    except OSError as error:
-        sys.exit(f"error: cannot run {words[0]}: {error.strerror}")
-    except subprocess.CalledProcessError as error:
-        sys.exit(f"error: {' '.join(words)} failed:\n{error.stderr[-2000:]}")
-
-
 def run_stoker(program: Path, work: Work) -> Speeds:
     cases = [f"{work.prompt},{work.output},{users}" for users in work.users]
-    lines = output_of(program, work.model, "--threads", work.threads, "--case", *cases)
+    lines = output_of(program, work.model, "--threads", work.threads, "--case", *cases).splitlines()
     return work.name_speeds([(row["prefill_tok_s"], row["decode_tok_s"]) for row in map(json.loads, lines)])
 
 
@@ -63,14 +53,14 @@ def run_peer(program: Path, flags: list[str], work: Work) -> Speeds:
         "-ntg": work.output,
         "-npl": ",".join(map(str, work.users)),
     }
-    lines = output_of(program, *flags, *(word for pair in settings.items() for word in pair))
+    lines = (
+        output_of(program, *flags, *(word for pair in settings.items() for word in pair))
+        .decode()
+        .splitlines()
+    )
     header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|"))
     prefill, decode = header.index("S_PP t/s"), header.index("S_TG t/s")
     return work.name_speeds([(float(row[prefill]), float(row[decode])) for row in rows])
-
-
-def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def compare(engines: dict[str, Callable[[Work], Speeds]], work: Work, rounds: int) -> None:
@@ -107,9 +97,7 @@ def main() -> None:
         parser.error("give --llama, --ik or both")
     engines[STOKER] = partial(run_stoker, args.stoker)
 
-    header = ["Model", "Work", *engines, "Ratio"]
-    print_row(*header)
-    print_row(*["---"] * len(header))
+    print_header("Model", "Work", *engines, "Ratio")
     for model in args.models:
         compare(engines, Work(model, args.threads, args.prompt, args.output, args.users), args.rounds)
 

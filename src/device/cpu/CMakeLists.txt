@@ -31,3 +31,7 @@ set_source_files_properties(${PROJECT_SOURCE_DIR}/tests/unit/device/reference.cp
 add_executable(cpu_kernels EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/cpu_kernels.cpp)
 target_link_libraries(cpu_kernels PRIVATE stoker_device)
 add_dependencies(unit_tests cpu_kernels)
+
+add_executable(logits_probe EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/logits_probe.cpp)
+target_link_libraries(logits_probe PRIVATE stoker_execute)
+add_dependencies(unit_tests logits_probe)
