@@ -6,31 +6,32 @@
 #include <chrono>
 #include <cstdlib>
 #include <numeric>
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include <fmt/core.h>
 
-#include "base/arithmetic.h"
 #include "base/units.h"
 #include "device/cpu/cpu.h"
 
 namespace stoker {
 namespace {
 
-constexpr int kTokens = 240;
-constexpr int kInputs = 2048;
-constexpr int kOutputs = 8192;
+constexpr int kTokens = 256;
+constexpr int kWidth = 2048;
+constexpr int kHidden = 8192;
 constexpr int kDepth = 4096;
 constexpr HeadShape kHeads = {32, 8, 64};
+constexpr size_t kWeights = size_t{kWidth} * kHidden;
 constexpr size_t kBeyondCaches = 256 * kMiB;
-constexpr WorkLimits kLimits = {kTokens, 1, kInputs, kOutputs, size_t{kInputs} * kOutputs, 1, kDepth, kHeads};
+constexpr WorkLimits kLimits = {kTokens, 1, kHidden, kHidden, kWeights, 1, kDepth, kHeads};
 
 // The shortest of several runs, since other work on the machine only ever adds time.
 template <typename Work>
 double best_seconds(const Work& work) {
   Seconds best = Seconds::max();
-  for (int run = 0; run < 5; ++run) {
+  for (int run = 0; run < 9; ++run) {
     const auto start = std::chrono::steady_clock::now();
     work();
     best = std::min<Seconds>(best, std::chrono::steady_clock::now() - start);
@@ -47,25 +48,30 @@ Buffer filled(Device& device, size_t bytes) {
   return buffer;
 }
 
+// Wide and tall matrices take turns, as in a feed-forward block.
 void measure_products(Device& device, DType type) {
-  const std::vector<std::byte> stored(stored_bytes(type, int64_t{kOutputs} * kInputs), kFiller);
-  const StoredTensor tensor = {.type = type, .shape = {kOutputs, kInputs}, .bytes = stored};
-  const StoredTensor* parts[] = {&tensor};
-  std::vector<std::unique_ptr<Matrix>> matrices(divide_up(kBeyondCaches, stored.size()));
-  const double load_seconds = best_seconds([&] { matrices[0] = device.load_matrix(parts); });
-  for (auto& matrix : matrices) matrix = device.load_matrix(parts);
-  const Buffer input = filled(device, sizeof(float) * kTokens * kInputs);
+  const std::vector<std::byte> stored(stored_bytes(type, kWeights), kFiller);
+  const auto load = [&](int outputs) {
+    const StoredTensor tensor = {
+        .type = type, .shape = {outputs, int64_t{kWeights} / outputs}, .bytes = stored};
+    const StoredTensor* parts[] = {&tensor};
+    return device.load_matrix(parts);
+  };
+  fmt::print("{:7} load {:4.1f} GB/s", info(type).name,
+             stored.size() / best_seconds([&] { load(kWidth); }) / 1e9);
 
-  fmt::print("{:7} load {:4.1f} GB/s", info(type).name, stored.size() / load_seconds / 1e9);
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  while (matrices.size() * stored.size() < kBeyondCaches)
+    matrices.push_back(load(matrices.size() % 2 == 0 ? kHidden : kWidth));
+  const Buffer input = filled(device, sizeof(float) * kTokens * kHidden);
   for (const int tokens : {1, 4, 10, 16, kTokens}) {
-    const size_t count = tokens == kTokens ? 2 : matrices.size();
-    const double seconds = best_seconds([&] {
-                             for (size_t i = 0; i < count; ++i)
-                               device.multiply({input.get(), tokens, kInputs}, *matrices[i]);
-                           }) /
-                           count;
+    const auto used = std::span(matrices).first(tokens == kTokens ? 2 : matrices.size());
+    const auto multiply = [&] {
+      for (const auto& matrix : used) device.multiply({input.get(), tokens, matrix->inputs()}, *matrix);
+    };
+    const double seconds = best_seconds(multiply) / used.size();
     fmt::print(" | {}: {:4.1f} GB/s {:3.0f} GMAC/s", tokens, stored.size() / seconds / 1e9,
-               1e-9 * tokens * kInputs * kOutputs / seconds);
+               1e-9 * tokens * kWeights / seconds);
   }
   fmt::print("\n");
 }
@@ -74,8 +80,8 @@ void measure_attention(Device& device, KvType type) {
   const size_t page_bytes = kv_page_bytes(kHeads.kv_heads, kHeads.head_dim, type);
   const size_t layer_bytes = page_bytes * kDepth / kPageTokens;
   const Buffer cache = filled(device, kBeyondCaches);
-  const Buffer query = filled(device, sizeof(float) * kTokens * kInputs);
-  const Buffer out = filled(device, sizeof(float) * kTokens * kInputs);
+  const Buffer query = filled(device, sizeof(float) * kTokens * kWidth);
+  const Buffer out = filled(device, sizeof(float) * kTokens * kWidth);
   std::vector<PageId> pages(kDepth / kPageTokens);
   std::iota(pages.begin(), pages.end(), 0);
 
@@ -83,21 +89,21 @@ void measure_attention(Device& device, KvType type) {
   for (const int tokens : {1, kTokens}) {
     const SequenceRows sequence = {.rows = tokens, .length = kDepth};
     const size_t layers = tokens == 1 ? kBeyondCaches / layer_bytes : 1;
-    const double seconds = best_seconds([&] {
-                             for (size_t layer = 0; layer < layers; ++layer) {
-                               device.attend({.query = {query.get(), tokens, kInputs},
-                                              .shape = kHeads,
-                                              .pages = {cache.get() + layer * layer_bytes, page_bytes, type},
-                                              .page_table = pages.data(),
-                                              .sequences = &sequence,
-                                              .sequence_count = 1,
-                                              .most_rows = tokens,
-                                              .out = {out.get(), tokens, kInputs}});
-                             }
-                           }) /
-                           layers;
+    const auto attend = [&] {
+      for (size_t layer = 0; layer < layers; ++layer) {
+        device.attend({.query = {query.get(), tokens, kWidth},
+                       .shape = kHeads,
+                       .pages = {cache.get() + layer * layer_bytes, page_bytes, type},
+                       .page_table = pages.data(),
+                       .sequences = &sequence,
+                       .sequence_count = 1,
+                       .most_rows = tokens,
+                       .out = {out.get(), tokens, kWidth}});
+      }
+    };
+    const double seconds = best_seconds(attend) / layers;
     fmt::print(" | {}: {:4.1f} GB/s {:3.0f} GMAC/s", tokens, layer_bytes / seconds / 1e9,
-               2e-9 * tokens * kInputs * (kDepth - tokens / 2.0) / seconds);
+               2e-9 * tokens * kWidth * (kDepth - tokens / 2.0) / seconds);
   }
   fmt::print("\n");
 }

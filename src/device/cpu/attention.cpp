@@ -103,7 +103,7 @@ void Attention::plan(const AttendArgs& args) {
 }
 
 void Attention::run_whole_tasks(const AttendArgs& args) {
-  pool_.for_each(static_cast<int>(tasks_.size()), [&](int index, int thread) {
+  pool_.for_each_in_order(static_cast<int>(tasks_.size()), [&](int index, int thread) {
     const Task& task = tasks_[index];
     const LocatedGroup group(args, task.sequence, task.kv_head, task.first_query, task.queries);
     float* total = partial(2 * thread * kMostQueries);
@@ -118,16 +118,14 @@ void Attention::run_whole_tasks(const AttendArgs& args) {
 }
 
 void Attention::run_by_segment(const AttendArgs& args, int pieces) {
-  pool_.for_ranges(pieces, 1, [&](int begin, int end, int /*thread*/) {
-    for (int piece = begin; piece < end; ++piece) {
-      const Task& task = *std::prev(std::ranges::upper_bound(tasks_, piece, {}, &Task::first_piece));
-      const LocatedGroup group(args, task.sequence, task.kv_head, task.first_query, task.queries);
-      const int segment = piece - task.first_piece;
-      kernels_.attend_segment(group, task.first_segment + segment,
-                              partial(task.first_partial + segment * task.queries));
-    }
+  pool_.for_each(pieces, 1, [&](int piece, int /*thread*/) {
+    const Task& task = *std::prev(std::ranges::upper_bound(tasks_, piece, {}, &Task::first_piece));
+    const LocatedGroup group(args, task.sequence, task.kv_head, task.first_query, task.queries);
+    const int segment = piece - task.first_piece;
+    kernels_.attend_segment(group, task.first_segment + segment,
+                            partial(task.first_partial + segment * task.queries));
   });
-  pool_.for_each(static_cast<int>(tasks_.size()), [&](int index, int /*thread*/) {
+  pool_.for_each(static_cast<int>(tasks_.size()), 1, [&](int index, int /*thread*/) {
     const Task& task = tasks_[index];
     const LocatedGroup group(args, task.sequence, task.kv_head, task.first_query, task.queries);
     float* total = partial(task.first_partial);

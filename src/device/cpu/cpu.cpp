@@ -16,9 +16,6 @@ namespace stoker {
 namespace cpu {
 namespace {
 
-// Fewer numbers than this are not worth handing to another thread.
-constexpr int kNumbersPerClaim = 8192;
-
 class PassedFence final : public Fence {
  public:
   void place() override {}
@@ -59,7 +56,8 @@ class CpuDevice final : public Device {
     limits_ = limits;
     sums_ = map_memory(sizeof(float) * sum_floats(limits));
     scratch_ = map_memory(sizeof(float) * pool_.threads() * scratch_floats(limits));
-    tiles_ = map_memory(tile_bytes(limits));
+    tile_bytes_ = tile_bytes(limits);
+    tiles_ = map_memory(tile_bytes_);
     attention_.emplace(limits, kernels_.attention, pool_);
   }
 
@@ -100,13 +98,15 @@ class CpuDevice final : public Device {
     STOKER_CHECK(static_cast<size_t>(input.rows) * weights.outputs() <= sum_floats(limits_));
     auto* sums = reinterpret_cast<float*>(sums_.get());
     static_cast<const PackedMatrix&>(weights).multiply(
-        {static_cast<const float*>(input.data), input.rows, input.columns}, sums, tiles_.get(), pool_);
+        {static_cast<const float*>(input.data), input.rows, input.columns}, sums, {tiles_.get(), tile_bytes_},
+        pool_);
     return {.data = sums, .rows = input.rows, .columns = weights.outputs()};
   }
 
   void gate(const GateArgs& args) override {
-    for_rows(args.out.rows, args.out.columns,
-             [&](int row, int /*thread*/) { kernels_.rows.gate(args, row); });
+    const int slices = divide_up(args.out.columns, kSliceLength);
+    for_rows(args.out.rows * slices, 2 * kSliceLength,
+             [&](int index, int /*thread*/) { kernels_.rows.gate(args, index / slices, index % slices); });
   }
 
   void rotate_and_store(const RotateAndStoreArgs& args) override {
@@ -119,8 +119,8 @@ class CpuDevice final : public Device {
 
   void sample(const SampleArgs& args) override {
     STOKER_CHECK(args.logits.columns <= limits_.vocab_size);
-    pool_.for_each(args.logits.rows,
-                   [&](int row, int thread) { kernels_.sample(args, row, scratch(thread)); });
+    pool_.for_each_in_order(args.logits.rows,
+                            [&](int row, int thread) { kernels_.sample(args, row, scratch(thread)); });
   }
 
  private:
@@ -138,9 +138,7 @@ class CpuDevice final : public Device {
 
   template <typename Body>
   void for_rows(int rows, int columns, const Body& body) {
-    pool_.for_ranges(rows, divide_up(kNumbersPerClaim, columns), [&](int begin, int end, int thread) {
-      for (int row = begin; row < end; ++row) body(row, thread);
-    });
+    pool_.for_each(rows, divide_up(kNumbersPerClaim, columns), body);
   }
 
   InstructionSet level_;
@@ -150,6 +148,7 @@ class CpuDevice final : public Device {
   Buffer sums_;
   Buffer scratch_;
   Buffer tiles_;
+  size_t tile_bytes_ = 0;
   std::optional<Attention> attention_;
 };
 

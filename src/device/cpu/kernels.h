@@ -10,10 +10,22 @@
 // kernels/, which are compiled once per instruction set.
 namespace stoker::cpu {
 
+constexpr size_t kCacheLine = 64;
 constexpr int kMostLanes = 16;  // Floats in the widest vector.
 constexpr int kMostPanelRows = 2 * kMostLanes;
 
-// out = input * transpose(weights), for one tile and one panel.
+// Long rows are worked on in slices of this many numbers, which are whole blocks of any type.
+constexpr int kSliceLength = 1024;
+// Fewer numbers than this are not worth handing to another thread.
+constexpr int kNumbersPerClaim = 4096;
+
+// Weights to fetch from RAM during a product.
+struct Lookahead {
+  const std::byte* start;
+  size_t step;  // Bytes to advance for each cache line of weights that the product reads.
+};
+
+// out = input * transpose(weights), for one slice of one tile and one panel.
 struct TileProduct {
   const std::byte* panel;
   const std::byte* tile;
@@ -22,6 +34,8 @@ struct TileProduct {
   int outputs;  // Up to panel_rows.
   float* out;
   ptrdiff_t out_stride;  // In floats.
+  bool adds;             // To `out`, which holds the sums of the slices before.
+  Lookahead lookahead;
 };
 
 // How one type of weights is laid out and multiplied. A panel is a few rows of weights and a tile a few
@@ -36,7 +50,7 @@ struct WeightFormat {
   // `rows` point to stored rows. `panel` is zeroed memory.
   void (*pack_panel)(const std::byte* const* rows, int row_count, int inputs, std::byte* panel);
   void (*unpack_row)(const std::byte* panel, int row, int inputs, float* out);
-  void (*pack_tile)(View<const float> tokens, std::byte* tile);
+  void (*pack_tile)(View<const float> tokens, int slice, std::byte* tile_slice);
   void (*multiply)(const TileProduct& product);
 };
 
@@ -78,7 +92,7 @@ struct AttentionKernels {
 
 struct RowKernels {
   void (*normalize)(const NormalizeArgs& args, int out_row);
-  void (*gate)(const GateArgs& args, int row);
+  void (*gate)(const GateArgs& args, int row, int slice);
   // `scratch` has room for 2 * head_dim floats.
   void (*rotate_and_store)(const RotateAndStoreArgs& args, int row, float* scratch);
 };

@@ -1,6 +1,7 @@
 #include "device/cpu/packed_matrix.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -12,9 +13,18 @@ namespace {
 
 // Every panel meets all tiles of a pass, so these should stay in the cache.
 constexpr size_t kTileBytesPerPass = 2 * kMiB;
+// Far enough to cover the latency of RAM at the speed of one core.
+constexpr size_t kLookaheadBytes = 4 * kKiB;
+
+// Bands share one loop while their tiles fit, since keys or values alone are too few panels for many threads.
+constexpr int kMostJoinedBands = 3;
 
 WeightFormat format_of(DType type, const Kernels& kernels) {
   return info(type).block_length == 1 ? kernels.float_format(type) : kernels.quantized_format(type);
+}
+
+size_t tile_slice_bytes(const WeightFormat& format) {
+  return kSliceLength / format.block_length * format.tile_block_bytes;
 }
 
 int total_rows(MatrixParts parts) {
@@ -61,8 +71,8 @@ size_t PackedMatrix::tile_bytes(int tokens, int inputs, const Kernels& kernels) 
   size_t most = 0;
   for (const DType type : supported_dtypes()) {
     const WeightFormat format = format_of(type, kernels);
-    most = std::max(most, format.tile_block_bytes * divide_up(tokens, format.tile_tokens) *
-                              divide_up(inputs, format.block_length));
+    most = std::max(most, tile_slice_bytes(format) * divide_up(tokens, format.tile_tokens) *
+                              divide_up(inputs, kSliceLength));
   }
   return most;
 }
@@ -80,14 +90,12 @@ std::byte* PackedMatrix::panel(const Band& band, int index) const {
 }
 
 void PackedMatrix::pack(const Band& band, MatrixParts parts, ThreadPool& pool) {
-  pool.for_ranges(band.panels(), 1, [&](int begin, int end, int /*thread*/) {
-    for (int index = begin; index < end; ++index) {
-      const int first = index * band.format.panel_rows;
-      const int count = std::min(band.format.panel_rows, band.rows - first);
-      const std::byte* rows[kMostPanelRows];
-      for (int row = 0; row < count; ++row) rows[row] = stored_row(parts, band.first_row + first + row);
-      band.format.pack_panel(rows, count, inputs(), panel(band, index));
-    }
+  pool.for_each(band.panels(), 1, [&](int index, int /*thread*/) {
+    const int first = index * band.format.panel_rows;
+    const int count = std::min(band.format.panel_rows, band.rows - first);
+    const std::byte* rows[kMostPanelRows];
+    for (int row = 0; row < count; ++row) rows[row] = stored_row(parts, band.first_row + first + row);
+    band.format.pack_panel(rows, count, inputs(), panel(band, index));
   });
 }
 
@@ -99,40 +107,112 @@ void PackedMatrix::unpack_row(int row, float* out) const {
   band.format.unpack_row(panel(band, row / panel_rows), row % panel_rows, inputs(), out);
 }
 
-void PackedMatrix::multiply(View<const float> input, float* out, std::byte* tiles, ThreadPool& pool) const {
-  for (const Band& band : bands_) multiply(band, input, out + band.first_row, tiles, pool);
-}
+// The tasks of one band's product: first packing the activations, then multiplying.
+class PackedMatrix::BandProduct {
+ public:
+  BandProduct() = default;
+  BandProduct(const PackedMatrix& matrix, const Band& band, View<const float> input, float* out,
+              std::byte* tiles)
+      : matrix_(&matrix),
+        band_(&band),
+        input_(input),
+        out_(out + band.first_row),
+        tiles_(tiles),
+        tile_count_(divide_up(input.rows, band.format.tile_tokens)),
+        tile_tokens_(input.rows / tile_count_),
+        longer_tiles_(input.rows % tile_count_),
+        tile_slice_bytes_(tile_slice_bytes(band.format)),
+        slices_(divide_up(input.columns, kSliceLength)),
+        panels_(band.panels()),
+        passes_(std::min(static_cast<int>(divide_up(tile_bytes(), kTileBytesPerPass)), tile_count_)) {}
 
-void PackedMatrix::multiply(const Band& band, View<const float> input, float* out, std::byte* tiles,
-                            ThreadPool& pool) const {
-  const WeightFormat& format = band.format;
-  const int tile_count = divide_up(input.rows, format.tile_tokens);
-  const auto tokens_in = [&](int tile) {
-    return std::min(format.tile_tokens, input.rows - tile * format.tile_tokens);
-  };
-  pool.for_each(tile_count, [&](int tile, int /*thread*/) {
-    format.pack_tile({input.row(tile * format.tile_tokens), tokens_in(tile), input.columns},
-                     tiles + tile * band.tile_bytes());
-  });
+  size_t tile_bytes() const { return tile_slice_bytes_ * tile_count_ * slices_; }
+  int packing_tasks() const { return tile_count_ * slices_; }
+  int product_tasks() const { return passes_ * panels_; }
 
-  const int panels = band.panels();
-  const int passes = static_cast<int>(
-      std::min<size_t>(divide_up(tile_count * band.tile_bytes(), kTileBytesPerPass), tile_count));
-  pool.for_ranges(passes * panels, 1, [&](int begin, int end, int /*thread*/) {
-    for (int task = begin; task < end; ++task) {
-      const int pass = task / panels;
-      const int first_row = task % panels * format.panel_rows;
-      for (int tile = tile_count * pass / passes; tile < tile_count * (pass + 1) / passes; ++tile) {
-        format.multiply({.panel = panel(band, task % panels),
-                         .tile = tiles + tile * band.tile_bytes(),
-                         .blocks = band.blocks,
-                         .tokens = tokens_in(tile),
-                         .outputs = std::min(format.panel_rows, band.rows - first_row),
-                         .out = out + ptrdiff_t{tile} * format.tile_tokens * outputs() + first_row,
-                         .out_stride = outputs()});
+  void pack(int task) const {
+    const int tile = task / slices_;
+    const int slice = task % slices_;
+    band_->format.pack_tile({input_.row(first_token(tile)), tokens_in(tile), input_.columns}, slice,
+                            tile_slice(tile, slice));
+  }
+
+  // One slice of the panel stays in the nearest cache while it meets all tiles of the pass.
+  void multiply(int task) const {
+    const WeightFormat& format = band_->format;
+    const int pass = task / panels_;
+    const int panel = task % panels_;
+    const int first_tile = tile_count_ * pass / passes_;
+    const int tiles = tile_count_ * (pass + 1) / passes_ - first_tile;
+    const int slice_blocks = kSliceLength / format.block_length;
+    TileProduct product = {.panel = matrix_->panel(*band_, panel),
+                           .outputs = std::min(format.panel_rows, band_->rows - panel * format.panel_rows),
+                           .out_stride = matrix_->outputs()};
+    for (int slice = 0; slice < slices_; ++slice) {
+      product.blocks = std::min(slice_blocks, band_->blocks - slice * slice_blocks);
+      product.adds = slice > 0;
+      const size_t bytes = product.blocks * format.panel_block_bytes;
+      // Each tile fetches its part of the next slice, so that RAM is busy all the time.
+      const size_t part = bytes / tiles;
+      product.lookahead = {product.panel + kLookaheadBytes + (bytes - part), divide_up(kCacheLine, tiles)};
+      for (int tile = first_tile; tile < first_tile + tiles; ++tile) {
+        product.tile = tile_slice(tile, slice);
+        product.tokens = tokens_in(tile);
+        product.out = out_ + first_token(tile) * product.out_stride + panel * format.panel_rows;
+        format.multiply(product);
+        product.lookahead.start += part;
       }
+      product.panel += bytes;
     }
-  });
+  }
+
+ private:
+  // Tiles are as equal as they can be.
+  int first_token(int tile) const { return tile * tile_tokens_ + std::min(tile, longer_tiles_); }
+  int tokens_in(int tile) const { return tile_tokens_ + (tile < longer_tiles_); }
+
+  std::byte* tile_slice(int tile, int slice) const {
+    return tiles_ + (slice * tile_count_ + tile) * tile_slice_bytes_;
+  }
+
+  const PackedMatrix* matrix_;
+  const Band* band_;
+  View<const float> input_;
+  float* out_;
+  std::byte* tiles_;
+  int tile_count_;
+  int tile_tokens_;
+  int longer_tiles_;  // The first ones have one more token.
+  size_t tile_slice_bytes_;
+  int slices_;
+  int panels_;
+  int passes_;
+};
+
+void PackedMatrix::multiply(View<const float> input, float* out, std::span<std::byte> tiles,
+                            ThreadPool& pool) const {
+  if (input.rows == 0) return;
+  for (size_t next = 0; next < bands_.size();) {
+    BandProduct products[kMostJoinedBands];
+    int joined = 0;
+    for (size_t used = 0; joined < kMostJoinedBands && next < bands_.size(); ++joined, ++next) {
+      products[joined] = {*this, bands_[next], input, out, tiles.data() + used};
+      used += products[joined].tile_bytes();
+      if (joined > 0 && used > tiles.size()) break;
+    }
+    const auto run = [&](auto tasks_of, int grain, auto run_task) {
+      int tasks = 0;
+      for (int i = 0; i < joined; ++i) tasks += std::invoke(tasks_of, products[i]);
+      pool.for_each(tasks, grain, [&](int task, int /*thread*/) {
+        const BandProduct* product = products;
+        for (; task >= std::invoke(tasks_of, product); ++product) task -= std::invoke(tasks_of, product);
+        std::invoke(run_task, product, task);
+      });
+    };
+    run(&BandProduct::packing_tasks, divide_up(kNumbersPerClaim / kSliceLength, input.rows),
+        &BandProduct::pack);
+    run(&BandProduct::product_tasks, 1, &BandProduct::multiply);
+  }
 }
 
 }  // namespace stoker::cpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "device/cpu/kernels.h"
@@ -22,7 +23,7 @@ class PackedMatrix final : public Matrix {
   void unpack_row(int row, float* out) const;
 
   // out[tokens, outputs] = input * transpose(*this)
-  void multiply(View<const float> input, float* out, std::byte* tiles, ThreadPool& pool) const;
+  void multiply(View<const float> input, float* out, std::span<std::byte> tiles, ThreadPool& pool) const;
 
  private:
   // Consecutive rows of one type.
@@ -36,15 +37,14 @@ class PackedMatrix final : public Matrix {
 
     int panels() const;
     size_t panel_bytes() const { return blocks * format.panel_block_bytes; }
-    size_t tile_bytes() const { return blocks * format.tile_block_bytes; }
     size_t end_offset() const { return offset + panels() * panel_bytes(); }
   };
+
+  class BandProduct;
 
   static std::vector<Band> lay_out(MatrixParts parts, const Kernels& kernels);
   std::byte* panel(const Band& band, int index) const;
   void pack(const Band& band, MatrixParts parts, ThreadPool& pool);
-  void multiply(const Band& band, View<const float> input, float* out, std::byte* tiles,
-                ThreadPool& pool) const;
 
   std::vector<Band> bands_;
   Buffer panels_;

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
+#include <limits>
 #include <system_error>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace stoker::cpu {
@@ -38,7 +41,7 @@ int await(const std::atomic<int>& value, Condition is_met) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : threads_(threads) {
+ThreadPool::ThreadPool(int threads) : threads_(threads), shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back(&ThreadPool::serve, this, thread);
   } catch (const std::system_error& error) {
@@ -50,42 +53,60 @@ ThreadPool::ThreadPool(int threads) : threads_(threads) {
 ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
-  unclaimed_ = kStop;
-  unclaimed_.notify_all();
+  loop_number_ = kStop;
+  loop_number_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::run(const Loop& loop, int least_claim, int most_claim) {
-  if (loop.count <= least_claim || threads_ == 1) {
+void ThreadPool::run(const Loop& loop) {
+  const int grains = divide_up(loop.count, loop.grain);
+  if (grains <= 1 || threads_ == 1) {
     loop.call(loop.body, 0, loop.count, 0);
     return;
   }
   loop_ = loop;
-  least_claim_.store(least_claim, std::memory_order_relaxed);
-  most_claim_.store(most_claim, std::memory_order_relaxed);
-  unfinished_.store(loop.count, std::memory_order_relaxed);
-  unclaimed_ = loop.count;
-  unclaimed_.notify_all();
+  unfinished_.store(grains, std::memory_order_relaxed);
+  const auto first_of = [&](int64_t thread) {
+    return static_cast<int>(divide_up(grains * thread, threads_));
+  };
+  for (int thread = 0; thread < threads_; ++thread) {
+    shares_[thread].unclaimed.store({first_of(thread), first_of(thread + 1)}, std::memory_order_release);
+  }
+  loop_number_ = loop_number_ % std::numeric_limits<int>::max() + 1;
+  loop_number_.notify_all();
   work(0);
   await(unfinished_, [](int left) { return left == 0; });
 }
 
+// Returns the number of grains done.
+int ThreadPool::work_on(int owner, int thread) {
+  std::atomic<Grains>& unclaimed = shares_[owner].unclaimed;
+  int done = 0;
+  for (Grains left = unclaimed.load(); left.begin < left.end;) {
+    const bool is_own = owner == thread;
+    const int cut =
+        is_own ? left.begin + 1 : left.end - std::max((left.end - left.begin) / (2 * threads_), 1);
+    const Grains front = {left.begin, cut};
+    const Grains back = {cut, left.end};
+    if (!unclaimed.compare_exchange_weak(left, is_own ? back : front)) continue;
+    const auto [begin, end] = is_own ? front : back;
+    loop_.call(loop_.body, begin * loop_.grain, std::min(end * loop_.grain, loop_.count), thread);
+    done += end - begin;
+    left = unclaimed.load();
+  }
+  return done;
+}
+
 void ThreadPool::work(int thread) {
   int done = 0;
-  for (int left = unclaimed_.load(std::memory_order_relaxed); left > 0;) {
-    const int share = std::max(left / (2 * threads_), least_claim_.load(std::memory_order_relaxed));
-    const int claim = std::min({share, left, most_claim_.load(std::memory_order_relaxed)});
-    if (!unclaimed_.compare_exchange_weak(left, left - claim)) continue;
-    const int begin = loop_.count - left;
-    loop_.call(loop_.body, begin, begin + claim, thread);
-    done += claim;
-    left = unclaimed_.load(std::memory_order_relaxed);
-  }
+  for (int i = 0; i < threads_; ++i) done += work_on((thread + i) % threads_, thread);
   if (done > 0 && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
 }
 
 void ThreadPool::serve(int thread) {
-  while (await(unclaimed_, [](int left) { return left != 0; }) != kStop) work(thread);
+  for (int seen = 0; seen != kStop; work(thread)) {
+    seen = await(loop_number_, [&](int number) { return number != seen; });
+  }
 }
 
 }  // namespace stoker::cpu

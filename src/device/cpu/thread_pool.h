@@ -1,7 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
+#include <cstddef>
 #include <thread>
 #include <vector>
 
@@ -9,9 +9,9 @@ namespace stoker::cpu {
 
 // Runs loops on the calling thread and on workers that spin briefly between loops and then sleep.
 //
-// Threads claim work as they become free, and a loop ends when its work is done, not when all threads have
-// shown up. So a worker that is asleep or has lost its core delays nobody. Used by one thread at a time.
-// Loop bodies must not throw.
+// Each thread starts on an equal share of a loop, and then helps with the others'. A loop ends when its work
+// is done, not when all threads have shown up, so a worker that is asleep or has lost its core delays nobody.
+// Used by one thread at a time. Loop bodies must not throw.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // The caller counts as thread 0.
@@ -19,35 +19,48 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
-  // Calls body(begin, end, thread) on ranges that cover [0, count). They start long, so that memory is read
-  // in long streams, and shrink to `grain`, so that threads finish together.
+  // Calls body(index, thread) for each index in [0, count). A thread gets consecutive indices, so that it
+  // reads memory in one stream, and at least `grain` of them. For tasks of about equal length.
   template <typename Body>
-  void for_ranges(int count, int grain, const Body& body) {
-    run({count, &body, &call<Body>}, grain, count);
+  void for_each(int count, int grain, const Body& body) {
+    run({count, grain, &body, &call<Body>});
   }
 
-  // Calls body(index, thread) for each index in [0, count), starting them in order. For uneven tasks.
+  // The same, but tasks start in the order of their indices. For uneven tasks, the longest first.
   template <typename Body>
-  void for_each(int count, const Body& body) {
-    const auto on_range = [&](int begin, int end, int thread) {
-      for (int index = begin; index < end; ++index) body(index, thread);
-    };
-    run({count, &on_range, &call<decltype(on_range)>}, 1, 1);
+  void for_each_in_order(int count, const Body& body) {
+    std::atomic<int> next = 0;
+    for_each(count, 1, [&](int /*index*/, int thread) { body(next++, thread); });
   }
 
  private:
   struct Loop {
     int count;
+    int grain;
     const void* body;
     void (*call)(const void* body, int begin, int end, int thread);
   };
 
+  struct Grains {
+    int begin;
+    int end;
+  };
+
+  // Processors fetch cache lines in pairs.
+  static constexpr size_t kApart = 128;
+
+  // What nobody has claimed of one thread's share. The owner takes from the front, others from the back.
+  struct alignas(kApart) Share {
+    std::atomic<Grains> unclaimed;
+  };
+
   template <typename Body>
   static void call(const void* body, int begin, int end, int thread) {
-    (*static_cast<const Body*>(body))(begin, end, thread);
+    for (int index = begin; index < end; ++index) (*static_cast<const Body*>(body))(index, thread);
   }
 
-  void run(const Loop& loop, int least_claim, int most_claim);
+  void run(const Loop& loop);
+  int work_on(int owner, int thread);
   void work(int thread);
   void serve(int thread);
   void stop();
@@ -55,13 +68,12 @@ class ThreadPool {
   static constexpr int kStop = -1;
 
   int threads_;
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   // Read only after a claim has succeeded, which keeps the loop from ending.
-  alignas(64) Loop loop_{};
-  std::atomic<int> least_claim_ = 1;
-  std::atomic<int> most_claim_ = 1;
-  std::atomic<int> unclaimed_ = 0;  // Or kStop.
-  alignas(64) std::atomic<int> unfinished_ = 0;
+  alignas(kApart) Loop loop_{};
+  std::atomic<int> loop_number_ = 0;                 // Or kStop.
+  alignas(kApart) std::atomic<int> unfinished_ = 0;  // Grains.
 };
 
 }  // namespace stoker::cpu

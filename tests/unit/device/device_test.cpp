@@ -167,10 +167,8 @@ TEST(ThreadPool, RunsEachIndexOnceWithMoreThreadsThanCores) {
       ++visits[index];
       busy[thread] = false;
     };
-    pool.for_each(round % 97, visit);
-    pool.for_ranges(round % 97, 1 + round % 5, [&](int begin, int end, int thread) {
-      for (int index = begin; index < end; ++index) visit(index, thread);
-    });
+    pool.for_each_in_order(round % 97, visit);
+    pool.for_each(round % 97, 1 + round % 5, visit);
     ASSERT_EQ(visits, std::vector<int>(round % 97, 2));
   }
 }

@@ -90,7 +90,11 @@ TEST_P(MatrixTest, MultipliesPartsOfMixedTypes) {
 
 TEST_P(MatrixTest, MultipliesLargeShapes) {
   start(product_limits(4096, 14336));
-  if (on_cpu()) return check_product({{DType::kQ4_K, 40}}, 14336);
+  if (on_cpu()) {
+    check_product({{DType::kQ4_K, 40}}, 14336);
+    // The activations of these parts do not fit the workspace together.
+    return check_product({{DType::kF32, 3}, {DType::kQ8_0, 2}, {DType::kF16, 1}}, 14336 - 32);
+  }
   for (const DType type : {DType::kQ4_K, DType::kQ6_K, DType::kQ8_0, DType::kBF16}) {
     check_product({{type, 4096}}, 4096);
     check_product({{type, 1024}}, 14336);
@@ -119,12 +123,13 @@ TEST_P(MatrixTest, LosesLittleByRoundingActivations) {
 
 TEST_P(MatrixTest, GivesEachTokenTheSameBitsInAnyBatch) {
   if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
-  const Table input = reference::add(random_.normal(29, 512), random_.normal(29, 512, 0.01F));
+  constexpr int kInputs = 1280;  // More than one slice.
+  const Table input = reference::add(random_.normal(29, kInputs), random_.normal(29, kInputs, 0.01F));
   for (const DType type : supported_dtypes()) {
-    const Weights weights[] = {random_.weights(type, 70, 512)};
-    start(product_limits(70, 512), 1);
+    const Weights weights[] = {random_.weights(type, 70, kInputs)};
+    start(product_limits(70, kInputs), 1);
     const Table whole = get(device().multiply(put_activations(input), put_matrix(weights)));
-    start(product_limits(70, 512), 3);
+    start(product_limits(70, kInputs), 3);
     const Matrix& matrix = put_matrix(weights);
     for (int rows = 1; rows <= 14; ++rows) {
       EXPECT_TRUE(get(device().multiply(put_activations(input.slice(rows, rows)), matrix)) ==

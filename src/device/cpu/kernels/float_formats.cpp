@@ -52,9 +52,10 @@ struct WidenedFormat : FloatLayout<typename Type::Number, Type::kPerStep, float>
   }
 
   template <int Tokens>
-  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors]) {
+  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
+                         Prefetcher& prefetcher) {
     for (int step = 0; step < Layout::kSteps; ++step) {
-      prefetch_ahead_of(weights.steps[step]);
+      prefetcher.keep_up_with(weights.steps[step]);
       STOKER_UNROLL for (int index = 0; index < Type::kPerStep; ++index) {
         for_outputs<Tokens>([&](int token, int vector) {
           sums[token][vector] =
@@ -92,9 +93,10 @@ struct Bf16Format : FloatLayout<uint16_t, 2, uint16_t> {
   }
 
   template <int Tokens>
-  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors]) {
+  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
+                         Prefetcher& prefetcher) {
     for (int step = 0; step < kSteps; ++step) {
-      prefetch_ahead_of(weights.steps[step]);
+      prefetcher.keep_up_with(weights.steps[step]);
       for_outputs<Tokens>([&](int token, int vector) {
         const Ints pair = splat(load<int32_t>(inputs[token].numbers + 2 * step));
         sums[token][vector] = _mm512_dpbf16_ps(

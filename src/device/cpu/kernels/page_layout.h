@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/cpu/kernels.h"
 #include "device/cpu/kernels/simd.h"
 #include "device/operations.h"
 #include "formats/half.h"

@@ -1,11 +1,12 @@
 #pragma once
 
+#include "base/arithmetic.h"
 #include "device/cpu/kernels.h"
 #include "device/cpu/kernels/simd.h"
 
 // The frame that all matrix products share. Each lane of a vector belongs to one row of weights, and
-// activations are broadcast. So no sum ever crosses lanes, and an output's additions come in the order of the
-// inputs, whatever else is in the tile.
+// activations are broadcast. So no sum ever crosses lanes, and an output's additions come in one
+// order, whatever else is in the tile.
 //
 // A Format has:
 //   kLength, kTileTokens
@@ -15,21 +16,31 @@
 //   pack(stored, count, row, Weights&)  `count` is below kLength only in the last block of float weights
 //   weight(Weights, row, i)
 //   convert(numbers, count, Input&)
-//   accumulate<Tokens>(Weights, Input[Tokens], sums[Tokens][kPanelVectors])
+//   accumulate<Tokens>(Weights, Input[Tokens], sums[Tokens][kPanelVectors], Prefetcher&)
 namespace stoker::cpu::STOKER_ISA {
 
 constexpr int kPanelVectors = 2;
 constexpr int kPanelRows = kPanelVectors * kLanes;
 
-// Far enough to cover the latency of RAM at the speed of one core.
-constexpr size_t kPrefetchBytes = 4096;
+// Spreads a Lookahead over the arithmetic.
+class Prefetcher {
+ public:
+  explicit Prefetcher(Lookahead lookahead) : next_(lookahead.start), step_(lookahead.step) {}
 
-template <typename Part>
-STOKER_INLINE void prefetch_ahead_of(const Part& part) {
-  STOKER_UNROLL for (size_t offset = 0; offset < sizeof(Part); offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const char*>(&part) + kPrefetchBytes + offset);
+  // To be called once for each part of the weights that is read.
+  template <typename Part>
+  STOKER_INLINE void keep_up_with(const Part& /*part*/) {
+    STOKER_UNROLL for (size_t offset = 0; offset < sizeof(Part); offset += kCacheLine) {
+      __builtin_prefetch(next_);
+      next_ += step_ / divide_up(kCacheLine, sizeof(Part));
+      asm("" : "+r"(next_));  // Or the compiler keeps all multiples of the step, on the stack.
+    }
   }
-}
+
+ private:
+  const std::byte* next_;
+  size_t step_;
+};
 
 // Calls body(token, vector), unrolled, so that arrays with these indices can live in registers.
 template <int Tokens, typename Body>
@@ -43,7 +54,6 @@ template <typename Format>
 struct Product {
   using Weights = typename Format::Weights;
   using Input = typename Format::Input;
-  using TileBlock = Input[Format::kTileTokens];
   static constexpr int kLength = Format::kLength;
 
   [[gnu::flatten]] static void pack_panel(const std::byte* const* rows, int row_count, int inputs,
@@ -63,22 +73,21 @@ struct Product {
     for (int i = 0; i < inputs; ++i) out[i] = Format::weight(blocks[i / kLength], row, i % kLength);
   }
 
-  [[gnu::flatten]] static void pack_tile(View<const float> tokens, std::byte* tile) {
-    for (int block = 0; block * kLength < tokens.columns; ++block) {
-      TileBlock& inputs = reinterpret_cast<TileBlock*>(tile)[block];
-      const int count = std::min(kLength, tokens.columns - block * kLength);
-      for (int token = 0; token < tokens.rows; ++token) {
-        Format::convert(tokens.row(token) + block * kLength, count, inputs[token]);
+  [[gnu::flatten]] static void pack_tile(View<const float> tokens, int slice, std::byte* tile_slice) {
+    const int length = std::min(kSliceLength, tokens.columns - slice * kSliceLength);
+    for (int token = 0; token < tokens.rows; ++token) {
+      const float* numbers = tokens.row(token) + slice * kSliceLength;
+      for (int first = 0; first < length; first += kLength) {
+        Format::convert(numbers + first, std::min(kLength, length - first),
+                        reinterpret_cast<Input*>(tile_slice)[first / kLength * tokens.rows + token]);
       }
-      if (tokens.rows > 1 && tokens.rows % 2 == 1) inputs[tokens.rows] = {};
     }
   }
 
-  // Kernels exist for one token and for even numbers of them.
   template <int Tokens = 1>
   static void multiply(const TileProduct& product) {
     if constexpr (Tokens < Format::kTileTokens) {
-      if (product.tokens > Tokens) return multiply<Tokens / 2 * 2 + 2>(product);
+      if (product.tokens > Tokens) return multiply<Tokens + 1>(product);
     }
     multiply_exactly<Tokens>(product);
   }
@@ -86,22 +95,32 @@ struct Product {
   template <int Tokens>
   [[gnu::flatten, gnu::noinline]] static void multiply_exactly(const TileProduct& product) {
     const auto* weights = reinterpret_cast<const Weights*>(product.panel);
-    const auto* inputs = reinterpret_cast<const TileBlock*>(product.tile);
-    for (int token = 0; token < product.tokens; ++token) {
-      for (int row = 0; row < kPanelRows; row += kLanes)
-        __builtin_prefetch(product.out + token * product.out_stride + row, 1);
-    }
+    const auto* inputs = reinterpret_cast<const Input*>(product.tile);
+    const auto out = [&](int token, int vector) {
+      return product.out + token * product.out_stride + vector * kLanes;
+    };
     Floats sums[Tokens][kPanelVectors];
-    for_outputs<Tokens>([&](int token, int vector) { sums[token][vector] = Floats{}; });
+    for_outputs<Tokens>([&](int token, int vector) {
+      __builtin_prefetch(out(token, vector), 1);
+      sums[token][vector] = Floats{};
+    });
+    Prefetcher prefetcher(product.lookahead);
     for (int block = 0; block < product.blocks; ++block) {
-      Format::template accumulate<Tokens>(weights[block], inputs[block], sums);
+      Format::template accumulate<Tokens>(weights[block], inputs + block * Tokens, sums, prefetcher);
     }
-    Floats results[Tokens][kPanelVectors];
-    for_outputs<Tokens>([&](int token, int vector) { results[token][vector] = sums[token][vector]; });
-    for (int token = 0; token < product.tokens; ++token) {
-      float* out = product.out + token * product.out_stride;
-      for_vectors(product.outputs,
-                  [&](int row, int lanes) { store(out + row, results[token][row / kLanes], lanes); });
+    if (product.outputs == kPanelRows) {
+      return for_outputs<Tokens>([&](int token, int vector) {
+        store(out(token, vector),
+              product.adds ? load(out(token, vector)) + sums[token][vector] : sums[token][vector]);
+      });
+    }
+    float results[Tokens][kPanelRows];
+    for_outputs<Tokens>(
+        [&](int token, int vector) { store(&results[token][vector * kLanes], sums[token][vector]); });
+    for (int token = 0; token < Tokens; ++token) {
+      for (int row = 0; row < product.outputs; ++row) {
+        out(token, 0)[row] = product.adds ? out(token, 0)[row] + results[token][row] : results[token][row];
+      }
     }
   }
 
@@ -109,7 +128,7 @@ struct Product {
                                            .tile_tokens = Format::kTileTokens,
                                            .block_length = kLength,
                                            .panel_block_bytes = sizeof(Weights),
-                                           .tile_block_bytes = sizeof(TileBlock),
+                                           .tile_block_bytes = sizeof(Input) * Format::kTileTokens,
                                            .pack_panel = pack_panel,
                                            .unpack_row = unpack_row,
                                            .pack_tile = pack_tile,

@@ -10,16 +10,17 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   using Layout::kFactors, Layout::kGroup, Layout::kGroups, Layout::kHasMin, Layout::kUnitLength;
   using typename Layout::Dot, typename Layout::Input, typename Layout::Weights;
 
-  // The integer sums of a tile fill the registers, so that unpacking is shared by as many tokens as possible.
-  static constexpr int kTileTokens = kRegisters == 32 ? 12 : 4;
+  // More tokens would share the unpacking, but their integer and float sums would not both stay in registers.
+  static constexpr int kTileTokens = 6;
 
   template <int Tokens>
-  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors]) {
-    prefetch_ahead_of(weights.halves);
+  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
+                         Prefetcher& prefetcher) {
+    prefetcher.keep_up_with(weights.halves);
     if constexpr (kGroups == 1) {
-      accumulate_one_group<Tokens>(weights, inputs, sums);
+      accumulate_one_group<Tokens>(weights, inputs, sums, prefetcher);
     } else {
-      accumulate_groups<Tokens>(weights, inputs, sums);
+      accumulate_groups<Tokens>(weights, inputs, sums, prefetcher);
     }
   }
 
@@ -60,9 +61,9 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 
   template <int Tokens>
-  static void accumulate_one_group(const Weights& weights, const Input* inputs,
-                                   Floats (*sums)[kPanelVectors]) {
-    prefetch_ahead_of(weights.units);
+  static void accumulate_one_group(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
+                                   Prefetcher& prefetcher) {
+    prefetcher.keep_up_with(weights.units);
     Ints dots[Tokens][kPanelVectors];
     dot_group<Tokens>(weights, inputs, 0, 0, dots);
     Floats factors[kFactors][kPanelVectors];
@@ -77,7 +78,6 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 
   static void expand_factors(const Weights& weights, Floats (*factors)[kPanelVectors]) {
-    prefetch_ahead_of(weights.factors);
     for_outputs<kFactors>([&](int index, int vector) {
       const Words field = weights.factors.quad(vector * kLanes, index / 4) >> index % 4 * 8 & 0xff;
       factors[index][vector] =
@@ -86,13 +86,15 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 
   template <int Tokens>
-  static void accumulate_groups(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors]) {
+  static void accumulate_groups(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
+                                Prefetcher& prefetcher) {
     Floats factors[kFactors][kPanelVectors];
+    prefetcher.keep_up_with(weights.factors);
     expand_factors(weights, factors);
     Floats block_sums[Tokens][kPanelVectors];
     for_outputs<Tokens>([&](int token, int vector) { block_sums[token][vector] = Floats{}; });
     for (int unit = 0; unit < Layout::kLength / kUnitLength; ++unit) {
-      prefetch_ahead_of(weights.units[unit]);
+      prefetcher.keep_up_with(weights.units[unit]);
       STOKER_UNROLL for (int first = 0; first < kUnitLength; first += kGroup) {
         const int group = unit * (kUnitLength / kGroup) + first / kGroup;
         Ints dots[Tokens][kPanelVectors];

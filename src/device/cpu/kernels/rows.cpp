@@ -40,13 +40,14 @@ void rms_normalize(const float* numbers, int count, const float* weight, float e
   rms_normalize(total, width, args.weight, args.epsilon, out);
 }
 
-[[gnu::flatten]] void gate_row(const GateArgs& args, int row) {
+[[gnu::flatten]] void gate_slice(const GateArgs& args, int row, int slice) {
   const int hidden = args.out.columns;
+  const int first = slice * kSliceLength;
   const SumsRow sums(args.gate_and_up, row);
-  float* out = row_of(args.out, row);
-  for_vectors(hidden, [&](int i, int lanes) {
-    const Floats gate = sums.at(i, lanes);
-    store(out + i, gate / (1 + exp(-gate)) * sums.at(hidden + i, lanes), lanes);
+  float* out = row_of(args.out, row) + first;
+  for_vectors(std::min(kSliceLength, hidden - first), [&](int i, int lanes) {
+    const Floats gate = sums.at(first + i, lanes);
+    store(out + i, gate / (1 + exp(-gate)) * sums.at(hidden + first + i, lanes), lanes);
   });
 }
 
@@ -122,6 +123,6 @@ void rotate_and_store_row(const RotateAndStoreArgs& args, int row, float* scratc
 
 }  // namespace
 
-RowKernels row_kernels() { return {normalize_row, gate_row, rotate_and_store_row}; }
+RowKernels row_kernels() { return {normalize_row, gate_slice, rotate_and_store_row}; }
 
 }  // namespace stoker::cpu::STOKER_ISA

@@ -28,7 +28,6 @@
 namespace stoker::cpu::STOKER_ISA {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr size_t kCacheLine = 64;
 
 template <typename Vector = Floats>
 STOKER_INLINE Vector load(const void* from) {
