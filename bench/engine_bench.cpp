@@ -161,7 +161,6 @@ void run_cases(const Settings& settings) {
   const bool is_gpu = device->is_asynchronous();
   log::info("{}", device->description());
   Engine engine(load_model(spec, std::move(device), settings.plan));
-  for (const std::string& note : engine.plan().notes) log::info("{}", note);
 
   Bench bench(engine, spec.vocab_size, settings.sample);
   if (!is_gpu) bench.run({.prompt = 16, .output = 2, .users = 1});

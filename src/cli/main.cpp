@@ -5,6 +5,7 @@
 #include "cli/command_line.h"
 #include "device/cuda/cuda.h"
 #include "host/instruction_set.h"
+#include "plan/load_guard.h"
 
 namespace {
 
@@ -27,6 +28,8 @@ int main(int argc, char** argv) {
     return command ? command->run() : 0;
   } catch (const UsageError& error) {
     return report(error.what(), kExitUsage);
+  } catch (const stoker::LoadRefused& error) {
+    return report(error.what(), stoker::kExitRefused);
   } catch (const std::bad_alloc&) {
     return report("Out of memory.", kExitFailure);
   } catch (const std::exception& error) {

@@ -3,9 +3,13 @@
 #include <algorithm>
 #include <future>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "device/cpu/cpu.h"
 #include "device/cuda/cuda.h"
+#include "host/bandwidth.h"
+#include "host/gpus.h"
+#include "host/resources.h"
 #include "hub/resolve.h"
 
 namespace stoker::cli {
@@ -24,7 +28,32 @@ std::unique_ptr<Device> make_device(const ModelOptions& options) {
   return make_cpu_device(options.threads);
 }
 
+// Asks the driver, since a CUDA context is slow to make and takes memory from a server that is running.
+std::optional<Gpu> card_to_plan_for(const ModelOptions& options) {
+  if (options.device == "cpu") return std::nullopt;
+  const std::vector<Gpu> cards = GpuMonitor().read_cards();
+  const std::optional<uint64_t>& budget = options.plan.gpu_memory;
+  if (budget) {
+    Gpu card = cards.empty() || *budget > cards.front().total_bytes ? Gpu{.name = "GPU"} : cards.front();
+    card.free_bytes = *budget;
+    return card;
+  }
+  const std::optional<std::string> obstacle = cards.empty() ? "NVIDIA's driver lists no card" : why_no_cuda();
+  if (!obstacle) return cards.front();
+  if (options.device == "auto") return std::nullopt;
+  fail("cannot use a GPU: {}. To plan for another machine's, give --gpu-memory.", *obstacle);
+}
+
 }  // namespace
+
+void declare_load_guard(Options& options, bool& enforced) {
+  const auto set = [&enforced](const std::string& value) {
+    if (value != "on" && value != "off") fail("'{}' is neither on nor off.", value);
+    enforced = value == "on";
+  };
+  options.add({"--load-guard", "on|off", "off turns the refusal of a load past 90 % of RAM into a warning",
+               set, "on", "LOAD_GUARD"});
+}
 
 void ModelOptions::declare(Options& options) {
   options
@@ -42,6 +71,11 @@ void ModelOptions::declare(Options& options) {
                    "Tokens in one step [default: by device]");
   options.optional("--kv-cache-memory-bytes", "SIZE", plan.kv_cache_memory_bytes, parse_size,
                    "The KV pool, such as 8GiB [default: the GPU's free memory, or up to a quarter of RAM]");
+  options.optional("--gpu-memory", "SIZE", plan.gpu_memory, parse_size,
+                   "All that Stoker may hold on the GPU [default: what is free, less a tenth or 1 GiB]");
+  options.optional("--ram", "SIZE", plan.ram, parse_size,
+                   "The RAM to plan with [default: the host's, or the cgroup's limit if that is less]");
+  declare_load_guard(options, plan.load_guard);
   options.text("--chat-template", "FILE", text.chat_template,
                "A Jinja file, or Jinja text, in place of the model's own");
   options.choice("--log-level", log_levels(), log_level, "What reaches standard error");
@@ -50,6 +84,22 @@ void ModelOptions::declare(Options& options) {
 void ModelOptions::apply_log_level() const {
   const std::vector<std::string> levels = log_levels();
   log::set_level(static_cast<log::Level>(std::ranges::find(levels, log_level) - levels.begin()));
+}
+
+Plan preview_plan(const ModelOptions& options) {
+  const Checkpoint checkpoint = open_headers(options.model);
+  const ModelSpec spec = read_model_spec(checkpoint);
+  Machine machine{.ram_bytes = read_ram().total};
+  if (const std::optional<Gpu> card = card_to_plan_for(options)) {
+    machine.gpu = {card->name, card->free_bytes, card->is_unified};
+    Plan plan = plan_model(spec, cuda_sizes(), machine, options.plan);
+    plan.report.decode->bytes_per_second = card->bytes_per_second;
+    if (why_no_cuda()) plan.report.note("No GPU can be used here, so the sizes on it are estimates.");
+    return plan;
+  }
+  Plan plan = plan_model(spec, *make_cpu_device(options.threads), machine, options.plan);
+  if (!options.plan.ram) plan.report.decode->bytes_per_second = measure_ram_bandwidth(usable_threads());
+  return plan;
 }
 
 std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, EngineOptions engine_options) {
@@ -65,7 +115,6 @@ std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, Engin
   log::info("Loading {} ({}, {} layers) on {}.", options.model, model->spec.family, model->spec.layers.size(),
             device->description());
   LoadedModel loaded = load_model(model->spec, std::move(device), options.plan);
-  for (const std::string& note : loaded.plan.notes) log::info("{}", note);
   model->text = text.get();
   model->engine = std::make_unique<Engine>(std::move(loaded), std::move(engine_options));
   return model;

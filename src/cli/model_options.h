@@ -21,6 +21,12 @@ struct ModelOptions {
   void apply_log_level() const;
 };
 
+void declare_load_guard(Options& options, bool& enforced);
+
+// What `start_model` would decide, from headers alone and without touching a GPU. With a size of RAM or of
+// GPU memory given, it plans for another machine. Throws Error.
+Plan preview_plan(const ModelOptions& options);
+
 // Downloads the model if need be, loads it and starts its engine. Logs the plan. Throws Error.
 std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, EngineOptions engine_options);
 

@@ -17,7 +17,8 @@ int recorded_rows(int rows) {
 
 }  // namespace
 
-size_t DeviceExecutor::working_bytes(const ModelSpec& spec, const Device& device, const StepLimits& limits) {
+size_t DeviceExecutor::working_bytes(const ModelSpec& spec, const DeviceSizes& device,
+                                     const StepLimits& limits) {
   return Transformer::working_bytes(spec, device, limits) + StepUploader::device_bytes(limits) +
          Sampler::device_bytes(limits);
 }

@@ -18,7 +18,7 @@ namespace stoker {
 class DeviceExecutor final : public Executor {
  public:
   // What the constructor allocates on the device, other than weights and pages.
-  static size_t working_bytes(const ModelSpec& spec, const Device& device, const StepLimits& limits);
+  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const StepLimits& limits);
 
   DeviceExecutor(const ModelSpec& spec, std::unique_ptr<Device> device, const StepLimits& limits);
 

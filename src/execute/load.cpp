@@ -4,8 +4,11 @@
 #include <array>
 #include <utility>
 
+#include "device/cuda/cuda.h"
 #include "execute/device_executor.h"
+#include "host/gpus.h"
 #include "host/resources.h"
+#include "plan/load_guard.h"
 
 namespace stoker {
 namespace {
@@ -26,15 +29,31 @@ StepLimits step_limits(const ModelSpec& spec, const Plan& plan) {
           .vocab_size = spec.vocab_size};
 }
 
-Plan plan_for(const ModelSpec& spec, const Device& device, const PlanOptions& options) {
-  const Footprint footprint{.context_length = spec.context_length,
-                            .weight_bytes = weight_bytes(spec, device),
-                            .page_bytes = Transformer::page_bytes(spec),
-                            .working_bytes = [&](const Plan& plan) {
-                              return DeviceExecutor::working_bytes(spec, device, step_limits(spec, plan));
-                            }};
-  const bool is_gpu = device.is_asynchronous();
-  return make_plan(footprint, {is_gpu, is_gpu ? device.free_bytes() : read_ram().total}, options);
+// The program's code and threads, and for each token the checkpoint's metadata and the tokenizer's tables.
+constexpr uint64_t kProgramBytes = 24 * kMiB;
+constexpr uint64_t kBytesPerVocabularyEntry = 256;
+
+uint64_t host_bytes(const ModelSpec& spec, const StepLimits& limits, bool is_gpu) {
+  const uint64_t staging = Sampler::staging_bytes(limits) + 2 * StepUploader::device_bytes(limits);
+  return kProgramBytes + kBytesPerVocabularyEntry * spec.vocab_size + staging + (is_gpu ? kCudaHostBytes : 0);
+}
+
+// A matrix stays mapped until it has been copied, and the vocabulary's are the largest. In RAM only the one
+// that loads last adds to the peak.
+uint64_t loading_bytes(const ModelSpec& spec, bool is_gpu) {
+  if (is_gpu) return std::max(spec.embedding->bytes.size(), spec.output->bytes.size());
+  return spec.output == spec.embedding ? 0 : spec.output->bytes.size();
+}
+
+Machine machine_of(const Device& device) {
+  Machine machine{.ram_bytes = read_ram().total};
+  if (!device.is_asynchronous()) return machine;
+  machine.gpu = {.free_bytes = device.free_bytes() + kCudaStartBytes};
+  if (const std::vector<Gpu> cards = GpuMonitor().read_cards(); !cards.empty()) {
+    machine.gpu->name = cards.front().name;
+    machine.gpu->is_unified = cards.front().is_unified;
+  }
+  return machine;
 }
 
 // A short prompt and a decode, so that the first request does not pay for loading kernels and for the first
@@ -53,8 +72,30 @@ void warm_up(Executor& executor) {
 
 }  // namespace
 
+Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& machine,
+                const PlanOptions& options) {
+  const bool is_gpu = machine.gpu.has_value();
+  const Footprint footprint{
+      .context_length = spec.context_length,
+      .weight_bytes = weight_bytes(spec, sizes),
+      .page_bytes = Transformer::page_bytes(spec),
+      .working_bytes =
+          [&](const Plan& plan) {
+            return DeviceExecutor::working_bytes(spec, sizes, step_limits(spec, plan));
+          },
+      .host_bytes = [&](const Plan& plan) { return host_bytes(spec, step_limits(spec, plan), is_gpu); },
+      .loading_bytes = loading_bytes(spec, is_gpu),
+      .gpu_runtime_bytes = is_gpu ? kCudaStartBytes + kCudaLateBytes : 0};
+  Plan plan = make_plan(footprint, machine, options);
+  const uint64_t unread = spec.output == spec.embedding ? 0 : sizes.matrix_bytes({&spec.embedding, 1});
+  plan.report.decode = {.bytes_per_token = plan.weight_bytes - unread};
+  return plan;
+}
+
 LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, const PlanOptions& options) {
-  Plan plan = plan_for(spec, *device, options);
+  Plan plan = plan_model(spec, *device, machine_of(*device), options);
+  throw_if_refused(plan.report);
+  log_report(plan.report);
   auto executor = std::make_unique<DeviceExecutor>(spec, std::move(device), step_limits(spec, plan));
   if (executor->is_asynchronous()) warm_up(*executor);
   return {std::move(plan), std::move(executor)};

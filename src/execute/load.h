@@ -14,8 +14,12 @@ struct LoadedModel {
   std::unique_ptr<Executor> executor;  // Owns the device.
 };
 
-// Plans, loads the weights and warms the device up. The caller logs the plan's notes. The spec's checkpoint
-// must outlive the executor. Throws Error; for a size that does not fit, before any weight is read.
+// Reads no weights. `sizes` are those of the machine's GPU if it has one, and else the CPU's. Throws Error.
+Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& machine,
+                const PlanOptions& options);
+
+// Plans, logs the plan, loads the weights and warms the device up. The spec's checkpoint must outlive the
+// executor. Throws Error; for what does not fit, LoadRefused, before any weight is read.
 LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, const PlanOptions& options);
 
 }  // namespace stoker

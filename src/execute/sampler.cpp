@@ -45,11 +45,15 @@ size_t Sampler::device_bytes(const StepLimits& limits) {
   return arena_bytes<Memory>(limits, limits.sequences);
 }
 
+size_t Sampler::staging_bytes(const StepLimits& limits) {
+  return arena_bytes<Memory>(limits, limits.histories);
+}
+
 Sampler::Sampler(Device& device, const StepLimits& limits)
     : device_(device),
       vocab_size_(limits.vocab_size),
       device_buffer_(device.allocate(device_bytes(limits))),
-      staging_buffer_(device.allocate_staging(arena_bytes<Memory>(limits, limits.histories))),
+      staging_buffer_(device.allocate_staging(staging_bytes(limits))),
       memory_(lay_out<Memory>(device_buffer_.get(), limits, limits.sequences)),
       staging_(lay_out<Memory>(staging_buffer_.get(), limits, limits.histories)),
       fence_(device.make_fence()) {}

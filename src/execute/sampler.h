@@ -17,6 +17,7 @@ namespace stoker {
 class Sampler {
  public:
   static size_t device_bytes(const StepLimits& limits);
+  static size_t staging_bytes(const StepLimits& limits);
 
   Sampler(Device& device, const StepLimits& limits);
 

@@ -60,7 +60,8 @@ size_t Transformer::page_bytes(const ModelSpec& spec) {
   return bytes;
 }
 
-size_t Transformer::working_bytes(const ModelSpec& spec, const Device& device, const StepLimits& limits) {
+size_t Transformer::working_bytes(const ModelSpec& spec, const DeviceSizes& device,
+                                  const StepLimits& limits) {
   return arena_bytes<Scratch>(spec, device.activation_type(), limits.tokens) +
          device.workspace_bytes(work_limits(spec, limits));
 }

@@ -18,7 +18,7 @@ class Transformer {
   // Over all layers.
   static size_t page_bytes(const ModelSpec& spec);
   // Activations and the device's own workspace.
-  static size_t working_bytes(const ModelSpec& spec, const Device& device, const StepLimits& limits);
+  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const StepLimits& limits);
 
   Transformer(const ModelSpec& spec, Device& device, const StepLimits& limits);
 

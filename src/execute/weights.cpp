@@ -26,7 +26,7 @@ struct WeightCounter {
     return vectors.take<float>(count);
   }
 
-  const Device& device;
+  const DeviceSizes& device;
   size_t matrix_bytes = 0;
   Arena vectors;
 };
@@ -87,7 +87,7 @@ Weights place_model(const ModelSpec& spec, auto& placer) {
   return weights;
 }
 
-WeightCounter count_weights(const ModelSpec& spec, const Device& device) {
+WeightCounter count_weights(const ModelSpec& spec, const DeviceSizes& device) {
   WeightCounter counter{.device = device};
   place_model(spec, counter);
   return counter;
@@ -95,7 +95,7 @@ WeightCounter count_weights(const ModelSpec& spec, const Device& device) {
 
 }  // namespace
 
-size_t weight_bytes(const ModelSpec& spec, const Device& device) {
+size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device) {
   const WeightCounter counter = count_weights(spec, device);
   return counter.matrix_bytes + counter.vectors.bytes();
 }

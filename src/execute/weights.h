@@ -47,7 +47,7 @@ struct Weights {
 };
 
 // Reads no weights.
-size_t weight_bytes(const ModelSpec& spec, const Device& device);
+size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device);
 
 Weights load_weights(const ModelSpec& spec, Device& device);
 

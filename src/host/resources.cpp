@@ -116,7 +116,9 @@ Ram read_ram(const fs::path& root) {
   const fs::path meminfo = root / "proc/meminfo";
   const auto total = read_entry(meminfo, "MemTotal:");
   if (!total) fail("cannot read the size of RAM from {}. Mount /proc.", meminfo.string());
-  Ram ram{.total = *total * kKiB, .available = read_entry(meminfo, "MemAvailable:").value_or(*total) * kKiB};
+  Ram ram{.total = *total * kKiB,
+          .available = read_entry(meminfo, "MemAvailable:").value_or(*total) * kKiB,
+          .host_total = *total * kKiB};
   for (const fs::path& folder : cgroup_folders(root, "memory")) {
     for (const MemoryFiles& files : kMemoryFiles) apply_cgroup_limit(folder, files, ram);
   }

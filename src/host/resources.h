@@ -13,7 +13,8 @@ int usable_threads(const std::filesystem::path& root = "/");
 // In bytes. Each is the smaller of what the host has and what the cgroup allows.
 struct Ram {
   uint64_t total;
-  uint64_t available;  // Without swapping. File cache that can be dropped counts as available.
+  uint64_t available;   // Without swapping. File cache that can be dropped counts as available.
+  uint64_t host_total;  // Whatever the cgroup allows.
 };
 
 Ram read_ram(const std::filesystem::path& root = "/");

@@ -74,8 +74,13 @@ RemoteFile RemoteRepository::describe(const std::string& file) const {
   return {file, etag, size};
 }
 
-void RemoteRepository::download(const std::string& file, uint64_t start, const BodySink& sink) const {
-  exchange({.url = url_of(file), .range_start = start, .stall_timeout = environment_.download_timeout}, sink);
+void RemoteRepository::download(const std::string& file, uint64_t start, const BodySink& sink,
+                                std::optional<uint64_t> end) const {
+  exchange({.url = url_of(file),
+            .range_start = start,
+            .range_end = end,
+            .stall_timeout = environment_.download_timeout},
+           sink);
 }
 
 std::string RemoteRepository::url_of(const std::string& file) const {

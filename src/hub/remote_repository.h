@@ -28,8 +28,10 @@ class RemoteRepository {
 
   RemoteFile describe(const std::string& file) const;
 
-  // Asks for the bytes from `start` on. The sink sees status 200 if the server sends them all instead.
-  void download(const std::string& file, uint64_t start, const BodySink& sink) const;
+  // Asks for the bytes from `start` up to `end`. The sink sees status 200 if the server sends them all
+  // instead.
+  void download(const std::string& file, uint64_t start, const BodySink& sink,
+                std::optional<uint64_t> end = std::nullopt) const;
 
  private:
   std::string url_of(const std::string& file) const;

@@ -4,6 +4,7 @@
 #include "hub/cached_repository.h"
 #include "hub/download.h"
 #include "hub/environment.h"
+#include "hub/headers.h"
 #include "hub/remote_repository.h"
 #include "hub/selection.h"
 
@@ -11,6 +12,11 @@ namespace stoker {
 namespace {
 
 namespace fs = std::filesystem;
+
+[[noreturn]] void fail_to_reach(const HubName& name, const NetworkError& error) {
+  fail("cannot get {} from the hub. Check the network and HF_ENDPOINT, or give a path. The cause: {}",
+       name.repository, error.what());
+}
 
 fs::path fetch_latest(const HubName& name, const HubEnvironment& environment,
                       const CachedRepository& cache) try {
@@ -27,8 +33,7 @@ fs::path fetch_latest(const HubName& name, const HubEnvironment& environment,
   cache.set_main(remote.commit());  // Last, so that the branch never points to half a model.
   return model;
 } catch (const NetworkError& error) {
-  fail("cannot get {} from the hub. Check the network and HF_ENDPOINT, or give a path. The cause: {}",
-       name.repository, error.what());
+  fail_to_reach(name, error);
 } catch (const fs::filesystem_error& error) {
   fail("cannot write {}: {}. Set HF_HOME to a folder that is writable and has room.", error.path1().string(),
        error.code().message());
@@ -49,30 +54,44 @@ std::optional<fs::path> find_cached(const HubName& name, const CachedRepository&
   return std::nullopt;
 }
 
-}  // namespace
-
-fs::path resolve_model(const std::string& model) {
+// `from_hub` gets the model from the hub, and is called only for a hub name. Otherwise a path is the result.
+template <typename Result>
+Result locate_model(const std::string& model, const auto& from_hub) {
   std::error_code unreadable;
   const std::optional<HubName> name = HubName::parse(model);
-  if (!name || fs::exists(model, unreadable)) return model;
+  if (!name || fs::exists(model, unreadable)) return Result(model);
 
   const HubEnvironment environment = HubEnvironment::read();
   const CachedRepository cache(environment.cache, name->repository);
   if (environment.offline) {
-    if (const auto cached = find_cached(*name, cache)) return *cached;
+    if (const auto cached = find_cached(*name, cache)) return Result(*cached);
     fail(
         "{} is neither a path here nor complete in the cache at {}, and HF_HUB_OFFLINE is set. Unset it to "
         "download the model.",
         model, environment.cache.string());
   }
   try {
-    return fetch_latest(*name, environment, cache);
+    return from_hub(*name, environment, cache);
   } catch (const Error& error) {
     const auto cached = find_cached(*name, cache);
     if (!cached) throw;
     log::warning("using the cached copy of {}: {}", model, error.what());
-    return *cached;
+    return Result(*cached);
   }
+}
+
+}  // namespace
+
+fs::path resolve_model(const std::string& model) { return locate_model<fs::path>(model, fetch_latest); }
+
+Checkpoint open_headers(const std::string& model) {
+  return locate_model<Checkpoint>(model, [](const HubName& name, const HubEnvironment& environment, auto&) {
+    try {
+      return fetch_headers(name, RemoteRepository(environment, name.repository));
+    } catch (const NetworkError& error) {
+      fail_to_reach(name, error);
+    }
+  });
 }
 
 }  // namespace stoker

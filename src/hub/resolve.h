@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <string>
 
+#include "formats/checkpoint.h"
+
 namespace stoker {
 
 // The local path of what a user gave as MODEL, ready for Checkpoint. An existing path is returned as it is.
@@ -10,5 +12,8 @@ namespace stoker {
 // downloaded, with progress on standard error. The process may be ended at any point: the next call resumes.
 // Honours the variables of huggingface_hub (HF_HOME, HF_TOKEN and so on). Throws Error.
 std::filesystem::path resolve_model(const std::string& model);
+
+// Enough of MODEL to plan with. Of a model on the hub only the headers are fetched, and nothing is cached.
+Checkpoint open_headers(const std::string& model);
 
 }  // namespace stoker

@@ -72,7 +72,11 @@ void CurlTransfer::set_headers() {
       fail("The value for the {} header has a line break.", name);
     add(fmt::format("{}: {}", name, value));
   }
-  if (request_.range_start > 0) add(fmt::format("Range: bytes={}-", request_.range_start));
+  if (request_.range_end) {
+    add(fmt::format("Range: bytes={}-{}", request_.range_start, *request_.range_end - 1));
+  } else if (request_.range_start > 0) {
+    add(fmt::format("Range: bytes={}-", request_.range_start));
+  }
   add("Expect:");  // Otherwise a large body waits up to a second for "100 Continue".
   curl_easy_setopt(handle(), CURLOPT_HTTPHEADER, headers_.get());
 }

@@ -23,6 +23,7 @@ struct ClientRequest {
   HeaderList headers;
   std::string body;
   uint64_t range_start = 0;  // Asks for the body from this byte on. The reply is 206 if the server obeys.
+  std::optional<uint64_t> range_end;  // And only up to, not including, this one.
   bool follow_redirects = false;
   Seconds connect_timeout{10};
   Seconds stall_timeout{30};            // The longest time without a byte from the server.

@@ -1,1 +1,1 @@
-stoker_library(plan USES model host)
+stoker_library(plan USES model host LINK nlohmann_json::nlohmann_json)

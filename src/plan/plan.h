@@ -4,7 +4,8 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <vector>
+
+#include "plan/report.h"
 
 namespace stoker {
 
@@ -14,6 +15,9 @@ struct PlanOptions {
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
   std::optional<uint64_t> kv_cache_memory_bytes;
+  std::optional<uint64_t> gpu_memory;  // All that the process may hold on the card.
+  std::optional<uint64_t> ram;         // In place of the machine's.
+  bool load_guard = true;
 };
 
 struct Plan {
@@ -25,7 +29,7 @@ struct Plan {
   uint64_t kv_bytes = 0;
   uint64_t weight_bytes = 0;
   uint64_t working_bytes = 0;
-  std::vector<std::string> notes;  // What was chosen and why, one log line each.
+  MemoryReport report;  // What was chosen and why. Nothing may be loaded if its verdict is a refusal.
 };
 
 // What a model needs on a device.
@@ -35,14 +39,24 @@ struct Footprint {
   uint64_t page_bytes = 0;  // Over all layers.
   // All other buffers. Reads only the plan's limits on sequences and steps.
   std::function<uint64_t(const Plan&)> working_bytes;
+  // In RAM, whichever the device: the program, the vocabulary and staging memory. Reads the same limits.
+  std::function<uint64_t(const Plan&)> host_bytes;
+  uint64_t loading_bytes = 0;      // The most of the model's file that is mapped at one time.
+  uint64_t gpu_runtime_bytes = 0;  // The driver's context, kernels and recordings.
 };
 
-struct DeviceMemory {
-  bool is_gpu = false;
-  uint64_t bytes = 0;  // What is free on a GPU; all the RAM that this process may use otherwise.
+struct Machine {
+  uint64_t ram_bytes = 0;
+  struct Card {
+    std::string name = "GPU";
+    uint64_t free_bytes = 0;  // Before this process takes any.
+    bool is_unified = false;
+  };
+  std::optional<Card> gpu;  // Where the model runs; nothing for the CPU.
 };
 
-// A pure function. Throws Error, with the numbers, if the model or a given size does not fit.
-Plan make_plan(const Footprint& model, const DeviceMemory& memory, const PlanOptions& options);
+// A pure function. What does not fit is a refusal in the plan's report. Throws Error for sizes that no
+// machine could serve.
+Plan make_plan(const Footprint& model, const Machine& machine, const PlanOptions& options);
 
 }  // namespace stoker

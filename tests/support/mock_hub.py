@@ -96,9 +96,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_stored(self, hub: MockHub, content: bytes) -> None:
         asked = None if hub.storage_ignores_ranges else self.headers["Range"]
-        start = int(asked.removeprefix("bytes=").rstrip("-")) if asked else 0
-        body = bytes(len(content) - start) if hub.storage_corrupts else content[start:]
-        extent = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"} if asked else {}
+        first, _, last = (asked or "0-").removeprefix("bytes=").partition("-")
+        start, end = int(first), int(last) + 1 if last else len(content)
+        body = bytes(end - start) if hub.storage_corrupts else content[start:end]
+        extent = {"Content-Range": f"bytes {start}-{end - 1}/{len(content)}"} if asked else {}
         self.reply(206 if asked else 200, {"Content-Length": len(body)} | extent)
         body = body[: hub.cut_after]
         try:

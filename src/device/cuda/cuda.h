@@ -4,9 +4,17 @@
 #include <optional>
 #include <string>
 
+#include "base/units.h"
 #include "device/device.h"
 
 namespace stoker {
+
+// What the device takes beside a model's own buffers. bench/peak_memory.py checks these.
+constexpr uint64_t kCudaStartBytes =
+    (528 + 64) * kMiB;                           // On the card: an H100's context, and weight staging.
+constexpr uint64_t kCudaLateBytes = 160 * kMiB;  // Later: kernels, cuBLASLt's handle, recordings.
+constexpr uint64_t kCudaHostBytes =
+    (400 + 48) * kMiB;  // In RAM: the driver's libraries, and the uploader's ring.
 
 // Why no GPU can be used here (not built in, no driver, no card), or nothing if one can.
 std::optional<std::string> why_no_cuda();
@@ -14,7 +22,7 @@ std::optional<std::string> why_no_cuda();
 // Throws Error with that reason.
 std::unique_ptr<Device> make_cuda_device(int ordinal = 0);
 
-// For a card that need not be here. Throws Error in a build without CUDA.
+// For a card that need not be here. A build without CUDA only estimates them.
 const DeviceSizes& cuda_sizes();
 
 }  // namespace stoker

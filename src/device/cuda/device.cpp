@@ -49,7 +49,7 @@ class AbsentCardSizes final : public DeviceSizes {
   size_t matrix_bytes(MatrixParts parts) const override { return cuda::matrix_bytes(parts); }
 
   size_t workspace_bytes(const WorkLimits& limits) const override {
-    return MatrixLoader::kStagingBytes + cuda::workspace_bytes({.multiprocessors = 132, .is_hopper = true}, limits);
+    return cuda::workspace_bytes({.multiprocessors = 132, .is_hopper = true}, limits);
   }
 };
 
