@@ -73,7 +73,7 @@ class GgufReader {
 
   template <typename T>
   T read_number() {
-    T value;
+    T value{};
     take(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
     return value;
   }

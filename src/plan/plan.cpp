@@ -212,7 +212,7 @@ class Planner {
     report_.ram.add({"Program", host_bytes_, kEstimate});
     // The pool and the buffers are untouched while weights load.
     const uint64_t untouched = machine_.gpu ? 0 : plan_.kv_bytes + plan_.working_bytes;
-    report_.ram.add({"File, while loading", saturating_subtract(model_.loading_bytes, untouched), kMapped});
+    report_.ram.add({"Mapped file", saturating_subtract(model_.loading_bytes, untouched), kMapped});
     guard_ram({.enforced = options_.load_guard, .way_out = way_out()}, report_);
   }
 

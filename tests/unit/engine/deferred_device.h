@@ -36,7 +36,7 @@ class DeferredDevice final : public Device {
   bool is_asynchronous() const override { return true; }
   std::string arithmetic_version() const override { return cpu_->arithmetic_version(); }
   DType activation_type() const override { return cpu_->activation_type(); }
-  size_t free_bytes() const override { return 256 * kMiB; }
+  size_t free_bytes() const override { return 512 * kMiB; }
   size_t matrix_bytes(MatrixParts parts) const override { return cpu_->matrix_bytes(parts); }
   size_t workspace_bytes(const WorkLimits& limits) const override { return cpu_->workspace_bytes(limits); }
 
