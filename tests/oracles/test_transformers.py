@@ -1,5 +1,8 @@
 """Stoker against transformers itself, at every position."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import transformers
@@ -31,6 +34,15 @@ def test_the_real_model_agrees():
     expected = oracle_scores(load(folder), prompt)
     assert_record_is_current(REAL_MODEL, expected)
     assert Gap.between(agreement.served_scores(folder, prompt), expected).within(agreement.REAL_TOLERANCE)
+
+
+@pytest.mark.parametrize("fault", [{"rope_theta": 1.1e5}, {"rms_norm_eps": 1e-3}], ids=str)
+def test_a_fault_planted_in_the_real_model_breaks_the_tolerance(fault, tmp_path):
+    folder = shutil.copytree(agreement.real_model_folder(), tmp_path / "model")
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fault))
+    scores = agreement.recorded_part(agreement.served_scores(folder, agreement.real_prompt(folder)))
+    assert not Gap.between(scores, agreement.recorded_scores(REAL_MODEL)).within(agreement.REAL_TOLERANCE)
 
 
 def test_the_real_model_chats_the_same():
