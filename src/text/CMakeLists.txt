@@ -1,6 +1,6 @@
 stoker_library(text USES formats LINK Boost::headers PkgConfig::pcre2 PkgConfig::utf8proc)
 
-foreach(probe tokenizer_probe)
+foreach(probe chat_probe tokenizer_probe)
   add_executable(${probe} EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/tests/probes/${probe}.cpp")
   target_link_libraries(${probe} PRIVATE stoker_text)
   target_compile_options(${probe} PRIVATE -O0)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from support.chat_probe import ChatProbe
 from support.server import REAL_MODEL, ROOT, Server
 
 
@@ -28,3 +29,9 @@ def tiny(tiny_model: Path) -> Iterator[Server]:
 def real() -> Iterator[Server]:
     with Server(REAL_MODEL) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def chat_probe() -> Iterator[ChatProbe]:
+    with ChatProbe() as probe:
+        yield probe

@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
-// What one template may use. A conversation of a million tokens in 10,000 messages takes a few percent.
+// What one template may use. A conversation of a million tokens in 10,000 messages takes under a fifth.
 namespace stoker::jinja {
 
-constexpr uint64_t kMaxSteps = 100'000'000;       // A step is one expression, item or 16 bytes scanned.
+constexpr uint64_t kMaxSteps = 30'000'000;        // A step is one expression, item or 16 bytes scanned.
 constexpr size_t kMaxTextBytes = 128 << 20;       // Any one string, the output included.
 constexpr size_t kMaxAllocatedBytes = 512 << 20;  // All values made by one rendering.
 constexpr size_t kMaxSourceBytes = 1 << 20;

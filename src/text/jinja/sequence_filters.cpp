@@ -16,15 +16,21 @@ Value make_generator(const Call& call, std::vector<Value> items) {
   return call.arena.make_list(std::move(items), List::Kind::kGenerator);
 }
 
-// Follows a path such as "function.name" or "0"; None leads to the item itself.
-Value follow_path(Arena& arena, Value item, const Value& path) {
+// Follows a path such as "function.name" or "0"; None leads to the item itself. A missing
+// part is replaced by `fallback`, if there is one.
+Value follow_path(Arena& arena, Value item, const Value& path, const Value* fallback = nullptr) {
+  const auto descend = [&](const Value& key) {
+    item = get_item(arena, item, key);
+    if (fallback && item.is_undefined()) item = *fallback;
+    return item;
+  };
   if (path.is_none()) return item;
-  if (!path.is_string()) return get_item(arena, item, path);
+  if (!path.is_string()) return descend(path);
   for (std::string_view rest = path.text().bytes();;) {
     const std::string_view part = rest.substr(0, rest.find('.'));
     size_t index = 0;
     const bool is_index = !part.empty() && std::from_chars(part.begin(), part.end(), index).ptr == part.end();
-    item = get_item(arena, item, is_index ? Value(index) : Value(part));
+    descend(is_index ? Value(index) : Value(part));
     if (part.size() == rest.size()) return item;
     rest.remove_prefix(part.size() + 1);
   }
@@ -61,9 +67,8 @@ Value map_items(const Call& call) {
   const Value* fallback = call.find_keyword("default");
   std::vector<Value> mapped;
   for (const Value& item : items_or_nothing(call)) {
-    const Value result =
-        path ? follow_path(call.arena, item, *path) : apply_named(call, find_filter, 0, item);
-    mapped.push_back(path && fallback && result.is_undefined() ? *fallback : result);
+    mapped.push_back(path ? follow_path(call.arena, item, *path, fallback)
+                          : apply_named(call, find_filter, 0, item));
   }
   return make_generator(call, std::move(mapped));
 }

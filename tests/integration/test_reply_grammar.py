@@ -1,0 +1,108 @@
+"""Random walks through the grammars that force a reply, read back by the parser and checked by jsonschema."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+from support.chat_probe import Refused
+from support.chats import TOOLS, tool
+
+
+class Point(pydantic.BaseModel):
+    x: int
+    kind: Literal["a", "b"] | None = None
+
+
+class Route(pydantic.BaseModel):
+    stops: list[Point]
+    start: Point | None = None
+    mode: Literal["None", "walk"] | None = None
+
+
+ALL_TOOLS = [
+    *TOOLS,
+    {"type": "function", "function": {"name": "route", "parameters": Route.model_json_schema()}},
+    {"type": "function", "function": {"name": "untyped", "parameters": {"properties": {"x": {"enum": [1]}}}}},
+    {"type": "function", "function": {"name": "bare"}},
+    tool("bounded", ("code",), code={"type": "string", "minLength": 2, "maxLength": 3}),
+    tool("odd <name>", ("x",), x={"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 5}]}),
+]
+SCHEMAS = {
+    tool["function"]["name"]: tool["function"].get("parameters", {"maxProperties": 0}) for tool in ALL_TOOLS
+}
+TEMPLATES = {
+    "hermes": "<tool_call> <think>",
+    "qwen-xml": "<function= <parameter= <think>",
+    "llama": "<|start_header_id|> tool_calls",
+    "mistral-list": "[TOOL_CALLS]",
+    "mistral-args": "[TOOL_CALLS] [ARGS] [THINK]",
+}
+each_format = pytest.mark.parametrize("form", TEMPLATES)
+
+
+def replies(chat_probe, form: str, count: int, **demands: object):
+    for seed in range(count):
+        prompt = ["", "<think>\n", "</think>"][seed % 3]
+        setting = {"template": TEMPLATES[form], "prompt": prompt} | demands
+        reply = chat_probe.parse(list(chat_probe.ask("sample", seed=seed, **setting)), **setting)
+        for name, arguments in reply.calls:
+            jsonschema.Draft202012Validator(SCHEMAS[name]).validate(arguments)
+        yield reply
+
+
+@each_format
+def test_required_gives_valid_calls_and_nothing_else(chat_probe, form):
+    drawn = list(replies(chat_probe, form, 90, tools=ALL_TOOLS, tool_choice="required"))
+    assert all(reply.made_whole_calls and reply.content == "" for reply in drawn)
+    assert {name for reply in drawn for name, _ in reply.calls} == set(SCHEMAS)
+    assert any(len(reply.calls) > 1 for reply in drawn)
+    assert any(reply.reasoning for reply in drawn) == ("think" in TEMPLATES[form].lower())
+
+
+@each_format
+def test_a_named_tool_is_called_once(chat_probe, form):
+    for reply in replies(chat_probe, form, 15, tools=ALL_TOOLS, tool_choice="search"):
+        assert [name for name, _ in reply.calls] == ["search"]
+
+
+@each_format
+def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(chat_probe, form):
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 1}
+    drawn = list(replies(chat_probe, form, 40, tools=TOOLS, answer_schema=schema))
+    for reply in drawn:
+        assert bool(reply.content) != reply.made_whole_calls
+        if reply.content:
+            jsonschema.validate(json.loads(reply.content), schema)
+    assert {reply.made_whole_calls for reply in drawn} == {True, False}
+
+
+def test_qwens_xml_is_forced_where_it_can_keep_the_schema(chat_probe):
+    def forced(name: str) -> str:
+        setting = {"template": TEMPLATES["qwen-xml"], "prompt": "</think>", "tools": ALL_TOOLS}
+        return chat_probe.ask("sample", tool_choice=name, **setting)
+
+    for name in ("edit", "search", "route", "bare"):
+        assert forced(name).startswith(f"<tool_call>\n<function={name}>\n")
+    assert forced("bounded").startswith('<tool_call>\n{"name": "bounded"')
+
+
+def test_a_free_reply_has_no_grammar(chat_probe):
+    assert chat_probe.ask("sample", tools=TOOLS) is None
+
+
+@pytest.mark.parametrize(
+    ("demands", "message"),
+    [
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tool_choice": "absent", "tools": TOOLS}, "'absent', which is not in tools"),
+        (
+            {"tool_choice": "f", "tools": [tool("f", x={"type": "array", "uniqueItems": True})]},
+            "'f'.*uniqueItems",
+        ),
+    ],
+)
+def test_what_cannot_be_forced_is_refused(chat_probe, demands, message):
+    with pytest.raises(Refused, match=message):
+        chat_probe.ask("sample", **demands)
