@@ -127,7 +127,7 @@ __global__ __launch_bounds__(Warps* kWarpSize) void attend_pieces(const __grid_c
   const auto fetch = [&](int round) {
     if (round >= end) return;
     const Fill fill = ring.fill(fill_place);
-    pages.fetch(fill, fill_place.stage, __shfl_sync(kAllLanes, next_page, 0));
+    pages.fetch(fill, fill_place.stage, uniform(next_page));
     fill.close();
     fill_place = ring.next(fill_place);
     next_page = page_in(round + 1);

@@ -2,6 +2,7 @@
 
 #include "device/cuda/kernels/mma.cuh"
 #include "device/cuda/kernels/reduce.cuh"
+#include "device/cuda/kernels/table.h"
 
 namespace stoker::cuda {
 
@@ -49,10 +50,7 @@ struct RunningAttention {
       warpgroup::begin();
 #pragma unroll
       for (int step = 0; step < Dim / 16; ++step) {
-#pragma unroll
-        for (int key = 0; key < Keys; key += warpgroup::kColumns) {
-          warpgroup::multiply_add<__half>(scores + key / 8, query[step], keys.operand(key, 2 * step), step > 0);
-        }
+        warpgroup::multiply_add<__half, Keys>(scores, query[step], keys.operand(0, 2 * step), step > 0);
       }
       warpgroup::commit();
       warpgroup::await<0>();
@@ -130,8 +128,8 @@ struct RunningAttention {
       const int key = 16 * step;
       if constexpr (Asynchronous) {
 #pragma unroll
-        for (int i = 0; i < Dim / 8; i += warpgroup::kFragments) {
-          warpgroup::multiply_add<__half, true>(out + i, probabilities[step], values.operand(key, i));
+        for (int i = 0; i < Dim / 8; i += kSlabColumns / 8) {
+          warpgroup::multiply_add<__half, kSlabColumns, true>(out + i, probabilities[step], values.operand(key, i));
         }
       } else {
         const int lane = threadIdx.x % kWarpSize;

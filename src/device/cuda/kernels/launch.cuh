@@ -29,7 +29,8 @@ __device__ inline void await_earlier_kernels() {
 }
 
 // Through a shuffle, so that the compiler knows that all lanes agree.
-__device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int uniform_warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 struct LaunchShape {
   dim3 grid;

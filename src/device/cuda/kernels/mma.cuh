@@ -47,14 +47,13 @@ __device__ void multiply_add(SumFragment& sum, Fragment left, uint32_t right_low
 // until an await() that covers them. Elsewhere these compile to nothing and are never launched.
 namespace warpgroup {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kColumns = 64;  // Of the sum in one instruction.
-constexpr int kFragments = kColumns / 8;
+constexpr int kThreads = 4 * kWarpSize;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kAvailable = true;
 #define STOKER_HOPPER_ASM(...) asm volatile(__VA_ARGS__)
 #else
+constexpr bool kAvailable = false;
 #define STOKER_HOPPER_ASM(...) __trap()
 #endif
 
@@ -84,37 +83,46 @@ __device__ void pin(Fragment (&fragments)[Count]) {
   for (auto& f : fragments) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w)::"memory");
 }
 
-#define STOKER_SUM(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define STOKER_WGMMA(type)                                                                            \
-  STOKER_HOPPER_ASM(                                                                                  \
-      "{ .reg .pred keep; setp.ne.b32 keep, %37, 0;"                                                  \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                     \
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "   \
-      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, "      \
-      "keep, 1, 1, %38; }"                                                                            \
-      : STOKER_SUM(0), STOKER_SUM(1), STOKER_SUM(2), STOKER_SUM(3), STOKER_SUM(4), STOKER_SUM(5),     \
-        STOKER_SUM(6), STOKER_SUM(7)                                                                  \
-      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor), "r"(int{keep_sums}),     \
-        "n"(int{InnerIsRows}))
+// The instruction names every register of the sum, so each width needs lists of its own.
+#define STOKER_SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define STOKER_SUMS_16(i) STOKER_SUMS_8(i), STOKER_SUMS_8(i + 1)
+#define STOKER_SUMS_32(i) STOKER_SUMS_16(i), STOKER_SUMS_16(i + 2)
+#define STOKER_SUMS_64(i) STOKER_SUMS_32(i), STOKER_SUMS_32(i + 4)
+#define STOKER_SUMS_128(i) STOKER_SUMS_64(i), STOKER_SUMS_64(i + 8)
+#define STOKER_NAMES_8 "%0, %1, %2, %3"
+#define STOKER_NAMES_16 STOKER_NAMES_8 ", %4, %5, %6, %7"
+#define STOKER_NAMES_32 STOKER_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define STOKER_NAMES_64 STOKER_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define STOKER_NAMES_128 STOKER_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define STOKER_WGMMA(type, columns, operands, keep, transpose) \
+  if constexpr (Columns == columns) \
+  STOKER_HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;" \
+                    "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
+                    "{" STOKER_NAMES_##columns "}, " operands ", keep, 1, 1, " transpose "; }" \
+                    : STOKER_SUMS_##columns(0) \
+                    : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor), "r"(int{keep_sums}), \
+                      "n"(int{InnerIsRows}))
+#define STOKER_WGMMA_OF(type) \
+  STOKER_WGMMA(type, 8, "{%4, %5, %6, %7}, %8", "%9", "%10"); \
+  STOKER_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14"); \
+  STOKER_WGMMA(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22"); \
+  STOKER_WGMMA(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38"); \
+  STOKER_WGMMA(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70")
 
-// `right` is a Tile::operand(). The inner dimension runs along 16 of the
-// tile's columns and the sum's columns along 64 of its rows, or the other way round if InnerIsRows.
-template <typename Number, bool InnerIsRows = false>
+// `right` is a Tile::operand(). The inner dimension runs along 16 of the tile's columns and the sum's columns
+// along its rows, or the other way round, and within one slab, if InnerIsRows.
+template <typename Number, int Columns, bool InnerIsRows = false>
 __device__ void multiply_add(SumFragment* sums, Fragment left, uint32_t right, bool keep_sums = true) {
   constexpr uint64_t kEightRows = 1024 >> 4;
   constexpr uint64_t kSwizzle128 = 1;
   [[maybe_unused]] const uint64_t descriptor =
       right | kEightRows << 16 | kEightRows << 32 | kSwizzle128 << 62;
   if constexpr (std::is_same_v<Number, __half>) {
-    STOKER_WGMMA("f16");
+    STOKER_WGMMA_OF("f16");
   } else {
-    STOKER_WGMMA("bf16");
+    STOKER_WGMMA_OF("bf16");
   }
 }
-
-#undef STOKER_WGMMA
-#undef STOKER_SUM
-#undef STOKER_HOPPER_ASM
 
 }  // namespace warpgroup
 }  // namespace stoker::cuda

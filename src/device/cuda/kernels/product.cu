@@ -12,23 +12,53 @@ namespace {
 // As many as the registers allow.
 constexpr int most_panels(int tokens) { return tokens <= 64 ? 4 : 2; }
 
+// Four warps sum each row of panels; one more fetches the weights, and the last the input.
+constexpr int kFetchingWarps = 2;
+constexpr int block_threads(int panels) { return (panels * kStripsPerPanel + kFetchingWarps) * kWarpSize; }
+
+#ifndef LEAST_ASYNC // TUNE
+#define LEAST_ASYNC 64 // TUNE
+#endif // TUNE
+// Warps that multiply alone each read the whole input tile, and shared memory cannot keep up with many tokens.
+constexpr bool uses_warpgroups(int tokens) { return warpgroup::kAvailable && tokens >= LEAST_ASYNC; }
+
 struct Operands {
   Table input;
   Table dense_weights;
+};
+
+// Where a block's weights are: `rows` rows of panels from `first_row` on, starting at `first_depth`.
+struct PanelRange {
+  int first_row;
+  int rows;
+  int first_depth;
+  Reuse reuse;
 };
 
 template <typename Block>
 struct PackedPanel : StripReader<Block> {
   static constexpr int kBytes = kStripsPerPanel * Strip<Block>::kBytes;
 
-  __device__ static void fetch(const Fill& fill, uint32_t destination, const Weights& weights, const Table& /*dense*/,
-                               int panel_row, int depth_index, Reuse reuse) {
-    fill.bytes(destination, strip_of<Block>(weights, panel_row * kStripsPerPanel, depth_index), kBytes, reuse);
-  }
+  // One warp keeps memory busy only if it has next to nothing to calculate, so addresses just move on.
+  struct Source {
+    __device__ Source(const Weights& weights, const Table& /*dense*/, const PanelRange& panels)
+        : range(panels),
+          next(strip_of<Block>(weights, panels.first_row * kStripsPerPanel, panels.first_depth)),
+          row_bytes(divide_up(weights.inputs, kPanelDepth) * kBytes) {}
 
-  __device__ static void prefetch(const Weights& weights, int panel_row, int depth_index, int count) {
-    prefetch_to_l2(strip_of<Block>(weights, panel_row * kStripsPerPanel, depth_index), count * kBytes);
-  }
+    __device__ void fetch_next(const Fill& fill, uint32_t destination) {
+      const std::byte* panel = next;
+#pragma unroll 1
+      for (int row = 0; row < range.rows; ++row, panel += row_bytes, destination += kBytes) {
+        fill.bytes(destination, panel, kBytes, range.reuse);
+      }
+      next += kBytes;
+    }
+
+    PanelRange range;
+    const std::byte* next;
+    int row_bytes;
+  };
 
   __device__ PackedPanel(const std::byte* panel, int strip, int lane)
       : StripReader<Block>(panel + strip * Strip<Block>::kBytes, lane) {}
@@ -38,12 +68,22 @@ struct DensePanel {
   static constexpr int kBytes = kPanelRows * kPanelDepth * sizeof(__nv_bfloat16);
   static constexpr float kRestore = 1;
 
-  __device__ static void fetch(const Fill& fill, uint32_t destination, const Weights& /*weights*/, const Table& dense,
-                               int panel_row, int depth_index, Reuse reuse) {
-    fill.rows<kPanelRows, kPanelDepth>(Tile<kPanelRows>{destination}, 0, dense, {panel_row * kPanelRows, depth_index * kPanelDepth}, reuse);
-  }
+  struct Source {
+    __device__ Source(const Weights& /*weights*/, const Table& dense, const PanelRange& panels)
+        : range(panels), table(dense), column(panels.first_depth * kPanelDepth) {}
 
-  __device__ static void prefetch(const Weights& /*weights*/, int /*panel_row*/, int /*depth_index*/, int /*count*/) {}
+    __device__ void fetch_next(const Fill& fill, uint32_t destination) {
+#pragma unroll 1
+      for (int row = range.first_row; row < range.first_row + range.rows; ++row, destination += kBytes) {
+        fill.rows<kPanelRows, kPanelDepth>(Tile<kPanelRows>{destination}, 0, table, {row * kPanelRows, column}, range.reuse);
+      }
+      column += kPanelDepth;
+    }
+
+    PanelRange range;
+    const Table& table;
+    int column;
+  };
 
   __device__ DensePanel(const std::byte* panel, int strip, int lane)
       : tile{shared_address(panel)}, row(strip * kStripRows + lane % 16), chunk(lane / 16) {}
@@ -61,7 +101,7 @@ struct DensePanel {
 // Weights are the left operand, so that a single token wastes only seven eighths of an instruction.
 template <int Tokens, typename Panel>
 __device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& panel, Tile<Tokens> input) {
-  if constexpr (Tokens < warpgroup::kColumns) {
+  if constexpr (!uses_warpgroups(Tokens)) {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int step = 0; step < kStepsPerPanel; step += 2) {
@@ -86,11 +126,7 @@ __device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& pan
       warpgroup::begin();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-        for (int token = 0; token < Tokens; token += warpgroup::kColumns) {
-          warpgroup::multiply_add<__nv_bfloat16>(sums + token / 8, weights[step],
-                                                 input.operand(token, 2 * (half * kSteps + step)));
-        }
+        warpgroup::multiply_add<__nv_bfloat16, Tokens>(sums, weights[step], input.operand(0, 2 * (half * kSteps + step)));
       }
       warpgroup::commit();
       warpgroup::await<1>();
@@ -116,43 +152,43 @@ struct BlockWork {
   }
 };
 
-// The block's last warp. It fills the ring with weights while the kernels before this one still run.
+// Fills the ring while the kernels before this one still run. Panels past the matrix's end are left as they
+// are, since their sums are dropped.
 template <typename Panel, int Tokens>
-__device__ void fetch_panels(const BlockWork<Panel, Tokens>& work, const Ring& ring, const ProductArgs& args,
-                             const Operands& operands, int prefetched, int once) {
-  const auto row_of = [&](int panel) { return min(blockIdx.y * work.panels + panel, (args.weights.rows - 1) / kPanelRows); };
-  const auto fetch_weights = [&](const Fill& fill, int stage, int index) {
-    for (int panel = 0; panel < work.panels; ++panel) {
-      Panel::fetch(fill, shared_address(work.panel_in(stage, panel)), args.weights, operands.dense_weights, row_of(panel),
-                   work.first_depth + index, gridDim.x == 1 && once ? Reuse::kOnce : Reuse::kAgain);
-    }
-  };
-
-  prepare(operands.input);
-  const int early = min(work.stages, work.count);
-  for (int i = 0; i < early; ++i) fetch_weights(ring.fill({i, 0}), i, i);
-  if (const int more = min(prefetched, work.count - early); more > 0) {
-    for (int panel = 0; panel < work.panels; ++panel) Panel::prefetch(args.weights, row_of(panel), work.first_depth + early, more);
-  }
-  // A sibling admits this kernel only after its own wait, so the input is ready.
-  if (!args.follows_sibling) await_earlier_kernels();
-  admit_next_kernel();
-
+__device__ void fetch_weights(const BlockWork<Panel, Tokens>& work, const Ring& ring, const Weights& weights, const Table& dense) {
+  const int first_row = blockIdx.y * work.panels;
+  const int rows = min(work.panels, divide_up(weights.rows, kPanelRows) - first_row);
+  typename Panel::Source source(weights, dense, {first_row, rows, work.first_depth, gridDim.x == 1 ? Reuse::kOnce : Reuse::kAgain});
   RingPlace place;
+#pragma unroll 1
   for (int i = 0; i < work.count; ++i, place = ring.next(place)) {
     const Fill fill = ring.fill(place);
-    if (i >= early) fetch_weights(fill, place.stage, i);
-    fill.rows<Tokens, kPanelDepth>(work.input_in(place.stage), 0, operands.input,
-                                   {static_cast<int>(blockIdx.x) * Tokens, (work.first_depth + i) * kPanelDepth}, Reuse::kAgain);
+    source.fetch_next(fill, shared_address(work.panel_in(place.stage, 0)));
+    fill.close();
+  }
+}
+
+template <typename Panel, int Tokens>
+__device__ void fetch_input(const BlockWork<Panel, Tokens>& work, const Ring& ring, const Table& input, bool follows_sibling) {
+  prepare(input);
+  // A sibling admits this kernel only after its own wait, so the input is ready.
+  if (!follows_sibling) await_earlier_kernels();
+  admit_next_kernel();
+  Fill::Corner from{uniform(blockIdx.x * Tokens), work.first_depth * kPanelDepth};
+  RingPlace place;
+#pragma unroll 1
+  for (int i = 0; i < work.count; ++i, place = ring.next(place), from.column += kPanelDepth) {
+    const Fill fill = ring.fill(place);
+    fill.rows<Tokens, kPanelDepth>(work.input_in(place.stage), 0, input, from, Reuse::kAgain);
     fill.close();
   }
   // Whoever waits for this kernel must find the sibling finished too.
-  if (args.follows_sibling) await_earlier_kernels();
+  if (follows_sibling) await_earlier_kernels();
 }
 
 template <typename Panel, int Tokens>
 __device__ void sum_panels(const BlockWork<Panel, Tokens>& work, const Ring& ring, const ProductArgs& args, int warp) {
-  constexpr bool kAsynchronous = Tokens >= warpgroup::kColumns;
+  constexpr bool kAsynchronous = uses_warpgroups(Tokens);
   const int lane = threadIdx.x % kWarpSize;
   SumFragment sums[Tokens / 8] = {};
   if constexpr (kAsynchronous) warpgroup::pin(sums);
@@ -188,19 +224,21 @@ __device__ void sum_panels(const BlockWork<Panel, Tokens>& work, const Ring& rin
 }
 
 template <typename Panel, int Tokens>
-__global__ __launch_bounds__(most_panels(Tokens) * warpgroup::kThreads + kWarpSize) void multiply_panels(
-    const __grid_constant__ Operands operands, ProductArgs args, int stages, int prefetched, int once) {
+__global__ __launch_bounds__(block_threads(most_panels(Tokens)), 1) void multiply_panels(
+    const __grid_constant__ Operands operands, ProductArgs args, int stages) {
   const int depth = divide_up(args.weights.inputs, kPanelDepth);
   const int first_depth = depth * blockIdx.z / args.shape.parts;
   const int end_depth = depth * (blockIdx.z + 1) / args.shape.parts;
   const int panels = args.shape.panels;
   const BlockWork<Panel, Tokens> work{stages, panels, first_depth, end_depth - first_depth};
-  const Ring ring(shared_address(work.panel_in(stages, 0)), stages, 1, panels * kStripsPerPanel);
+  const Ring ring(shared_address(work.panel_in(stages, 0)), stages, kFetchingWarps, panels * kStripsPerPanel);
   const int warp = uniform_warp_index();
-  if (warp == panels * kStripsPerPanel) {
-    fetch_panels(work, ring, args, operands, prefetched, once);
-  } else {
+  if (warp < panels * kStripsPerPanel) {
     sum_panels(work, ring, args, warp);
+  } else if (warp == panels * kStripsPerPanel) {
+    fetch_weights(work, ring, args.weights, operands.dense_weights);
+  } else {
+    fetch_input(work, ring, operands.input, args.follows_sibling);
   }
 }
 
@@ -215,11 +253,10 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
     operands.dense_weights = make_table(queue, args.weights.data, args.weights.rows, args.weights.inputs, kPanelRows);
   }
   const int stage_bytes = BlockWork<Panel, Tokens>::kInputBytes + panels * Panel::kBytes + Ring::kBytesPerStage;
-  const int stages = std::min({std::max(tune("T_MINST", 3), tune("T_SMEM", Tokens > 64 ? 227 : 108) * 1024 / stage_bytes), 32, queue.shared_bytes_per_block / stage_bytes});
+  const int stages = std::min({std::max(tune("T_MINST", 3), tune("T_SMEM", Tokens > 64 ? 227 : 148) * 1024 / stage_bytes), 32, queue.shared_bytes_per_block / stage_bytes});
   const dim3 grid(divide_up(args.input.rows, tokens), divide_up(args.weights.rows, panels * kPanelRows), parts);
-  const int prefetched = (tune("T_PRE", 0) << 20) / (grid.x * grid.y * grid.z * panels * Panel::kBytes);
-  launch<multiply_panels<Panel, Tokens>>(queue, {grid, panels * warpgroup::kThreads + kWarpSize, stages * stage_bytes},
-                                         operands, args, stages, prefetched, tune("T_ONCE", 1));
+  launch<multiply_panels<Panel, Tokens>>(queue, {grid, block_threads(panels), stages * stage_bytes},
+                                         operands, args, stages);
 }
 
 }  // namespace

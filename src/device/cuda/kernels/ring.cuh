@@ -13,7 +13,16 @@ namespace stoker::cuda {
 #define STOKER_COPY_ENGINE 0
 #endif
 
-__device__ inline bool is_first_lane() { return threadIdx.x % kWarpSize == 0; }
+// True for one lane of a warp. The compiler knows that of `elect`, and spares the copy engine a loop over lanes.
+__device__ inline bool is_elected() {
+#if STOKER_COPY_ENGINE
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+#else
+  return threadIdx.x % kWarpSize == 0;
+#endif
+}
 
 struct Barrier {
   uint32_t address;
@@ -49,7 +58,7 @@ class Fill {
 
   __device__ void bytes(uint32_t destination, const std::byte* source, int count, [[maybe_unused]] Reuse reuse) const {
 #if STOKER_COPY_ENGINE
-    if (!is_first_lane()) return;
+    if (!is_elected()) return;
     expect(count);
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                  ::"r"(destination), "l"(source), "r"(count), "r"(full_.address), "l"(static_cast<uint64_t>(reuse))
@@ -71,7 +80,7 @@ class Fill {
   template <int Rows, int Columns, int TileRows>
   __device__ void rows(Tile<TileRows> tile, int first_row, const Table& table, Corner from, [[maybe_unused]] Reuse reuse) const {
 #if STOKER_COPY_ENGINE
-    if (!is_first_lane()) return;
+    if (!is_elected()) return;
     expect(Rows * Columns * sizeof(uint16_t));
 #pragma unroll
     for (int column = 0; column < Columns; column += kSlabColumns) {
@@ -98,7 +107,7 @@ class Fill {
   // The stage is full once all that this warp has asked for is there.
   __device__ void close() const {
 #if STOKER_COPY_ENGINE
-    if (is_first_lane()) full_.arrive();
+    if (is_elected()) full_.arrive();
 #else
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full_.address) : "memory");
 #endif
@@ -123,13 +132,7 @@ class Fill {
 
 __device__ inline void prepare([[maybe_unused]] const Table& table) {
 #if STOKER_COPY_ENGINE
-  if (is_first_lane()) asm volatile("prefetch.tensormap [%0];" ::"l"(&table.map) : "memory");
-#endif
-}
-
-__device__ inline void prefetch_to_l2([[maybe_unused]] const std::byte* source, [[maybe_unused]] int bytes) {
-#if STOKER_COPY_ENGINE
-  if (is_first_lane()) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+  if (is_elected()) asm volatile("prefetch.tensormap [%0];" ::"l"(&table.map) : "memory");
 #endif
 }
 
@@ -169,7 +172,7 @@ class Ring {
 
   __device__ void release(int stage) const {
     __syncwarp();
-    if (is_first_lane()) empty(stage).arrive();
+    if (is_elected()) empty(stage).arrive();
   }
 
  private:

@@ -129,14 +129,23 @@ __device__ float2 cosine_and_sine(float angle) {
   return {__cosf(rest), __sinf(rest)};
 }
 
-__device__ float rotated(const RotateAndStoreArgs& args, const float* head, int dim, float position) {
-  if (dim >= 2 * args.rotated_pairs) return head[dim];
+// What a number of a head becomes: own * itself + other * the one at `partner`.
+struct Rotation {
+  float own;
+  float other;
+  int partner;
+};
+
+__device__ Rotation rotation_of(const RotateAndStoreArgs& args, int dim, float position, float scale) {
   const bool adjacent = args.pairing == RopePairing::kAdjacent;
   const bool second = adjacent ? dim % 2 == 1 : dim >= args.rotated_pairs;
   const int distance = adjacent ? 1 : args.rotated_pairs;
   const int pair = adjacent ? dim / 2 : second ? dim - distance : dim;
-  const float2 turn = cosine_and_sine(__fmul_rn(position, args.frequencies[pair]));
-  return args.magnitude * (head[dim] * turn.x + (second ? head[dim - distance] : -head[dim + distance]) * turn.y);
+  // Loaded before the branch, so that the loads of a run overlap.
+  const float2 turn = cosine_and_sine(__fmul_rn(position, args.frequencies[min(pair, args.rotated_pairs - 1)]));
+  if (dim >= 2 * args.rotated_pairs) return {scale, 0, dim};
+  scale *= args.magnitude;
+  return {scale * turn.x, second ? scale * turn.y : -scale * turn.y, second ? dim - distance : dim + distance};
 }
 
 // By the four lanes that hold one group.
@@ -176,6 +185,9 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   const bool is_value = head >= heads + kv_heads;
   const TokenPlace place = args.places[blockIdx.x];
   Run run = active && args.bias != nullptr ? load(args.bias + head * head_dim + dim) : Run{};
+  Rotation rotations[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) rotations[i] = rotation_of(args, dim + i, place.position, is_query ? query_scale(head_dim) : 1);
   await_earlier_kernels();
   if (active) run = run + load(args.qkv, blockIdx.x, head * head_dim + dim);
 
@@ -194,8 +206,8 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   __syncthreads();
   if (!active) return;
   if (!is_value) {
-    const float scale = is_query ? query_scale(head_dim) : 1;
-    run = Run::of([&](int i) { return scale * rotated(args, numbers + local_head * head_dim, dim + i, place.position); });
+    const float* whole = numbers + local_head * head_dim;
+    run = Run::of([&](int i) { return rotations[i].own * run.at[i] + rotations[i].other * whole[rotations[i].partner]; });
   }
   if (is_query) {
     store(place_in<__half>(args.query, blockIdx.x, head * head_dim + dim), run);
