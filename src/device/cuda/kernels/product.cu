@@ -16,11 +16,8 @@ constexpr int most_panels(int tokens) { return tokens <= 64 ? 4 : 2; }
 constexpr int kFetchingWarps = 2;
 constexpr int block_threads(int panels) { return (panels * kStripsPerPanel + kFetchingWarps) * kWarpSize; }
 
-#ifndef LEAST_ASYNC // TUNE
-#define LEAST_ASYNC 64 // TUNE
-#endif // TUNE
 // Warps that multiply alone each read the whole input tile, and shared memory cannot keep up with many tokens.
-constexpr bool uses_warpgroups(int tokens) { return warpgroup::kAvailable && tokens >= LEAST_ASYNC; }
+constexpr bool uses_warpgroups(int tokens) { return warpgroup::kAvailable && tokens > 8; }
 
 struct Operands {
   Table input;
