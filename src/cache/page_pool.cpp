@@ -1,69 +1,75 @@
 #include "cache/page_pool.h"
 
-#include <cstring>
+#include <algorithm>
 
 #include "base/error.h"
 
 namespace stoker {
 
-size_t PagePool::KeyHash::operator()(const Digest& key) const noexcept {
-  size_t hash = 0;
-  std::memcpy(&hash, key.data(), sizeof hash);
-  return hash;
-}
-
 PageId PagePool::take() {
   STOKER_CHECK(held_count_ < capacity_);
-  const PageId page = find_room();
+  if (emptied_.empty() && used_count() < capacity_) {
+    emptied_.push_back(used_count());
+    pages_.emplace_back();
+  }
+  if (emptied_.empty()) forget(next_victim());
+  const PageId page = emptied_.back();
+  emptied_.pop_back();
   pages_[page] = {.holders = 1};
   ++held_count_;
   return page;
 }
 
-PageId PagePool::find_room() {
-  if (!emptied_.empty()) {
-    const PageId page = emptied_.back();
-    emptied_.pop_back();
-    return page;
-  }
-  if (std::ssize(pages_) < capacity_) {
-    pages_.emplace_back();
-    return static_cast<PageId>(pages_.size() - 1);
-  }
-  const PageId victim = evictable_.front();
-  evictable_.pop_front();
-  index_.erase(*pages_[victim].key);
-  return victim;
+PagePool::Page PagePool::next_taken() const {
+  STOKER_CHECK(held_count_ < capacity_);
+  if (!emptied_.empty()) return pages_[emptied_.back()];
+  return used_count() < capacity_ ? Page{} : pages_[next_victim()];
 }
 
 void PagePool::hold(PageId page) {
   Page& entry = pages_[page];
   if (entry.holders++ > 0) return;
   STOKER_CHECK(entry.key);
-  evictable_.erase(entry.place);
+  list_of(entry).erase(entry.place);
   ++held_count_;
 }
 
-void PagePool::release(PageId page) {
+void PagePool::release(PageId page, bool is_passed_on) {
   Page& entry = pages_[page];
   STOKER_CHECK(entry.holders > 0);
   if (--entry.holders > 0) return;
   --held_count_;
   if (entry.key) {
-    entry.place = evictable_.insert(evictable_.end(), page);
+    entry.is_passed_on = is_passed_on;
+    entry.place = list_of(entry).insert(list_of(entry).end(), page);
   } else {
     emptied_.push_back(page);
   }
 }
 
-void PagePool::publish(PageId page, const Digest& key) {
-  if (index_.try_emplace(key, page).second) pages_[page].key = key;
+void PagePool::pass_on_oldest(uint64_t save) {
+  Page& entry = pages_[cached_.front()];
+  entry.is_passed_on = true;
+  entry.last_save = std::max(entry.last_save, save);
+  passed_on_.splice(passed_on_.end(), cached_, entry.place);
 }
 
-std::optional<PageId> PagePool::find(const Digest& key) const {
-  const auto found = index_.find(key);
-  if (found == index_.end()) return std::nullopt;
-  return found->second;
+void PagePool::publish(PageId page, const Digest& key) {
+  if (index_.add(key, tier_, page)) pages_[page].key = key;
+}
+
+void PagePool::forget(PageId page) {
+  Page& entry = pages_[page];
+  if (!entry.key) return;
+  index_.remove(*entry.key, tier_);
+  entry.key.reset();
+  if (entry.holders > 0) return;
+  list_of(entry).erase(entry.place);
+  emptied_.push_back(page);
+}
+
+void PagePool::forget_all() {
+  for (PageId page = used_count() - 1; page >= 0; --page) forget(page);
 }
 
 }  // namespace stoker

@@ -1,6 +1,7 @@
 #include "cache/state_cache.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -22,7 +23,7 @@ int StateCache::estimate_match(const SequenceState& state, int limit) const {
   int found = 0;
   for (int most = keyed_pages(state, limit); found < most;) {
     const int middle = (found + most) / 2;
-    if (pool_.find(state.keys[middle])) {
+    if (tiers_.contains(state.keys[middle])) {
       found = middle + 1;
     } else {
       most = middle;
@@ -36,10 +37,11 @@ bool StateCache::admit(SequenceState& state, int length, int limit, int spare_pa
   for (int i = 0; i < keyed_pages(state, limit); ++i) {
     const auto page = pool_.find(state.keys[i]);
     if (!page) break;
-    if (pool_.holders(*page) > 0) --needed;
+    if (pool_[*page].holders > 0) --needed;
   }
   if (needed + spare_pages > available_pages()) return false;
   change_reservation(state, pages_for(length));
+  state.resets_before = resets_;
   return true;
 }
 
@@ -50,35 +52,61 @@ bool StateCache::reserve(SequenceState& state, int length) {
   return true;
 }
 
-void StateCache::match(SequenceState& state, int limit) {
-  for (int i = state.computed / kPageTokens; i < keyed_pages(state, limit); ++i) {
-    const auto page = pool_.find(state.keys[i]);
-    if (!page) break;
-    pool_.hold(*page);
-    if (i < std::ssize(state.pages)) {  // Another sequence has filled a page that this one had begun.
-      pool_.release(state.pages[i]);
-      state.pages[i] = *page;
+PerTier<int> StateCache::match(SequenceState& state, int limit) {
+  PerTier<int> found{};
+  state.fetch.is_waiting = false;
+  const int end = keyed_pages(state, limit);
+  for (int i = state.computed / kPageTokens; i < end; ++i) {
+    const bool is_begun = i < std::ssize(state.pages);
+    const auto in_pool = pool_.find(state.keys[i]);
+    if (!in_pool && !tiers_.stage(state.fetch, state.keys, i, end, !is_begun)) break;
+    if (is_begun) {
+      pool_.release(state.pages.back());
+      state.pages.pop_back();
+      state.arrived_pages = std::min(state.arrived_pages, i);
     } else {
       change_reservation(state, -1);
-      state.pages.push_back(*page);
     }
+
+    found[in_pool ? Tier::kPool : state.fetch.staged.front().source] +=
+        (i + 1) * kPageTokens - state.computed;
+    if (in_pool) {
+      pool_.hold(*in_pool);
+      tiers_.skip_next(state.fetch);
+    }
+    state.pages.push_back(in_pool ? *in_pool : tiers_.restore_next(state.fetch));
     state.computed = (i + 1) * kPageTokens;
   }
+  return found;
+}
+
+bool StateCache::is_fetching(SequenceState& state) const {
+  int& arrived = state.arrived_pages;
+  while (arrived < std::ssize(state.pages) && !pool_[state.pages[arrived]].is_arriving) ++arrived;
+  return arrived < std::ssize(state.pages) || state.fetch.is_waiting;
+}
+
+int StateCache::affordable_length(const SequenceState& state) const {
+  if (pool_.ready_count() >= state.reserved_pages || !tiers_.can_save_soon()) {
+    return std::numeric_limits<int>::max();
+  }
+  return (static_cast<int>(state.pages.size()) + pool_.ready_count()) * kPageTokens;
 }
 
 void StateCache::commit(SequenceState& state, int count) {
   state.computed += count;
   while (std::ssize(state.pages) < pages_for(state.computed)) {
     change_reservation(state, -1);
-    state.pages.push_back(pool_.take());
+    state.pages.push_back(tiers_.take_pool_page());
   }
-  for (int& i = state.published_pages; i < keyed_pages(state, state.computed); ++i) {
+  for (int& i = state.published_pages; i < publishable_pages(state); ++i) {
     pool_.publish(state.pages[i], state.keys[i]);
   }
 }
 
 void StateCache::release(SequenceState& state) {
-  const int keyed = keyed_pages(state, state.computed);
+  tiers_.abandon(state.fetch);
+  const int keyed = publishable_pages(state);
   for (int i = static_cast<int>(state.pages.size()) - 1; i >= 0; --i) {
     if (i < keyed) {
       // If the page is a duplicate, its twin must outlast this sequence's later pages, which follow from it.
@@ -93,6 +121,16 @@ void StateCache::release(SequenceState& state) {
   state.pages.clear();
   state.computed = 0;
   state.published_pages = 0;
+  state.arrived_pages = 0;
+}
+
+void StateCache::reset() {
+  ++resets_;
+  tiers_.forget_all();
+}
+
+int StateCache::publishable_pages(const SequenceState& state) const {
+  return state.resets_before == resets_ ? keyed_pages(state, state.computed) : 0;
 }
 
 void StateCache::change_reservation(SequenceState& state, int pages) {

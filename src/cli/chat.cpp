@@ -97,6 +97,7 @@ class ChatCommand final : public Command {
             "Of each reply [default: no limit]");
     setting("--seed", "N", "seed", integer_between(0, INT64_MAX), "Makes replies repeatable");
     model_options_.log_level = "warning";
+    model_options_.cache.ram_bytes = 0;  // One conversation never leaves the pool.
     model_options_.declare(options);
   }
 

@@ -76,6 +76,7 @@ void ModelOptions::declare(Options& options) {
   options.optional("--ram", "SIZE", plan.ram, parse_size,
                    "The RAM to plan with [default: the host's, or the cgroup's limit if that is less]");
   declare_load_guard(options, plan.load_guard);
+  cache.declare(options);
   options.text("--chat-template", "FILE", text.chat_template,
                "A Jinja file, or Jinja text, in place of the model's own");
   options.choice("--log-level", log_levels(), log_level, "What reaches standard error");
@@ -92,17 +93,19 @@ Plan preview_plan(const ModelOptions& options) {
   Machine machine{.ram_bytes = read_ram().total};
   if (const std::optional<Gpu> card = card_to_plan_for(options)) {
     machine.gpu = {card->name, card->free_bytes, card->is_unified};
-    Plan plan = plan_model(spec, cuda_sizes(), machine, options.plan);
+    Plan plan = plan_model(spec, cuda_sizes(), machine, options.cache.added_to(options.plan));
     plan.report.decode->bytes_per_second = card->bytes_per_second;
     if (why_no_cuda()) plan.report.note("No GPU can be used here, so the sizes on it are estimates.");
     return plan;
   }
-  Plan plan = plan_model(spec, *make_cpu_device(options.threads), machine, options.plan);
+  Plan plan =
+      plan_model(spec, *make_cpu_device(options.threads), machine, options.cache.added_to(options.plan));
   if (!options.plan.ram) plan.report.decode->bytes_per_second = measure_ram_bandwidth(usable_threads());
   return plan;
 }
 
 std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, EngineOptions engine_options) {
+  const PlanOptions plan_options = options.cache.added_to(options.plan);
   auto model = std::make_unique<api::ServedModel>();
   model->name = options.model;
   model->checkpoint = std::make_unique<const Checkpoint>(resolve_model(options.model));
@@ -114,7 +117,8 @@ std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, Engin
   std::unique_ptr<Device> device = make_device(options);
   log::info("Loading {} ({}, {} layers) on {}.", options.model, model->spec.family, model->spec.layers.size(),
             device->description());
-  LoadedModel loaded = load_model(model->spec, std::move(device), options.plan);
+  std::optional<DiskOptions> disk = options.cache.open_disk(*model->checkpoint, model->spec, *device);
+  LoadedModel loaded = load_model(model->spec, std::move(device), plan_options, std::move(disk));
   model->text = text.get();
   model->engine = std::make_unique<Engine>(std::move(loaded), std::move(engine_options));
   return model;

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "cli/cache_options.h"
 #include "cli/options.h"
 #include "server/served_model.h"
 
@@ -14,6 +15,7 @@ struct ModelOptions {
   std::string device = "auto";
   int threads = 0;  // As many as are usable.
   PlanOptions plan;
+  CacheOptions cache;
   api::TextOptions text;
   std::string log_level = "info";
 

@@ -49,8 +49,12 @@ class Engine {
   // Reflects at least all events that have been delivered.
   EngineStatistics statistics() const;
 
+  // Empties every tier, and returns when the disk's files are gone. Open requests go on, and leave nothing
+  // cached. Throws Error if files stay, or if the engine has stopped.
+  void reset_prefix_cache();
+
   // Refuses new requests, gives the open ones `grace` to finish, and ends the rest with kShutdown. Returns
-  // after the last event. A second call may shorten the wait of the first.
+  // after the last event, and once the cache is on disk. A second call may shorten the wait of the first.
   void stop(Seconds grace = Seconds(0));
 
  private:

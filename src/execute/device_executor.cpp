@@ -24,10 +24,10 @@ size_t DeviceExecutor::working_bytes(const ModelSpec& spec, const DeviceSizes& d
 }
 
 DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::unique_ptr<Device> device,
-                               const StepLimits& limits)
+                               const StepLimits& limits, KvType kv_type)
     : device_(std::move(device)),
       limits_(limits),
-      transformer_(spec, *device_, limits),
+      transformer_(spec, *device_, limits, kv_type),
       uploader_(*device_, limits),
       sampler_(*device_, limits) {}
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "device/device.h"
 #include "execute/sampler.h"
@@ -20,7 +21,11 @@ class DeviceExecutor final : public Executor {
   // What the constructor allocates on the device, other than weights and pages.
   static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const StepLimits& limits);
 
-  DeviceExecutor(const ModelSpec& spec, std::unique_ptr<Device> device, const StepLimits& limits);
+  DeviceExecutor(const ModelSpec& spec, std::unique_ptr<Device> device, const StepLimits& limits,
+                 KvType kv_type);
+
+  Device& device() { return *device_; }
+  std::vector<PageRegion> page_regions() const { return transformer_.page_regions(); }
 
   const StepLimits& limits() const override { return limits_; }
   bool is_asynchronous() const override { return device_->is_asynchronous(); }

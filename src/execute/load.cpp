@@ -75,13 +75,15 @@ void warm_up(Executor& executor) {
 Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& machine,
                 const PlanOptions& options) {
   const bool is_gpu = machine.gpu.has_value();
+  const bool has_tiers = options.cache_ram_bytes != 0 || options.cache_disk_bytes > 0;
+  const size_t copy_bytes = is_gpu && has_tiers ? 2 * CopyQueue::kGpuBufferBytes : 0;
   const Footprint footprint{
       .context_length = spec.context_length,
       .weight_bytes = weight_bytes(spec, sizes),
-      .page_bytes = Transformer::page_bytes(spec),
+      .page_bytes = Transformer::page_bytes(spec, options.kv_type),
       .working_bytes =
           [&](const Plan& plan) {
-            return DeviceExecutor::working_bytes(spec, sizes, step_limits(spec, plan));
+            return DeviceExecutor::working_bytes(spec, sizes, step_limits(spec, plan)) + copy_bytes;
           },
       .host_bytes = [&](const Plan& plan) { return host_bytes(spec, step_limits(spec, plan), is_gpu); },
       .loading_bytes = loading_bytes(spec, is_gpu),
@@ -92,13 +94,23 @@ Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& 
   return plan;
 }
 
-LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, const PlanOptions& options) {
+LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, const PlanOptions& options,
+                       std::optional<DiskOptions> disk) {
   Plan plan = plan_model(spec, *device, machine_of(*device), options);
   throw_if_refused(plan.report);
   log_report(plan.report);
-  auto executor = std::make_unique<DeviceExecutor>(spec, std::move(device), step_limits(spec, plan));
+  auto disk_tier =
+      disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes, plan.page_bytes)
+           : nullptr;
+  auto executor =
+      std::make_unique<DeviceExecutor>(spec, std::move(device), step_limits(spec, plan), options.kv_type);
   if (executor->is_asynchronous()) warm_up(*executor);
-  return {std::move(plan), std::move(executor)};
+  std::unique_ptr<TierMover> mover;
+  if (plan.cache_ram_bytes > 0) {
+    mover =
+        std::make_unique<TierMover>(executor->device(), executor->page_regions(), plan, std::move(disk_tier));
+  }
+  return {std::move(plan), std::move(executor), std::move(mover)};
 }
 
 }  // namespace stoker

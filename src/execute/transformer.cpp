@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace stoker {
 namespace {
 
@@ -11,8 +13,14 @@ int hidden_width(const LayerSpec& layer) {
   return static_cast<int>(std::get<DenseFeedForwardSpec>(layer.feed_forward).gate->rows());
 }
 
-size_t layer_page_bytes(const LayerSpec& layer) {
-  return kv_page_bytes(attention_of(layer).kv_heads, attention_of(layer).head_dim);
+size_t layer_page_bytes(const LayerSpec& layer, KvType type) {
+  const AttentionSpec& attention = attention_of(layer);
+  if (type == KvType::kQ8 && attention.head_dim % kKvGroup != 0) {
+    fail(
+        "--kv-cache-dtype q8 needs heads of a multiple of {} dimensions, and this model's have {}. Use auto.",
+        kKvGroup, attention.head_dim);
+  }
+  return kv_page_bytes(attention.kv_heads, attention.head_dim, type);
 }
 
 WorkLimits work_limits(const ModelSpec& spec, const StepLimits& limits) {
@@ -54,9 +62,9 @@ Transformer::Scratch::Scratch(Arena& arena, const ModelSpec& spec, DType type, i
   block_output = take_rows(std::max(query_width, hidden));
 }
 
-size_t Transformer::page_bytes(const ModelSpec& spec) {
+size_t Transformer::page_bytes(const ModelSpec& spec, KvType type) {
   size_t bytes = 0;
-  for (const LayerSpec& layer : spec.layers) bytes += layer_page_bytes(layer);
+  for (const LayerSpec& layer : spec.layers) bytes += layer_page_bytes(layer, type);
   return bytes;
 }
 
@@ -66,19 +74,26 @@ size_t Transformer::working_bytes(const ModelSpec& spec, const DeviceSizes& devi
          device.workspace_bytes(work_limits(spec, limits));
 }
 
-Transformer::Transformer(const ModelSpec& spec, Device& device, const StepLimits& limits)
+Transformer::Transformer(const ModelSpec& spec, Device& device, const StepLimits& limits, KvType kv_type)
     : device_(device),
       width_(spec.width),
       weights_(load_weights(spec, device)),
       scratch_memory_(device.allocate(arena_bytes<Scratch>(spec, device.activation_type(), limits.tokens))),
       scratch_(lay_out<Scratch>(scratch_memory_.get(), spec, device.activation_type(), limits.tokens)),
-      pool_memory_(device.allocate(limits.pages * page_bytes(spec))) {
+      pool_memory_(device.allocate(limits.pages * page_bytes(spec, kv_type))) {
   device.reserve_workspace(work_limits(spec, limits));
   std::byte* next = pool_memory_.get();
   for (const LayerSpec& layer : spec.layers) {
-    layer_pages_.push_back({.data = next, .page_stride = layer_page_bytes(layer)});
-    next += limits.pages * layer_page_bytes(layer);
+    layer_pages_.push_back({.data = next, .page_stride = layer_page_bytes(layer, kv_type), .type = kv_type});
+    next += limits.pages * layer_pages_.back().page_stride;
   }
+}
+
+std::vector<PageRegion> Transformer::page_regions() const {
+  std::vector<PageRegion> regions;
+  regions.reserve(layer_pages_.size());
+  for (const KvPages& pages : layer_pages_) regions.push_back({pages.data, pages.page_stride});
+  return regions;
 }
 
 Sums Transformer::run(const StepShape& shape, const StepArrays& input, const TokenId* last_tokens) {

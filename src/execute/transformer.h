@@ -15,12 +15,14 @@ namespace stoker {
 // The one forward pass, for every family and device, with the weights, activations and KV pool that it uses.
 class Transformer {
  public:
-  // Over all layers.
-  static size_t page_bytes(const ModelSpec& spec);
+  // Over all layers. Throws Error if the type does not suit the model.
+  static size_t page_bytes(const ModelSpec& spec, KvType type = KvType::kHalf);
   // Activations and the device's own workspace.
   static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const StepLimits& limits);
 
-  Transformer(const ModelSpec& spec, Device& device, const StepLimits& limits);
+  Transformer(const ModelSpec& spec, Device& device, const StepLimits& limits, KvType kv_type);
+
+  std::vector<PageRegion> page_regions() const;
 
   // Queues a step's operations and nothing else, so it can be recorded. Returns the logits, one row for each
   // of the shape's draws.

@@ -33,6 +33,10 @@ constexpr int kLeastDefaultContext = 256;
 // What the CPU's pool holds even where that draws a warning.
 constexpr int kLeastContextInRam = 4096;
 
+// Pages reach the disk through RAM. This much keeps the disk busy.
+constexpr uint64_t kDiskBufferBytes = 128 * kMiB;
+constexpr uint64_t kLeastDiskBufferPages = 8;
+
 // Of a card's free memory, for other programs and for what no plan sees.
 uint64_t gpu_margin(uint64_t free_bytes) { return std::min(free_bytes / 10, kGiB); }
 
@@ -95,12 +99,15 @@ class Planner {
     plan_.working_bytes = model_.working_bytes(plan_);
     host_bytes_ = model_.host_bytes(plan_);
     report_.ram.capacity_bytes = options_.ram.value_or(machine_.ram_bytes);
+    plan_.page_bytes = model_.page_bytes;
+    take_given_cache_ram();
     if (machine_.gpu) {
       place_on_gpu(*machine_.gpu);
     } else {
       place_in_ram();
     }
     fit_context();
+    finish_prefix_cache();
     finish_report();
     return std::move(plan_);
   }
@@ -116,7 +123,8 @@ class Planner {
 
   // For the pool, if the model and its buffers lie in RAM too.
   uint64_t room_in_ram(uint64_t level) const {
-    const uint64_t taken = plan_.weight_bytes + plan_.working_bytes + model_.gpu_runtime_bytes + host_bytes_;
+    const uint64_t taken = plan_.weight_bytes + plan_.working_bytes + model_.gpu_runtime_bytes + host_bytes_ +
+                           plan_.cache_ram_bytes;
     return whole_pages(saturating_subtract(level, taken));
   }
 
@@ -200,6 +208,34 @@ class Planner {
     plan_.max_model_len = static_cast<int>(report_.kv_tokens);
   }
 
+  void take_given_cache_ram() {
+    const uint64_t given = options_.cache_ram_bytes.value_or(0);
+    if (given > 0 && given < model_.page_bytes) {
+      fail("--cache-ram is {} bytes, but one page of {} tokens takes {}. Give a size such as 8GiB, or 0.",
+           format_count(given), kPageTokens, format_size(model_.page_bytes));
+    }
+    plan_.cache_ram_is_buffer = given == 0 && options_.cache_disk_bytes > 0;
+    const uint64_t buffer = std::max(kDiskBufferBytes, kLeastDiskBufferPages * model_.page_bytes);
+    const uint64_t most = model_.page_bytes * std::numeric_limits<PageId>::max();
+    plan_.cache_ram_bytes = whole_pages(plan_.cache_ram_is_buffer ? buffer : std::min(given, most));
+  }
+
+  // Pinned memory is lost to all other programs, so the default is modest.
+  void finish_prefix_cache() {
+    if (!options_.cache_ram_bytes && machine_.gpu && !machine_.gpu->is_unified) {
+      const uint64_t ram = report_.ram.capacity_bytes;
+      const uint64_t room = saturating_subtract(warning_level(ram), host_bytes_);
+      const uint64_t bytes = whole_pages(std::min({ram / 4, room, 4 * plan_.kv_bytes}));
+      if (bytes > plan_.cache_ram_bytes) plan_.cache_ram_is_buffer = false;
+      plan_.cache_ram_bytes = std::max(plan_.cache_ram_bytes, bytes);
+    }
+    report_.ram.add(
+        {plan_.cache_ram_is_buffer ? "Disk cache buffer" : "Prefix cache", plan_.cache_ram_bytes});
+    if (plan_.cache_ram_bytes == 0 || plan_.cache_ram_is_buffer) return;
+    report_.note(fmt::format("The prefix cache keeps {} more tokens in RAM. See --cache-ram.",
+                             format_count(plan_.cache_ram_bytes / model_.page_bytes * kPageTokens)));
+  }
+
   void finish_report() {
     report_.max_model_len = plan_.max_model_len;
     report_.max_num_seqs = plan_.max_num_seqs;
@@ -217,6 +253,7 @@ class Planner {
   }
 
   std::string way_out() const {
+    if (options_.cache_ram_bytes > 0) return "Lower --cache-ram, or leave it out.";
     const uint64_t room = report_.max_kv_bytes.value_or(0);
     if (room == 0 || plan_.kv_bytes <= room) {
       return "Use a smaller quantisation, or an engine that can leave weights on disk: llama-server with "

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "base/kv_type.h"
 #include "plan/report.h"
 
 namespace stoker {
@@ -18,6 +19,9 @@ struct PlanOptions {
   std::optional<uint64_t> gpu_memory;  // All that the process may hold on the card.
   std::optional<uint64_t> ram;         // In place of the machine's.
   bool load_guard = true;
+  KvType kv_type = KvType::kHalf;
+  std::optional<uint64_t> cache_ram_bytes;  // 0 for none.
+  uint64_t cache_disk_bytes = 0;
 };
 
 struct Plan {
@@ -27,6 +31,9 @@ struct Plan {
   int max_prefill_beside_decodes = 0;  // Prompt tokens in a step that others wait on for their next token.
   int kv_pages = 0;
   uint64_t kv_bytes = 0;
+  uint64_t page_bytes = 0;
+  uint64_t cache_ram_bytes = 0;      // Whole pages of the prefix cache, in the host's memory.
+  bool cache_ram_is_buffer = false;  // Nobody asked for it: pages only pass through, to and from the disk.
   uint64_t weight_bytes = 0;
   uint64_t working_bytes = 0;
   MemoryReport report;  // What was chosen and why. Nothing may be loaded if its verdict is a refusal.

@@ -1,28 +1,53 @@
 #include "schedule/pipeline.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace stoker {
 
+// Transfers and steps run in no order with each other. But the transfers that are planned with a step never
+// touch its pages, so they only have to wait for the step before.
 void Pipeline::advance() {
+  if (mover_) scheduler_.hear(mover_->poll());
   const Step& step = scheduler_.schedule();
-  const bool started = !step.chunks.empty();
-  STOKER_CHECK(started || in_flight_ || !scheduler_.has_requests());
+  is_busy_ = !step.chunks.empty() || in_flight_;
+  STOKER_CHECK(is_busy_ || !scheduler_.has_requests() || scheduler_.tiers().expects_news());
   report_();
 
-  if (started) executor_.run_layers(step);
-  if (in_flight_) collect();
+  if (!in_flight_) start_transfers();
+  const auto started = step.chunks.empty() ? std::nullopt : std::optional(run_layers(step));
+  if (in_flight_) {
+    collect();
+    start_transfers();
+  }
   if (!started) return;
 
   // Only now, because masks depend on the tokens just collected.
   executor_.sample(scheduler_.draws());
-  in_flight_ = true;
+  in_flight_ = started;
   if (!executor_.is_asynchronous()) collect();
 }
 
+Pipeline::RunningStep Pipeline::run_layers(const Step& step) {
+  if (mover_) mover_->await_saves(scheduler_.tiers().awaited_saves());
+  RunningStep running{.rows = 0, .start = Clock::now()};
+  for (const Chunk& chunk : step.chunks) running.rows += chunk.rows();
+  executor_.run_layers(step);
+  return running;
+}
+
+void Pipeline::start_transfers() {
+  for (Transfer& transfer : scheduler_.tiers().take_transfers()) mover_->start(std::move(transfer));
+}
+
 void Pipeline::collect() {
-  scheduler_.update(executor_.collect());
-  in_flight_ = false;
+  StepResult result = executor_.collect();
+  const Clock::time_point start = std::max(in_flight_->start, last_end_);
+  last_end_ = Clock::now();
+  scheduler_.tiers().count_computed(in_flight_->rows, last_end_ - start);
+  scheduler_.update(std::move(result));
+  in_flight_.reset();
   report_();
 }
 

@@ -1,33 +1,49 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
+#include <optional>
 #include <utility>
 
 #include "schedule/scheduler.h"
 #include "step/executor.h"
+#include "step/mover.h"
 
 namespace stoker {
 
-// Passes steps from a scheduler through an executor. An asynchronous executor is kept one step ahead, so
-// that scheduling, events and masks all overlap with its work.
+// Passes steps from a scheduler through an executor, and its transfers through a mover, if there is one. An
+// asynchronous executor is kept one step ahead, so that scheduling, events and masks overlap with its work.
 class Pipeline {
  public:
   // `report` is called whenever the scheduler may have new events or statistics, before any wait.
-  Pipeline(Scheduler& scheduler, Executor& executor, std::function<void()> report)
-      : scheduler_(scheduler), executor_(executor), report_(std::move(report)) {}
+  Pipeline(Scheduler& scheduler, Executor& executor, Mover* mover, std::function<void()> report)
+      : scheduler_(scheduler), executor_(executor), mover_(mover), report_(std::move(report)) {}
 
-  bool is_busy() const { return in_flight_ || scheduler_.has_requests(); }
+  // If not, `advance` has nothing to do until the scheduler is changed or the mover has news.
+  bool is_busy() const { return is_busy_; }
 
   // Starts a step and ends a step, as far as there are any.
   void advance();
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  struct RunningStep {
+    int rows;
+    Clock::time_point start;
+  };
+
+  RunningStep run_layers(const Step& step);
+  void start_transfers();
   void collect();
 
   Scheduler& scheduler_;
   Executor& executor_;
+  Mover* mover_;
   std::function<void()> report_;
-  bool in_flight_ = false;  // A step has been sampled and not collected.
+  std::optional<RunningStep> in_flight_;  // Sampled and not collected.
+  Clock::time_point last_end_;
+  bool is_busy_ = false;
 };
 
 }  // namespace stoker

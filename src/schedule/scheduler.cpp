@@ -1,6 +1,7 @@
 #include "schedule/scheduler.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -14,8 +15,10 @@ constexpr size_t kAdmissionWindow = 64;
 
 }  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes)
-    : limits_(limits), max_prefill_beside_decodes_(max_prefill_beside_decodes), cache_(limits.pages) {
+Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers)
+    : limits_(limits),
+      max_prefill_beside_decodes_(max_prefill_beside_decodes),
+      cache_(limits.pages, divide_up(limits.tokens, kPageTokens), tiers) {
   STOKER_CHECK(limits.tokens >= limits.sequences && limits.draws >= limits.sequences);
   STOKER_CHECK(limits.pages >= divide_up(limits.sequence_length, kPageTokens));
   for (int slot = limits.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
@@ -50,9 +53,15 @@ const Step& Scheduler::schedule() {
   std::vector<SequencePtr> prefills = schedule_decodes();
   if (!step_.chunks.empty()) budget_.tokens = std::min(budget_.tokens, max_prefill_beside_decodes_);
   if (!prefills.empty()) schedule_prefills(std::move(prefills));
+  cache_.write_ahead();
 
   if (step_.chunks.empty()) in_flight_.pop_back();
   return step_;
+}
+
+void Scheduler::hear(const MoverNews& news) {
+  cache_.tiers().receive(news);
+  if (!news.finished.empty()) may_admit_ = true;  // Transfers may have held pages.
 }
 
 void Scheduler::admit_waiting() {
@@ -87,10 +96,18 @@ size_t Scheduler::choose_waiting() const {
   return best;
 }
 
-void Scheduler::match_prefix(Sequence& sequence) {
+// Returns whether the sequence can be computed now.
+bool Scheduler::match_prefix(Sequence& sequence) {
   const int known = std::max(sequence.state.computed, sequence.computed_before_pause);
-  cache_.match(sequence.state, sequence.reusable());
-  sequence.cached_tokens += std::max(sequence.state.computed - known, 0);
+  const PerTier<int> found = cache_.match(sequence.state, sequence.reusable());
+  // A prefix's later pages lie in the lower tiers.
+  int new_tokens = std::max(sequence.state.computed - known, 0);
+  for (const Tier tier : std::views::reverse(kTiers)) {
+    const int tokens = std::min(found[tier], new_tokens);
+    sequence.cached_tokens[tier] += tokens;
+    new_tokens -= tokens;
+  }
+  return !cache_.is_fetching(sequence.state);
 }
 
 // Returns the sequences that have more to do than decode, oldest first.
@@ -99,9 +116,8 @@ std::vector<Scheduler::SequencePtr> Scheduler::schedule_decodes() {
   for (size_t i = 0; i < running_.size(); ++i) {  // NOLINT(modernize-loop-convert): pausing shortens it.
     Sequence& sequence = *running_[i];
     if (sequence.is_decoding()) {
-      if (make_room(sequence)) schedule_chunk(running_[i], 1);
-    } else if (sequence.remaining() > 0) {
-      match_prefix(sequence);
+      if (!cache_.is_fetching(sequence.state) && make_room(sequence)) schedule_chunk(running_[i], 1);
+    } else if (sequence.remaining() > 0 && match_prefix(sequence)) {
       prefills.push_back(running_[i]);
     }
   }
@@ -123,8 +139,9 @@ void Scheduler::schedule_prefills(std::vector<SequencePtr> prefills) {
   std::ranges::stable_sort(prefills, {}, &Sequence::remaining);
   for (const SequencePtr& sequence : prefills) {
     if (sequence.get() == oldest) kept = 0;
-    match_prefix(*sequence);  // An earlier chunk of this step may compute the same tokens.
-    schedule_chunk(sequence, budget_.tokens - kept);
+    if (!match_prefix(*sequence)) continue;  // An earlier chunk of this step may compute the same tokens.
+    const int affordable = cache_.affordable_length(sequence->state) - sequence->state.computed;
+    schedule_chunk(sequence, std::min(budget_.tokens - kept, affordable));
   }
   may_admit_ = true;  // A waiting request may be able to share the new pages.
 }
@@ -195,7 +212,8 @@ void Scheduler::receive(const PendingDraws& pending, std::span<ScoredToken> toke
   if (last_position == std::min(sequence.prompt_length, sequence.end - 1)) {
     totals_.prompt_tokens += sequence.prompt_length;
     totals_.prefix_queries += sequence.request.prompt_logprobs ? 0 : sequence.prompt_length;
-    totals_.prefix_hits += sequence.cached_tokens;
+    totals_.prefix_hits += sequence.all_cached_tokens();
+    for (const Tier tier : kTiers) totals_.tiers[tier].hit_tokens += sequence.cached_tokens[tier];
   }
   emit(sequence, std::move(event));
 }
@@ -218,7 +236,7 @@ void Scheduler::release(Sequence& sequence) {
 // A final event takes the sequence out of its queue, which may destroy it.
 void Scheduler::emit(Sequence& sequence, GenerationEvent event) {
   sequence.finished = event.finish.has_value();
-  event.cached_tokens = sequence.cached_tokens;
+  event.cached_tokens = sequence.all_cached_tokens();
   events_.push_back({sequence.id, std::move(event)});
   if (!sequence.finished) return;
 
@@ -239,6 +257,10 @@ EngineStatistics Scheduler::statistics() const {
   statistics.waiting = static_cast<int>(waiting_.size());
   statistics.pages = limits_.pages;
   statistics.used_pages = cache_.pool().held_count();
+  for (const Tier tier : kTiers) {
+    statistics.tiers[tier].pages = cache_.tiers()[tier].capacity();
+    statistics.tiers[tier].filled_pages = cache_.tiers()[tier].filled_count();
+  }
   return statistics;
 }
 

@@ -25,7 +25,7 @@ class Scheduler {
   // Requests with a longer cached prefix may start before one that came earlier, this many times.
   static constexpr int kMostOvertakes = 16;
 
-  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes);
+  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers = {});
 
   void add(std::shared_ptr<Sequence> sequence);
 
@@ -43,9 +43,13 @@ class Scheduler {
   // Takes the result of the oldest step.
   void update(StepResult result);
 
+  void hear(const MoverNews& news);
+  void reset_cache() { cache_.reset(); }
+
   std::vector<AddressedEvent> take_events();
   EngineStatistics statistics() const;
   const StateCache& cache() const { return cache_; }
+  Tiers& tiers() { return cache_.tiers(); }
 
  private:
   using SequencePtr = std::shared_ptr<Sequence>;
@@ -67,7 +71,7 @@ class Scheduler {
 
   void admit_waiting();
   size_t choose_waiting() const;
-  void match_prefix(Sequence& sequence);
+  bool match_prefix(Sequence& sequence);
   std::vector<SequencePtr> schedule_decodes();
   bool make_room(Sequence& sequence);
   void schedule_prefills(std::vector<SequencePtr> prefills);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "cache/state_cache.h"
@@ -23,6 +24,10 @@ struct Sequence {
   // Logits are not cached, so the token before a draw must be computed.
   int reusable() const { return next_draw - 1; }
 
+  int all_cached_tokens() const {
+    return std::reduce(cached_tokens.values.begin(), cached_tokens.values.end());
+  }
+
   // These throw what the constraint throws.
   Draw make_draw(int position, bool with_history) const;
   void receive(int position, ScoredToken token, GenerationEvent& event);
@@ -39,7 +44,7 @@ struct Sequence {
   bool needs_history = false;  // It has penalties, and its slot does not know its tokens yet.
   bool finished = false;
   int times_overtaken = 0;
-  int cached_tokens = 0;
+  PerTier<int> cached_tokens{};
   int computed_before_pause = 0;  // Finding these again is no cache hit.
 };
 

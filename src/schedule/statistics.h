@@ -3,8 +3,15 @@
 #include <cstdint>
 
 #include "base/ids.h"
+#include "step/mover.h"
 
 namespace stoker {
+
+struct TierStatistics {
+  int pages = 0;  // RAM's grow as it is pinned; the disk has none until it is open.
+  int filled_pages = 0;
+  uint64_t hit_tokens = 0;  // Since the start.
+};
 
 struct EngineStatistics {
   int running = 0;
@@ -12,6 +19,8 @@ struct EngineStatistics {
   int page_tokens = kPageTokens;
   int pages = 0;
   int used_pages = 0;  // Held by running requests. The others are empty or hold cached prefixes.
+  uint64_t page_bytes = 0;
+  PerTier<TierStatistics> tiers{};
 
   // Totals since the start. A prompt counts once, when it has been read.
   uint64_t steps = 0;

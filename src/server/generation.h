@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "base/worker_pool.h"
 #include "server/metrics.h"
 #include "server/open_request.h"
-#include "server/worker_pool.h"
 
 namespace stoker::api {
 

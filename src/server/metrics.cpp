@@ -80,6 +80,25 @@ void add_engine_metrics(const EngineStatistics& engine, MetricsPage& page) {
   }
 }
 
+void add_tier_metrics(const EngineStatistics& engine, MetricsPage& page) {
+  const auto label = [](Tier tier) {
+    constexpr PerTier<const char*> kNames{{"pool", "ram", "disk"}};
+    return Labels{{"tier", kNames[tier]}};
+  };
+  for (const Tier tier : kTiers) {
+    page.counter("stoker:cache_hit_tokens_total", "Prompt tokens found in the prefix cache, by where.",
+                 engine.tiers[tier].hit_tokens, label(tier));
+  }
+  for (const Tier tier : kTiers) {
+    page.gauge("stoker:cache_bytes", "What the pages in a tier take.",
+               engine.tiers[tier].filled_pages * engine.page_bytes, label(tier));
+  }
+  for (const Tier tier : kTiers) {
+    page.gauge("stoker:cache_capacity_bytes", "What a tier can hold now. RAM's grows as it is pinned.",
+               engine.tiers[tier].pages * engine.page_bytes, label(tier));
+  }
+}
+
 }  // namespace
 
 struct Metrics::Histograms {
@@ -116,6 +135,7 @@ void Metrics::count(const FinishedSequence& sequence) {
 std::string Metrics::render(const std::string& model_name, const EngineStatistics& engine) const {
   MetricsPage page(model_name);
   add_engine_metrics(engine, page);
+  add_tier_metrics(engine, page);
   for (const auto& [reason, count] : finished_) {
     page.counter("vllm:request_success_total", "Requests that have ended.", count,
                  {{"finished_reason", std::string(reason)}});

@@ -20,12 +20,24 @@ struct Route {
   BodyRoute read_body = nullptr;  // Null for a page, which takes GET and not POST.
 };
 
+constexpr std::string_view kResetPath = "/reset_prefix_cache";  // Takes no body.
+
+Outcome reset_prefix_cache(const Field& /*body*/, const ServedModel& model) {
+  try {
+    model.engine->reset_prefix_cache();
+  } catch (const Error& error) {
+    throw ApiError(500, fmt::format("The prefix cache was not cleared in full: {}", error.what()));
+  }
+  return R"({"success":true})";
+}
+
 constexpr std::string_view kModelPrefix = "/v1/models/";
 constexpr std::array kRoutes{
     Route{"/v1/chat/completions", openai::chat_completion},
     Route{"/v1/completions", openai::completion},
     Route{"/tokenize", openai::tokenize},
     Route{"/detokenize", openai::detokenize},
+    Route{kResetPath, reset_prefix_cache},
     Route{"/v1/models"},
     Route{"/metrics"},
     Route{"/health"},
@@ -163,7 +175,7 @@ void Router::read_body(const Arrival& arrival, BodyRoute route) {
     server_.post([request, response = std::move(response)] { request->respond(response); });
   };
   try {
-    const Json json = parse_json(arrival.body);
+    const Json json = parse_json(arrival.path == kResetPath ? "{}" : arrival.body);
     const Field body(json);
     body.object();
     Outcome outcome = route(body, *model_);

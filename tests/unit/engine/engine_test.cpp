@@ -141,6 +141,36 @@ TEST_P(SameOutput, AfterPauses) {
   EXPECT_EQ(engine.statistics().used_pages, 0);
 }
 
+TEST_P(SameOutput, AfterPausesAndEvictionsToRam) {
+  const size_t page_bytes = Transformer::page_bytes(model());
+  Engine engine(load({.kv_cache_memory_bytes = 14 * page_bytes, .cache_ram_bytes = 200 * page_bytes}));
+  while (engine.statistics().tiers[Tier::kRam].pages == 0) std::this_thread::yield();
+  for (int round = 0; round < 3; ++round) expect_lone_replies(engine);
+  EXPECT_GT(engine.statistics().tiers[Tier::kRam].hit_tokens, 300);
+  engine.reset_prefix_cache();
+  for (const Tier tier : kTiers) EXPECT_EQ(engine.statistics().tiers[tier].filled_pages, 0);
+}
+
+TEST(EngineWithRam, ARequestThatWaitsForAFetchCanBeCancelled) {
+  DeviceProbe probe;
+  const size_t page_bytes = Transformer::page_bytes(model());
+  Engine engine(load_model(model(), std::make_unique<DeferredDevice>(probe),
+                           {.kv_cache_memory_bytes = 16 * page_bytes}));
+  const Plan& plan = engine.plan();
+  EXPECT_EQ(probe.allocated_bytes, plan.weight_bytes + plan.working_bytes + plan.kv_bytes);
+  while (engine.statistics().tiers[Tier::kRam].pages == 0) std::this_thread::yield();
+  for (const int seed : {0, 1}) generate(engine, greedy(random_tokens(seed, 250), 1));
+
+  probe.copies_held = true;
+  Pending fetching = submit(engine, greedy(random_tokens(0, 250), 1));
+  while (engine.statistics().running == 0) std::this_thread::yield();
+  engine.cancel(fetching.submission.id);
+  EXPECT_EQ(fetching.reply.get().finish, FinishReason::kCancelled);
+  probe.copies_held = false;
+  probe.copies_held.notify_all();
+  EXPECT_EQ(generate(engine, greedy(random_tokens(0, 250), 1)).cached_tokens, 240);
+}
+
 class EngineTest : public testing::Test {
  protected:
   void let_device_go() {
@@ -150,7 +180,8 @@ class EngineTest : public testing::Test {
 
   DeviceProbe probe_;
   std::promise<std::string> failure_;
-  Engine engine_{load_model(model(), std::make_unique<DeferredDevice>(probe_), {.max_num_seqs = 2}),
+  Engine engine_{load_model(model(), std::make_unique<DeferredDevice>(probe_),
+                            {.max_num_seqs = 2, .cache_ram_bytes = 0}),
                  {.max_waiting_requests = 1, .on_failure = [this](auto& text) { failure_.set_value(text); }}};
 };
 

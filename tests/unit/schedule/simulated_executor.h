@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -49,11 +50,14 @@ inline uint64_t logits_after(std::span<const TokenId> tokens) {
 
 class SimulatedExecutor final : public Executor {
  public:
+  struct Cell {
+    TokenId token = 0;    // The first layer's state.
+    uint64_t prefix = 0;  // The second's.
+  };
+  using Page = std::array<Cell, kPageTokens>;
+
   SimulatedExecutor(const StepLimits& limits, bool asynchronous)
-      : limits_(limits),
-        asynchronous_(asynchronous),
-        cells_(static_cast<size_t>(limits.pages) * kPageTokens),
-        slots_(limits.sequences) {}
+      : limits_(limits), asynchronous_(asynchronous), pages_(limits.pages), slots_(limits.sequences) {}
 
   const StepLimits& limits() const override { return limits_; }
   bool is_asynchronous() const override { return asynchronous_; }
@@ -107,25 +111,23 @@ class SimulatedExecutor final : public Executor {
 
   StepResult collect() override { return std::exchange(result_, {}); }
 
+  Page& page(PageId id) { return pages_.at(id); }
+
   std::vector<int> step_rows;
 
  private:
-  struct Cell {
-    TokenId token = 0;    // The first layer's state.
-    uint64_t prefix = 0;  // The second's.
-  };
   struct Slot {
     TokenId last = 0;
     uint64_t history = 0;
   };
 
   Cell& cell(const Chunk& chunk, int position) {
-    return cells_.at(chunk.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+    return page(chunk.pages[position / kPageTokens])[position % kPageTokens];
   }
 
   StepLimits limits_;
   bool asynchronous_;
-  std::vector<Cell> cells_;
+  std::vector<Page> pages_;
   std::vector<Slot> slots_;
   std::vector<uint64_t> logits_;
   StepResult result_;

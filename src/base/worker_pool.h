@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-namespace stoker::api {
+namespace stoker {
 
 // Threads that start tasks in the order of their arrival, and sleep while there are none.
 // Safe from any thread. When the pool dies, tasks that have not started are dropped.
@@ -26,4 +26,4 @@ class WorkerPool {
   std::vector<std::jthread> threads_;
 };
 
-}  // namespace stoker::api
+}  // namespace stoker

@@ -1,6 +1,6 @@
-#include "server/worker_pool.h"
+#include "base/worker_pool.h"
 
-namespace stoker::api {
+namespace stoker {
 
 WorkerPool::WorkerPool(int threads) {
   for (int index = 0; index < threads; ++index) {
@@ -27,4 +27,4 @@ std::function<void()> WorkerPool::next_task(const std::stop_token& stop) {
   return task;
 }
 
-}  // namespace stoker::api
+}  // namespace stoker

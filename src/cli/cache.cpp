@@ -1,0 +1,79 @@
+#include <fstream>
+
+#include <fmt/chrono.h>
+
+#include "base/ids.h"
+#include "cli/command.h"
+#include "execute/tiers/cache_folder.h"
+#include "formats/model_file.h"
+
+namespace stoker::cli {
+namespace {
+
+struct CacheContent {
+  void add(const Shelf& shelf) {
+    tokens += shelf.pages.size() * kPageTokens;
+    for (const PageFile& page : shelf.pages) bytes += disk_bytes(page.length);
+  }
+
+  uint64_t tokens = 0;
+  uint64_t bytes = 0;
+};
+
+std::string describe_shelves(const std::vector<Shelf>& shelves) {
+  CacheContent total;
+  for (const Shelf& shelf : shelves) total.add(shelf);
+  return fmt::format("{} tokens in {}", format_count(total.tokens), format_size(total.bytes));
+}
+
+class CacheCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    options
+        .choice("ACTION", {"list", "clear"}, action_, "list, or clear: remove Stoker's files and no others")
+        .required = true;
+    options.text("DIR", "DIR", folder_, "A folder that was given as --cache-dir").required = true;
+  }
+
+  int run() override {
+    const std::vector<Shelf> shelves = read_shelves(folder_);  // Refuses a folder that is not there.
+    if (action_ == "clear") {
+      fmt::print("Removed {}.\n", describe_shelves(CacheFolder(folder_).clear()));
+    } else {
+      list(shelves);
+    }
+    return 0;
+  }
+
+ private:
+  static void list(const std::vector<Shelf>& shelves) {
+    constexpr std::string_view kRow = "{:>13}  {:>10}  {:16}  {}\n";
+    if (!shelves.empty()) fmt::print(kRow, "TOKENS", "SIZE", "LAST USED", "MODEL");
+    for (const Shelf& shelf : shelves) {
+      CacheContent content;
+      content.add(shelf);
+      std::string label;
+      std::getline(std::ifstream(shelf.path / kShelfLabel), label);
+      fmt::print(kRow, format_count(content.tokens), format_size(content.bytes), last_use(shelf),
+                 excerpt(label.empty() ? shelf.path.filename().string() : label));
+    }
+    fmt::print("{}.\n", describe_shelves(shelves));
+  }
+
+  static std::string last_use(const Shelf& shelf) {
+    if (shelf.pages.empty()) return "";
+    return fmt::format("{:%Y-%m-%d %H:%M}",
+                       fmt::localtime(std::chrono::system_clock::to_time_t(shelf.pages.back().last_used)));
+  }
+
+  std::string action_;
+  std::string folder_;
+};
+
+const Registration<CacheCommand> kCache({.name = "cache",
+                                         .summary = "Show or empty a folder of the prefix cache",
+                                         .example = "stoker cache list ~/.cache/stoker\n"
+                                                    "stoker cache clear ~/.cache/stoker"});
+
+}  // namespace
+}  // namespace stoker::cli

@@ -1,0 +1,60 @@
+#include "cli/cache_options.h"
+
+#include <csignal>
+#include <cstdlib>
+
+#include "cli/command.h"
+#include "execute/tiers/binding.h"
+
+namespace stoker::cli {
+namespace {
+
+constexpr uint64_t kDefaultDiskBytes = 16 * kGiB;
+
+// No shell expands the tilde in a config file, or after "--cache-dir=".
+std::string parse_cache_folder(const std::string& text) {
+  if (text.empty()) fail("The folder's name is empty.");
+  if (text != "~" && !text.starts_with("~/")) return text;
+  const char* home = std::getenv("HOME");
+  if (home == nullptr) fail("'{}' needs HOME to be set.", text);
+  return home + text.substr(1);
+}
+
+}  // namespace
+
+void CacheOptions::declare(Options& options) {
+  options.choice("--kv-cache-dtype", {"auto", "q8"}, kv_type,
+                 "auto keeps keys and values in 16 bits; q8 holds 1.88 times as many");
+  options.optional(
+      "--cache-ram", "SIZE", ram_bytes, parse_size,
+      "RAM for prefixes that leave the KV pool; 0 for none [default: with a GPU, up to a quarter]");
+  options.optional("--cache-dir", "DIR", folder, parse_cache_folder,
+                   "Keep prefixes on disk too, over restarts. This stores users' conversations");
+  options.optional(
+      "--cache-disk", "SIZE", disk_bytes, parse_size,
+      fmt::format("The most that --cache-dir may hold [default: {}]", format_size(kDefaultDiskBytes)));
+}
+
+PlanOptions CacheOptions::added_to(PlanOptions plan) const {
+  if (disk_bytes > 0 && !folder) throw UsageError("--cache-disk needs a folder. Name one with --cache-dir.");
+  plan.kv_type = kv_type == "q8" ? KvType::kQ8 : KvType::kHalf;
+  plan.cache_ram_bytes = ram_bytes;
+  plan.cache_disk_bytes = folder ? disk_bytes.value_or(kDefaultDiskBytes) : 0;
+  return plan;
+}
+
+std::optional<DiskOptions> CacheOptions::open_disk(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                                   const Device& device) const {
+  if (!folder || disk_bytes == 0) return std::nullopt;
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files is then a failed write like any other.
+  const std::string format = fmt::format("KV {}; {}", kv_type, device.arithmetic_version());
+  const std::filesystem::path& path = checkpoint.path();
+  const std::filesystem::path name = (path.has_filename() ? path : path.parent_path()).filename();
+  return DiskOptions{.folder = CacheFolder(*folder),
+                     .label = fmt::format("{}; {}", name.string(), format),
+                     .binding = [&checkpoint, rope = spec.rope, format](const std::stop_token& stop) {
+                       return hash_binding(checkpoint, rope, format, stop);
+                     }};
+}
+
+}  // namespace stoker::cli

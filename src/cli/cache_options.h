@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "cli/options.h"
+#include "execute/load.h"
+#include "formats/checkpoint.h"
+
+namespace stoker::cli {
+
+// The type of the cache's pages, and its tiers below the pool.
+struct CacheOptions {
+  std::string kv_type = "auto";
+  std::optional<uint64_t> ram_bytes;
+  std::optional<std::string> folder;
+  std::optional<uint64_t> disk_bytes;
+
+  void declare(Options& options);
+
+  // Throws UsageError.
+  PlanOptions added_to(PlanOptions plan) const;
+
+  // Takes the folder, if one was given. The checkpoint must outlive the result. Throws Error.
+  std::optional<DiskOptions> open_disk(const Checkpoint& checkpoint, const ModelSpec& spec,
+                                       const Device& device) const;
+};
+
+}  // namespace stoker::cli

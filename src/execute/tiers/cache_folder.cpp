@@ -1,0 +1,134 @@
+#include "execute/tiers/cache_folder.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace stoker {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kShelfPrefix = "stoker-kv";
+constexpr size_t kShelfDigits = 32;
+constexpr std::string_view kPageSuffix = ".kv";
+
+bool is_hex(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+// Of any version.
+bool is_shelf_name(std::string_view name) {
+  if (!name.starts_with(kShelfPrefix)) return false;
+  const size_t dash = name.find_first_not_of("0123456789", kShelfPrefix.size());
+  return dash != std::string_view::npos && name[dash] == '-' && is_hex(name.substr(dash + 1), kShelfDigits);
+}
+
+std::optional<Digest> key_of(std::string_view name) {
+  Digest key;
+  if (!name.ends_with(kPageSuffix)) return std::nullopt;
+  name.remove_suffix(kPageSuffix.size());
+  if (!is_hex(name, 2 * key.size())) return std::nullopt;
+  for (size_t i = 0; i < key.size(); ++i) std::from_chars(&name[2 * i], &name[2 * i] + 2, key[i], 16);
+  return key;
+}
+
+// A running server may remove files meanwhile.
+Shelf read_shelf(const fs::path& path) {
+  Shelf shelf{path};
+  for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+    const std::optional<Digest> key = key_of(entry.path().filename().native());
+    struct stat facts{};
+    if (!key || lstat(entry.path().c_str(), &facts) != 0 || !S_ISREG(facts.st_mode)) continue;
+    const auto since_1970 =
+        std::chrono::seconds(facts.st_mtim.tv_sec) + std::chrono::nanoseconds(facts.st_mtim.tv_nsec);
+    shelf.pages.push_back({*key, static_cast<uint64_t>(facts.st_size), PageFile::Time(since_1970)});
+  }
+  std::ranges::sort(shelf.pages, {}, &PageFile::last_used);
+  return shelf;
+}
+
+Descriptor lock_folder(const fs::path& path) {
+  std::error_code error;
+  if (fs::create_directories(path, error)) fs::permissions(path, fs::perms::owner_all, error);
+  Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder.number() < 0) {
+    fail("cannot use {} as the cache folder: {}.", path.string(),
+         error ? error.message() : std::strerror(errno));
+  }
+  if (flock(folder.number(), LOCK_EX | LOCK_NB) == 0) return folder;
+  if (errno != EWOULDBLOCK) fail("cannot lock the cache folder {}: {}.", path.string(), std::strerror(errno));
+  fail(
+      "The cache folder {} is in use by another Stoker process. Give each server a --cache-dir of its own; "
+      "POST /reset_prefix_cache empties that of a running one.",
+      path.string());
+}
+
+}  // namespace
+
+std::string shelf_name(const Digest& binding) {
+  return fmt::format("{}{}-{}", kShelfPrefix, kPageFormatVersion, to_hex(binding).substr(0, kShelfDigits));
+}
+
+std::string page_file_name(const Digest& key) { return to_hex(key).append(kPageSuffix); }
+
+uint64_t disk_bytes(uint64_t length) { return round_up(length, 4096); }
+
+std::vector<Shelf> read_shelves(const fs::path& folder) try {
+  std::vector<Shelf> shelves;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (is_shelf_name(entry.path().filename().native()) && fs::is_directory(entry.symlink_status())) {
+      shelves.push_back(read_shelf(entry.path()));
+    }
+  }
+  std::ranges::sort(shelves, {}, &Shelf::path);
+  return shelves;
+} catch (const fs::filesystem_error& error) {
+  fail("cannot read {}: {}.", (error.path1().empty() ? folder : error.path1()).string(),
+       error.code().message());
+}
+
+Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+CacheFolder::CacheFolder(fs::path path) : path_(std::move(path)), lock_(lock_folder(path_)) {}
+
+std::vector<Shelf> CacheFolder::clear() const {
+  std::error_code ignored;
+  if (fs::status(path_, ignored).type() == fs::file_type::not_found) return {};
+  std::vector<Shelf> shelves = read_shelves(path_);
+  std::string failure;
+  for (const Shelf& shelf : shelves) {
+    bool is_empty = true;
+    for (const PageFile& page : shelf.pages) {
+      if (unlink((shelf.path / page_file_name(page.key)).c_str()) == 0 || errno == ENOENT) continue;
+      is_empty = false;
+      failure = fmt::format("cannot remove the pages in {}: {}.", shelf.path.string(), std::strerror(errno));
+    }
+    if (is_empty) remove_shelf(shelf.path);
+  }
+  if (!failure.empty()) throw Error(failure);
+  return shelves;
+}
+
+void remove_shelf(const fs::path& shelf) {
+  unlink((shelf / kShelfLabel).c_str());
+  rmdir(shelf.c_str());
+}
+
+}  // namespace stoker

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/sha256.h"
+
+// The folder of --cache-dir. Each binding (weights, settings, device) has a shelf in it, with a file for each
+// page. Whatever is not named as here, or is a link, is somebody else's and is never touched.
+//
+//   stoker-kv1-<32 hex digits of the binding>/about.txt
+//   stoker-kv1-<32 hex digits of the binding>/<64 hex digits of the key>.kv
+namespace stoker {
+
+constexpr uint32_t kPageFormatVersion = 1;
+constexpr const char* kShelfLabel = "about.txt";
+
+std::string shelf_name(const Digest& binding);
+std::string page_file_name(const Digest& key);
+
+// What a file of this length counts against --cache-disk: whole blocks.
+uint64_t disk_bytes(uint64_t length);
+
+struct PageFile {
+  using Time = std::chrono::sys_time<std::chrono::nanoseconds>;
+
+  Digest key;
+  uint64_t length;
+  Time last_used;
+};
+
+struct Shelf {
+  std::filesystem::path path;
+  std::vector<PageFile> pages;  // Least recently used first.
+};
+
+// In the order of their names. Throws Error if the folder cannot be read.
+std::vector<Shelf> read_shelves(const std::filesystem::path& folder);
+
+// Closes its file when it dies.
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept;
+  ~Descriptor();
+
+  int number() const { return number_; }  // Negative if opening failed.
+
+ private:
+  int number_;
+};
+
+// A folder that no other Stoker changes while this lives.
+class CacheFolder {
+ public:
+  // Makes the folder if it is missing. Throws Error, also if another process has it.
+  explicit CacheFolder(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+
+  // Removes all shelves, and returns what they held. Throws Error if a page stays, after trying all.
+  std::vector<Shelf> clear() const;
+
+ private:
+  std::filesystem::path path_;
+  Descriptor lock_;
+};
+
+// For one that has no pages left. It stays if it holds files of somebody else's.
+void remove_shelf(const std::filesystem::path& shelf);
+
+}  // namespace stoker

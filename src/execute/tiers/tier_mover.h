@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "base/worker_pool.h"
+#include "device/device.h"
+#include "execute/tiers/disk_tier.h"
+#include "plan/plan.h"
+#include "step/mover.h"
+
+namespace stoker {
+
+// Holds the RAM and disk tiers of one pool. Each route has a thread, so a fetch never queues behind writes.
+class TierMover final : public Mover {
+ public:
+  // `disk` may be null. The device must outlive this.
+  TierMover(Device& device, std::span<const PageRegion> regions, const Plan& plan,
+            std::unique_ptr<DiskTier> disk);
+  ~TierMover() override;
+
+  // Comes first. Pins RAM and opens the disk in the background. `on_news` is called on any thread.
+  void open(std::function<void()> on_news);
+
+  const TierLimits& limits() const override { return limits_; }
+  void start(Transfer transfer) override;
+  MoverNews poll() override;
+  void await_saves(uint64_t count) override;
+
+  // Empties the folder once the writes so far have ended, and then keeps or breaks the promise.
+  void clear_disk(std::promise<void> cleared);
+
+ private:
+  // RAM is pinned piece by piece, so that the first pages serve while the last are still being prepared.
+  struct Slab {
+    Buffer memory;
+    Pin pin;
+  };
+
+  std::byte* ram_page(PageId page) const;
+  void pin_ram(const std::stop_token& stop);
+  void run(Transfer& transfer);
+  void write(Move& move);
+  void tell(const std::function<void()>& change);
+
+  const Device& device_;
+  size_t page_bytes_;
+  TierLimits limits_;
+  int slab_pages_;
+  std::vector<Slab> slabs_;
+  std::unique_ptr<CopyQueue> saves_;
+  std::unique_ptr<CopyQueue> restores_;
+  std::unique_ptr<DiskTier> disk_;
+  std::function<void()> on_news_;
+
+  std::mutex mutex_;  // Guards this group.
+  std::condition_variable changed_;
+  MoverNews news_;
+  uint64_t finished_saves_ = 0;
+  bool has_tried_pinning_ = false;
+  std::exception_ptr failure_;
+
+  std::stop_source stop_;
+  std::jthread pinner_;
+  PerRoute<WorkerPool> threads_{{WorkerPool(1), WorkerPool(1), WorkerPool(1), WorkerPool(1)}};
+};
+
+}  // namespace stoker

@@ -1,0 +1,181 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <random>
+#include <set>
+
+#include <gtest/gtest.h>
+
+#include "base/arithmetic.h"
+#include "schedule/pipeline.h"
+#include "schedule/replies.h"
+#include "schedule/simulated_executor.h"
+#include "schedule/simulated_mover.h"
+
+namespace stoker::simulation {
+
+constexpr StepLimits kRoomy{.tokens = 64,
+                            .sequences = 8,
+                            .draws = 16,
+                            .histories = 2,
+                            .sequence_length = 2048,
+                            .pages = 2048,
+                            .vocab_size = kVocabSize};
+
+inline GenerationRequest random_prompt(unsigned seed, int length, int max_tokens) {
+  std::minstd_rand random(seed + 1);
+  GenerationRequest request{.max_tokens = max_tokens};
+  for (int i = 0; i < length; ++i) request.prompt.push_back(static_cast<TokenId>(random() / 7 % kVocabSize));
+  return request;
+}
+
+// The reply by the model's definition, with no scheduler.
+inline Reply expected_reply(const GenerationRequest& request, int context) {
+  Reply reply{.finish = FinishReason::kLength};
+  std::vector<TokenId> tokens = request.prompt;
+  for (size_t i = 1; request.prompt_logprobs && i < tokens.size(); ++i) {
+    reply.add(choose(logits_after(std::span(tokens).first(i)), 0, {}));
+  }
+  AlternatingParity constraint;
+  while (std::ssize(reply.tokens) < request.max_tokens && std::ssize(tokens) < context) {
+    Draw draw{.params = request.sampling, .position = static_cast<int>(tokens.size()), .forced = -1};
+    if (request.constraint) draw.mask = constraint.allowed();
+    const ScoredToken chosen = choose(logits_after(tokens), hash_of(tokens), draw);
+    constraint.accept(chosen.token);
+    tokens.push_back(chosen.token);
+    reply.tokens.push_back(chosen.token);
+    reply.add(chosen);
+    if (std::ranges::count(request.stop_tokens, chosen.token) > 0) {
+      reply.finish = FinishReason::kStopToken;
+      break;
+    }
+  }
+  return reply;
+}
+
+// A scheduler with a simulated executor, whose accounts are checked after every step.
+class Rig {
+ public:
+  Rig(const StepLimits& limits, bool asynchronous, int max_prefill_beside_decodes = 1 << 20,
+      const TierLimits& tiers = {}, unsigned seed = 0)
+      : executor(limits, asynchronous),
+        mover(executor, tiers, seed),
+        scheduler(limits, max_prefill_beside_decodes, tiers),
+        pipeline_(scheduler, executor, &mover, [this] { take_events(); }) {}
+
+  RequestId add(const GenerationRequest& request) {
+    const RequestId id = sequences_.size();
+    expected.push_back(expected_reply(request, executor.limits().sequence_length));
+    replies.emplace_back();
+    scheduler.add(sequences_.emplace_back(std::make_shared<Sequence>(id, request, executor.limits())));
+    return id;
+  }
+
+  void advance(int steps = 1) {
+    for (int i = 0; i < steps; ++i) {
+      pipeline_.advance();
+      check_accounts();
+    }
+  }
+
+  void finish() {
+    int steps = 0;
+    do {
+      ASSERT_LT(++steps, 20000) << "no progress";
+      advance();
+    } while (pipeline_.is_busy() || scheduler.tiers().expects_news());
+    for (const Tier tier : kTiers) EXPECT_EQ(scheduler.tiers()[tier].held_count(), 0);
+    EXPECT_EQ(scheduler.cache().available_pages(), executor.limits().pages);
+    for (size_t i = 0; i < replies.size(); ++i) {
+      Reply wanted = expected[i];
+      if (replies[i].finish == FinishReason::kCancelled || replies[i].finish == FinishReason::kError) {
+        wanted.tokens.resize(replies[i].tokens.size());
+        wanted.scores.resize(replies[i].scores.size());
+        wanted.finish = replies[i].finish;
+      }
+      expect_same_output(replies[i], wanted);
+    }
+  }
+
+  int computed_rows() const { return std::reduce(executor.step_rows.begin(), executor.step_rows.end()); }
+
+  SimulatedExecutor executor;
+  SimulatedMover mover;
+  Scheduler scheduler;
+  std::vector<Reply> replies;
+  std::vector<Reply> expected;
+  std::vector<RequestId> finish_order;
+
+ private:
+  void take_events() {
+    for (const auto& [id, event] : scheduler.take_events()) {
+      replies[id].add(event);
+      if (event.finish) finish_order.push_back(id);
+    }
+  }
+
+  void check_accounts() const {
+    std::map<PageId, int> holders;
+    std::set<int> slots;
+    int reserved = 0;
+    for (const auto& sequence : sequences_) {
+      const SequenceState& state = sequence->state;
+      reserved += state.reserved_pages;
+      for (const PageId page : state.pages) ++holders[page];
+      ASSERT_EQ(state.pages.size(), divide_up(state.computed, kPageTokens));
+      ASSERT_TRUE(sequence->slot >= 0 ? slots.insert(sequence->slot).second && !sequence->finished
+                                      : state.pages.empty() && state.reserved_pages == 0);
+    }
+    const StateCache& cache = scheduler.cache();
+    for (PageId page = 0; page < cache.pool().used_count(); ++page) {
+      if (cache.pool()[page].is_arriving) ++holders[page];
+    }
+    for (const auto& [page, count] : holders) ASSERT_EQ(cache.pool()[page].holders, count);
+    ASSERT_EQ(scheduler.statistics().used_pages, holders.size());
+    ASSERT_EQ(scheduler.statistics().running, slots.size());
+    ASSERT_EQ(cache.available_pages(), executor.limits().pages - std::ssize(holders) - reserved);
+    ASSERT_GE(cache.available_pages(), 0);
+  }
+
+  Pipeline pipeline_;
+  std::vector<std::shared_ptr<Sequence>> sequences_;
+};
+
+class RandomTraffic {
+ public:
+  explicit RandomTraffic(unsigned seed) : random_(seed) {}
+
+  int between(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
+  bool one_in(int count) { return between(1, count) == 1; }
+
+  StepLimits limits() {
+    const int sequences = between(1, 6);
+    const int length = between(40, 120);
+    return {.tokens = sequences + between(0, 60),
+            .sequences = sequences,
+            .draws = sequences + between(0, 8),
+            .histories = between(1, 2),
+            .sequence_length = length,
+            .pages = divide_up(length, kPageTokens) + between(0, 8),
+            .vocab_size = kVocabSize};
+  }
+
+  GenerationRequest request(int context) {
+    GenerationRequest request = random_prompt(between(0, 2), between(1, context - 1), between(0, 60));
+    if (one_in(2)) request.prompt[between(0, static_cast<int>(request.prompt.size()) - 1)] = 0;
+    if (one_in(2)) request.sampling.seed = random_();
+    if (one_in(3)) request.sampling.presence_penalty = 1;
+    if (one_in(3)) request.stop_tokens = {between(0, kVocabSize - 1), between(0, kVocabSize - 1)};
+    if (one_in(5)) request.constraint = std::make_shared<AlternatingParity>();
+    if (one_in(6)) request.prompt_logprobs = 0;
+    if (one_in(6)) request.cache_salt = "tenant";
+    return request;
+  }
+
+ private:
+  std::mt19937 random_;
+};
+
+}  // namespace stoker::simulation

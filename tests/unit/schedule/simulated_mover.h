@@ -1,0 +1,102 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include <gtest/gtest.h>
+
+#include "schedule/simulated_executor.h"
+#include "step/mover.h"
+
+namespace stoker::simulation {
+
+// Runs transfers at random moments, and each route at its own speed.
+class SimulatedMover final : public Mover {
+ public:
+  SimulatedMover(SimulatedExecutor& executor, const TierLimits& limits, unsigned seed)
+      : executor_(executor), limits_(limits), random_(seed), ram_(limits.ram_pages) {}
+
+  const TierLimits& limits() const override { return limits_; }
+
+  void start(Transfer transfer) override {
+    EXPECT_LE(std::ssize(transfer.moves), limits_.transfer_pages);
+    queues_[transfer.route].push_back(std::move(transfer));
+    run_some();
+  }
+
+  MoverNews poll() override {
+    run_some();
+    const int ram_pages = std::min(limits_.ram_pages, news_.usable_ram_pages + 1 + limits_.ram_pages / 2);
+    news_.usable_ram_pages = ram_pages;
+    if (limits_.disk_pages > 0 && !is_open_ && one_in(2)) {
+      is_open_ = true;
+      news_.found_on_disk.emplace();
+    }
+    return std::exchange(news_, {.usable_ram_pages = ram_pages});
+  }
+
+  void await_saves(uint64_t count) override {
+    while (saves_ < count) run_next(Route::kSave);
+  }
+
+  void clear_disk() {
+    while (!queues_[Route::kWrite].empty()) run_next(Route::kWrite);
+    disk.clear();
+  }
+
+  std::map<Digest, SimulatedExecutor::Page> disk;
+  int faults_one_in = 0;  // Of the disk's reads and writes.
+  bool holds_restores = false;
+  Seconds read_time{};  // That it reports for each page.
+
+ private:
+  bool one_in(int count) { return count > 0 && random_() % count == 0; }
+
+  void run_some() {
+    for (const Route route : {Route::kSave, Route::kRestore, Route::kWrite, Route::kRead}) {
+      if (route == Route::kRestore && holds_restores) continue;
+      while (!queues_[route].empty() && one_in(3)) run_next(route);
+    }
+  }
+
+  void run_next(Route route) {
+    STOKER_CHECK(!queues_[route].empty());
+    Transfer& transfer = news_.finished.emplace_back(std::move(queues_[route].front()));
+    queues_[route].pop_front();
+    for (Move& move : transfer.moves) run(route, move);
+    if (route == Route::kSave) ++saves_;
+    if (route == Route::kRead) transfer.took = read_time * transfer.moves.size();
+  }
+
+  void run(Route route, Move& move) {
+    if (route == Route::kSave) {
+      if (!move.is_refresh) ram_.at(move.to) = executor_.page(*move.from);
+    } else if (route == Route::kRestore) {
+      executor_.page(move.to) = ram_.at(*move.from);
+    } else if (route == Route::kWrite) {
+      if (move.replaced) disk.erase(*move.replaced);
+      if (move.is_refresh && disk.contains(move.key)) return;
+      move.failed = !move.from || one_in(faults_one_in);
+      if (!move.failed) disk[move.key] = ram_.at(*move.from);
+      EXPECT_LE(std::ssize(disk), limits_.disk_pages);
+    } else {
+      if (one_in(faults_one_in)) disk.erase(move.key);
+      move.failed = !disk.contains(move.key);
+      ram_.at(move.to) = move.failed ? SimulatedExecutor::Page{} : disk[move.key];
+    }
+  }
+
+  SimulatedExecutor& executor_;
+  TierLimits limits_;
+  std::mt19937 random_;
+  std::vector<SimulatedExecutor::Page> ram_;
+  PerRoute<std::deque<Transfer>> queues_;
+  MoverNews news_;
+  uint64_t saves_ = 0;
+  bool is_open_ = false;
+};
+
+}  // namespace stoker::simulation
