@@ -119,6 +119,16 @@ void apply_settings(const Subcommand& subcommand) {
   }
 }
 
+// CLI11 would read "[a,b]" as two words. Returns how many arguments are left for it.
+int divert_words_after_dashes(const std::list<Subcommand>& subcommands, int argc, char** argv) {
+  const auto named = std::ranges::find(subcommands, argc > 1 ? argv[1] : "", &Subcommand::name);
+  char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
+  if (named == subcommands.end() || !named->options.words_after_dashes() || dashes == argv + argc)
+    return argc;
+  named->options.words_after_dashes()->assign(dashes + 1, argv + argc);
+  return static_cast<int>(dashes - argv);
+}
+
 }  // namespace
 
 std::unique_ptr<Command> parse_command_line(int argc, char** argv, std::string (*describe_version)()) {
@@ -134,7 +144,7 @@ std::unique_ptr<Command> parse_command_line(int argc, char** argv, std::string (
 
   std::string unparsed;
   try {
-    program.parse(argc, argv);
+    program.parse(divert_words_after_dashes(subcommands, argc, argv), argv);
   } catch (const CLI::Success& request) {
     program.exit(request);
     return nullptr;

@@ -46,10 +46,15 @@ class Options {
                 [&target, parse](const std::string& value) { target = static_cast<T>(parse(value)); }});
   }
 
+  // What follows "--" goes to `target` untouched.
+  void take_words_after_dashes(std::vector<std::string>& target) { words_after_dashes_ = &target; }
+  std::vector<std::string>* words_after_dashes() const { return words_after_dashes_; }
+
   const std::deque<Option>& all() const { return options_; }
 
  private:
   std::deque<Option> options_;
+  std::vector<std::string>* words_after_dashes_ = nullptr;
 };
 
 // Parsers for `Options::optional`, which accept the closed range and throw Error otherwise.

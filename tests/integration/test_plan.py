@@ -1,0 +1,127 @@
+"""`stoker plan`, and that `serve` obeys it."""
+
+import json
+import re
+
+import gguf
+import pytest
+from peak_memory import load_stoker, peak_resident_bytes
+from shape_gguf import Type
+from support.hollow_models import write_hollow
+from support.mock_hub import REPOSITORY, MockHub
+from support.random_models import MODELS, write_folder
+from support.server import Server, run_stoker
+
+MIB, GIB = 2**20, 2**30
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """15 GiB, and 128 KiB of KV for a token."""
+    return write_hollow(tmp_path_factory.mktemp("plan") / "large.gguf", "llama-8b", "bf16")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    mock = MockHub()
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("HF_ENDPOINT", mock.url())
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    yield mock
+    mock.close()
+
+
+def plan(model: object, flags: str = "--device cpu --ram 64GiB") -> dict:
+    result = run_stoker("plan", model, "--json", *flags.split())
+    assert result.stdout, result.stderr
+    report = json.loads(result.stdout)
+    assert result.returncode == (78 if report["verdict"] == "refuse" else 0)
+    return report
+
+
+def test_the_table(large):
+    table = run_stoker("plan", large, "--device", "cpu", "--ram", "64GiB", "--max-model-len", 32768).stdout
+    assert re.search(r"Weights +15.0 GiB +█{7}░{23} +23 %", table)
+    assert "131,072 tokens, or 4 full conversations of 32,768 tokens" in table
+    assert "6.7 tok/s for each 100 GB/s" in table
+
+
+def test_this_machines_decode_ceiling_is_measured(tiny_model):
+    assert plan(tiny_model, "--device cpu")["max_decode_tokens_per_second"] > 0
+
+
+def test_a_gpu_that_is_not_here(large):
+    report = plan(large, "--gpu-memory 24GiB --ram 32GiB")
+    assert report["verdict"] == "ok"
+    assert 24 * GIB - 2 * MIB < report["gpus"][0]["bytes"] <= 24 * GIB
+    assert plan(large, "--gpu-memory 12GiB")["verdict"] == "refuse"
+
+
+def test_it_takes_the_flags_and_the_config_file_of_serve(large, tmp_path):
+    config = tmp_path / "stoker.toml"
+    config.write_text('port = 80\napi-key = ["k"]\nmax-model-len = 1000\n')
+    assert plan(large, f"--config {config} --host 0.0.0.0 --device cpu --ram 64GiB")["max_model_len"] == 1000
+
+
+def test_a_context_is_cut_with_a_word_and_a_given_one_never(large):
+    cut = plan(large, "--device cpu --ram 24GiB")
+    assert (cut["verdict"], cut["max_model_len"] < 131072) == ("ok", True)
+    assert any("131,072" in note and f"{cut['max_model_len']:,}" in note for note in cut["notes"])
+    given = plan(large, "--device cpu --ram 24GiB --max-model-len 131072")
+    assert (given["verdict"], given["max_model_len"]) == ("refuse", 131072)
+
+
+def test_serve_refuses_before_it_reads_a_weight(large):
+    result = run_stoker("serve", large, "--port", 0, "--device", "cpu", "--ram", "16GiB")
+    assert result.returncode == 78
+    assert re.search(r"15\.\d GiB of RAM, 9\d % of 16.0 GiB.*LOAD_GUARD=off", result.stderr)
+
+
+def test_the_override_turns_the_refusal_into_a_warning(tiny_model):
+    flags = ["--device", "cpu", "--ram", "64MiB", "--kv-cache-memory-bytes", "64MiB"]
+    with Server(tiny_model, *flags, env={"LOAD_GUARD": "off"}) as server:
+        assert re.search("warning.*the load guard is off", server.log)
+
+
+def test_the_suggested_kv_size_survives_its_worst_batch(tiny_model):
+    ram = 128 * MIB
+    flags = f"--device cpu --ram {ram} --max-model-len 512"
+    flags += f" --kv-cache-memory-bytes {plan(tiny_model, flags)['max_kv_bytes']}"
+    report = plan(tiny_model, flags)
+    assert report["verdict"] == "ok"
+    with Server(tiny_model, *flags.split()) as server:
+        load_stoker(server.http, report, fill_pool=True)
+        assert all(note in server.log for note in report["notes"])
+        assert report["ram_bytes"] - 32 * MIB < peak_resident_bytes(server.process.pid) < ram
+
+
+@pytest.mark.parametrize("obeys_ranges", [True, False])
+def test_a_hub_name_costs_only_its_headers(hub, tmp_path, obeys_ranges):
+    path = tmp_path / "m.gguf"
+    factors = [("rope_freqs.weight", (32,), Type.F32)]
+    write_hollow(path, "llama-tiny", "f32", extra=factors, header_padding=600_000)
+    gguf.GGUFReader(path, "r+").tensors[-1].data[:] = 1
+    hub.files = {"m-Q4_K_M.gguf": path.read_bytes()}
+    hub.storage_ignores_ranges = not obeys_ranges
+    assert plan(REPOSITORY) == plan(path)
+
+    ranges = [re.fullmatch(r"bytes=(\d+)-(\d+)", visit.range) for visit in hub.downloads()]
+    assert sum(int(asked[2]) + 1 - int(asked[1]) for asked in ranges) == MIB + 128
+    assert not (tmp_path / "home").exists()
+    assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_a_sharded_folder_on_the_hub(hub, tmp_path):
+    folder = write_folder(MODELS["llama2"], tmp_path / "m")
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert plan(REPOSITORY) == plan(folder)
+
+
+@pytest.mark.parametrize(("cut_after", "cause"), [(None, "is not a GGUF file"), (1000, "Check the network")])
+def test_a_bad_file_on_the_hub_is_named_at_once(hub, cut_after, cause):
+    hub.files, hub.cut_after = {"m.gguf": b"<html>" * MIB}, cut_after
+    result = run_stoker("plan", REPOSITORY)
+    assert (result.returncode, len(hub.downloads())) == (1, 1)
+    assert cause in result.stderr
