@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "device/copy_queue.h"
 #include "device/operations.h"
@@ -18,6 +19,25 @@ using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 // Stored matrices with the same inputs, whose rows follow each other. Each keeps its own type.
 using MatrixParts = std::span<const StoredTensor* const>;
 
+inline ExpertShape shape_of(const StoredExpert& expert) {
+  return {static_cast<int>(expert.gate.columns()), static_cast<int>(expert.gate.rows()), expert.gate.type,
+          expert.up.type, expert.down.type};
+}
+
+struct ExpertLoad {
+  const StoredExpert* stored;
+  std::byte* place;  // Device memory of expert_bytes(), which may hold anything.
+};
+
+// All zero for a model without experts.
+struct ExpertLimits {
+  int count;  // In one layer.
+  int used;
+  int width;
+  int hidden;
+  size_t streamed_bytes;  // Of stored experts that `load_experts` should fetch while earlier work still runs.
+};
+
 // The largest arguments that operations will get.
 struct WorkLimits {
   int tokens;      // Rows of a product inside a layer.
@@ -28,6 +48,7 @@ struct WorkLimits {
   int vocab_size;
   int context_length;
   HeadShape heads;
+  ExpertLimits experts;
 };
 
 // A point in a device's queue.
@@ -52,6 +73,7 @@ class DeviceSizes {
 
   virtual DType activation_type() const = 0;
   virtual size_t matrix_bytes(MatrixParts parts) const = 0;
+  virtual size_t expert_bytes(const ExpertShape& shape) const = 0;  // Of one; a multiple of 256.
   virtual size_t workspace_bytes(const WorkLimits& limits) const = 0;
 };
 
@@ -85,10 +107,16 @@ class Device : public DeviceSizes {
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* device, size_t bytes) = 0;
 
+  // Puts experts of one shape in their places, in order with the operations, and returns once it has read
+  // them. It releases no pages. A device that computes from the stored layout only points to them.
+  virtual std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) = 0;
+
   virtual void embed(const EmbedArgs& args) = 0;
   virtual void normalize(const NormalizeArgs& args) = 0;
   virtual Sums multiply(Activations input, const Matrix& weights) = 0;
   virtual void gate(const GateArgs& args) = 0;
+  virtual void route(const RouteArgs& args) = 0;
+  virtual Sums mix_experts(const MixExpertsArgs& args) = 0;  // A product. On the CPU, one part of floats.
   virtual void rotate_and_store(const RotateAndStoreArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;

@@ -55,6 +55,41 @@ struct GateArgs {
   Activations out;   // [tokens, hidden]
 };
 
+struct ExpertChoice {
+  int32_t expert;
+  float weight;
+};
+
+// Chooses each token's likeliest experts, ties by number, and weighs them by the softmax over all.
+struct RouteArgs {
+  Sums scores;                 // [tokens, experts]
+  bool normalizes;             // Scales a token's weights to a sum of 1.
+  View<ExpertChoice> choices;  // [tokens, used], written, likeliest first; always distinct and valid experts
+};
+
+// What the experts of one layer share.
+struct ExpertShape {
+  int width;
+  int hidden;
+  DType gate, up, down;  // As they are stored.
+};
+
+// One expert's matrices, in the device's own layout. All null for an expert that the device lacks.
+struct ExpertWeights {
+  const std::byte* gate = nullptr;
+  const std::byte* up = nullptr;
+  const std::byte* down = nullptr;
+};
+
+// For each token, the weighted sum of its chosen experts' outputs. Those that the device lacks add nothing.
+struct MixExpertsArgs {
+  Activations input;                 // [tokens, width]
+  View<const ExpertChoice> choices;  // [tokens, used]
+  ExpertShape shape;
+  const ExpertWeights* experts;  // [expert_count]
+  int expert_count;
+};
+
 struct HeadShape {
   int heads;
   int kv_heads;

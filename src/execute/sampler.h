@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "base/arena.h"
 #include "device/device.h"
-#include "execute/arena.h"
 #include "step/step.h"
 
 namespace stoker {

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/arena.h"
 #include "device/device.h"
-#include "execute/arena.h"
 #include "step/step.h"
 
 namespace stoker {

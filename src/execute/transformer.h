@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "base/arena.h"
 #include "device/device.h"
-#include "execute/arena.h"
 #include "execute/step_input.h"
 #include "execute/weights.h"
 #include "model/spec.h"

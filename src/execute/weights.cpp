@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "execute/arena.h"
+#include "base/arena.h"
 
 namespace stoker {
 namespace {

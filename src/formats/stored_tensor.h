@@ -26,6 +26,11 @@ struct StoredTensor {
   void release_pages() const;
 };
 
+// down(silu(gate(x)) * up(x)). Where a file stacks a layer's experts in one tensor, these are slices of it.
+struct StoredExpert {
+  StoredTensor gate, up, down;
+};
+
 std::vector<float> decode(const StoredTensor& tensor);
 
 }  // namespace stoker

@@ -38,6 +38,14 @@ struct DenseFeedForwardSpec {
   Weight gate{}, up{}, down{};
 };
 
+// The sum over the `used` likeliest experts by softmax(router(x)), each weighed by its probability.
+struct ExpertsSpec {
+  Weight router{};
+  std::vector<StoredExpert> experts;  // Alike in shapes and types.
+  int used = 0;
+  bool normalizes = false;  // Scales the chosen probabilities to a sum of 1.
+};
+
 // x += mixer(rms_norm(x)); x += feed_forward(rms_norm(x))
 struct LayerSpec {
   Weight mixer_norm{};

@@ -109,7 +109,8 @@ void compare_prefill(Section& section, const Json& a, const Json& b) {
 std::optional<Estimate> later_turns_estimate(const Json& turns, size_t count) {
   std::vector<double> medians;
   for (size_t turn = 1; turn < count; ++turn) {
-    if (const auto estimate = saved_estimate(turns[turn], kTtftMeasure.key)) medians.push_back(estimate->value);
+    if (const auto estimate = saved_estimate(turns[turn], kTtftMeasure.key))
+      medians.push_back(estimate->value);
   }
   return median_estimate(medians);
 }

@@ -109,6 +109,13 @@ class CpuDevice final : public Device {
              [&](int index, int /*thread*/) { kernels_.rows.gate(args, index / slices, index % slices); });
   }
 
+  size_t expert_bytes(const ExpertShape& /*shape*/) const override { fail("the CPU has no experts yet."); }
+  std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> /*loads*/) override {
+    fail("the CPU has no experts yet.");
+  }
+  void route(const RouteArgs& /*args*/) override { fail("the CPU has no experts yet."); }
+  Sums mix_experts(const MixExpertsArgs& /*args*/) override { fail("the CPU has no experts yet."); }
+
   void rotate_and_store(const RotateAndStoreArgs& args) override {
     STOKER_CHECK(args.shape.head_dim <= limits_.heads.head_dim);
     for_rows(args.qkv.rows, args.qkv.columns,

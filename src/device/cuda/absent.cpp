@@ -15,10 +15,18 @@ class EstimatedCardSizes final : public DeviceSizes {
     return bytes;
   }
 
-  // One unpacked matrix, its product, the logits twice, and room for attention and cuBLASLt.
+  size_t expert_bytes(const ExpertShape& shape) const override {
+    const int64_t count = int64_t{shape.width} * shape.hidden;
+    return stored_bytes(shape.gate, count) + stored_bytes(shape.up, count) + stored_bytes(shape.down, count);
+  }
+
+  // One unpacked matrix, its product, the experts' rows, the logits twice, and room for attention and
+  // cuBLASLt.
   size_t workspace_bytes(const WorkLimits& limits) const override {
-    return stored_bytes(DType::kBF16, limits.weights + int64_t{limits.tokens} * limits.outputs) +
-           2 * sizeof(float) * limits.logit_rows * limits.vocab_size + 64 * kMiB;
+    const ExpertLimits& experts = limits.experts;
+    const int64_t row = limits.outputs + int64_t{2} * experts.used * (experts.width + experts.hidden);
+    return stored_bytes(DType::kBF16, static_cast<int64_t>(limits.weights) + limits.tokens * row) +
+           experts.streamed_bytes + 2 * sizeof(float) * limits.logit_rows * limits.vocab_size + 64 * kMiB;
   }
 };
 

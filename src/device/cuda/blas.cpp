@@ -16,8 +16,11 @@ void* blas_symbol(const char* name) {
     const std::string file = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
     void* opened = dlopen(file.c_str(), RTLD_NOW);
     if (opened == nullptr) {
-      fail("cannot load cuBLASLt: {}. Install the CUDA {} libraries or name their folder in LD_LIBRARY_PATH, or "
-           "use --device cpu.", dlerror(), CUBLAS_VER_MAJOR);
+      fail(
+          "cannot load cuBLASLt: {}. Install the CUDA {} libraries or name their folder in LD_LIBRARY_PATH, "
+          "or "
+          "use --device cpu.",
+          dlerror(), CUBLAS_VER_MAJOR);
     }
     return opened;
   }();
@@ -26,14 +29,15 @@ void* blas_symbol(const char* name) {
   return symbol;
 }
 
-#define STOKER_BLAS(function)                                                                     \
-  [] {                                                                                            \
+#define STOKER_BLAS(function)                                                                    \
+  [] {                                                                                           \
     static const auto pointer = reinterpret_cast<decltype(&(function))>(blas_symbol(#function)); \
-    return pointer;                                                                               \
+    return pointer;                                                                              \
   }()
 
 void check_blas(cublasStatus_t status) {
-  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed: {}.", STOKER_BLAS(cublasLtGetStatusString)(status));
+  if (status != CUBLAS_STATUS_SUCCESS)
+    fail("cuBLASLt failed: {}.", STOKER_BLAS(cublasLtGetStatusString)(status));
 }
 
 // Column-major, as cuBLAS sees a row-major table of `count` rows.
@@ -59,17 +63,20 @@ Blas::Blas(const Queue& queue) : state_(std::make_unique<State>()) {
   s.queue = queue;
   s.workspace = allocate_on_gpu(queue, kWorkspaceBytes);
   const cublasOperation_t transpose = CUBLAS_OP_T;
-  check_blas(STOKER_BLAS(cublasLtMatmulDescInit_internal)(&s.product, sizeof s.product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  check_blas(STOKER_BLAS(cublasLtMatmulDescSetAttribute)(&s.product, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose));
+  check_blas(STOKER_BLAS(cublasLtMatmulDescInit_internal)(&s.product, sizeof s.product, CUBLAS_COMPUTE_32F,
+                                                          CUDA_R_32F));
+  check_blas(STOKER_BLAS(cublasLtMatmulDescSetAttribute)(&s.product, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
+                                                         sizeof transpose));
   check_blas(STOKER_BLAS(cublasLtMatmulPreferenceInit_internal)(&s.preference, sizeof s.preference));
-  check_blas(STOKER_BLAS(cublasLtMatmulPreferenceSetAttribute)(&s.preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                                                               &kWorkspaceBytes, sizeof kWorkspaceBytes));
+  check_blas(STOKER_BLAS(cublasLtMatmulPreferenceSetAttribute)(
+      &s.preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &kWorkspaceBytes, sizeof kWorkspaceBytes));
   check_blas(STOKER_BLAS(cublasLtCreate)(&s.handle));
 }
 
 Blas::~Blas() { STOKER_BLAS(cublasLtDestroy)(state_->handle); }
 
-void Blas::multiply(const Activations& input, const std::byte* weights, int outputs, DType out_type, std::byte* out) {
+void Blas::multiply(const Activations& input, const std::byte* weights, int outputs, DType out_type,
+                    std::byte* out) {
   State& s = *state_;
   auto left = layout(CUDA_R_16BF, input.columns, outputs);
   auto right = layout(CUDA_R_16BF, input.columns, input.rows);
@@ -80,15 +87,16 @@ void Blas::multiply(const Activations& input, const std::byte* weights, int outp
   if (algorithm == s.algorithms.end()) {
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    check_blas(STOKER_BLAS(cublasLtMatmulAlgoGetHeuristic)(s.handle, &s.product, &left, &right, &result, &result,
-                                                           &s.preference, 1, &best, &found));
+    check_blas(STOKER_BLAS(cublasLtMatmulAlgoGetHeuristic)(s.handle, &s.product, &left, &right, &result,
+                                                           &result, &s.preference, 1, &best, &found));
     if (found == 0) fail("cuBLASLt has no product of {} by {} by {}.", input.rows, input.columns, outputs);
     algorithm = s.algorithms.emplace(key, best.algo).first;
   }
   const float one = 1;
   const float zero = 0;
-  check_blas(STOKER_BLAS(cublasLtMatmul)(s.handle, &s.product, &one, weights, &left, input.data, &right, &zero, out, &result,
-                                         out, &result, &algorithm->second, s.workspace.get(), kWorkspaceBytes, s.queue.stream));
+  check_blas(STOKER_BLAS(cublasLtMatmul)(s.handle, &s.product, &one, weights, &left, input.data, &right,
+                                         &zero, out, &result, out, &result, &algorithm->second,
+                                         s.workspace.get(), kWorkspaceBytes, s.queue.stream));
 }
 
 }  // namespace stoker::cuda

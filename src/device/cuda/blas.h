@@ -16,7 +16,8 @@ class Blas {
   ~Blas();
 
   // out[tokens, outputs] = input * weights^T, in F32 or BF16.
-  void multiply(const Activations& input, const std::byte* weights, int outputs, DType out_type, std::byte* out);
+  void multiply(const Activations& input, const std::byte* weights, int outputs, DType out_type,
+                std::byte* out);
 
  private:
   struct State;

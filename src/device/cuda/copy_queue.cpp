@@ -63,8 +63,8 @@ class StreamCopyQueue final : public CopyQueue {
     int lowest = 0;
     int highest = 0;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the range of priorities");
-    check(cudaStreamCreateWithPriority(&queue_.stream, cudaStreamNonBlocking, highest), "create a stream");
-    stream_.reset(queue_.stream);
+    stream_ = make_stream(highest);
+    queue_.stream = stream_.get();
     queue_.overlaps_launches = false;
   }
 
@@ -92,7 +92,7 @@ class StreamCopyQueue final : public CopyQueue {
 
   int ordinal_ = 0;
   Queue queue_;
-  std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)> stream_{nullptr, cudaStreamDestroy};
+  Stream stream_{nullptr, cudaStreamDestroy};
   size_t round_pages_ = 0;
   Buffer packed_;
   Buffer table_;

@@ -3,18 +3,18 @@
 #include "base/error.h"
 #include "device/cuda/copy_queue.h"
 #include "device/cuda/cuda.h"
+#include "device/cuda/experts.h"
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/build.h"
+#include "device/cuda/kernels/routing.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampling.h"
+#include "device/cuda/loader.h"
 #include "device/cuda/multiplier.h"
 
 namespace stoker {
 namespace cuda {
 namespace {
-
-template <typename Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
 class Graph final : public Recording {
  public:
@@ -36,10 +36,14 @@ class Graph final : public Recording {
   Owned<cudaGraphExec_t> instance_{nullptr, cudaGraphExecDestroy};
 };
 
-size_t scores_bytes(const WorkLimits& limits) { return sizeof(float) * limits.logit_rows * limits.vocab_size; }
+size_t scores_bytes(const WorkLimits& limits) {
+  return sizeof(float) * limits.logit_rows * limits.vocab_size;
+}
 
 size_t workspace_bytes(const Queue& queue, const WorkLimits& limits) {
-  return Multiplier::workspace_bytes(limits) + scores_bytes(limits) + attention_workspace_bytes(queue, limits.heads, limits.tokens);
+  return Multiplier::workspace_bytes(limits) + ExpertMixer::workspace_bytes(limits) +
+         WeightLoader::widening_bytes(limits.experts.streamed_bytes) + scores_bytes(limits) +
+         attention_workspace_bytes(queue, limits.heads, limits.tokens);
 }
 
 // Only attention's workspace depends on the card. An H100's is among the largest.
@@ -47,6 +51,7 @@ class AbsentCardSizes final : public DeviceSizes {
  public:
   DType activation_type() const override { return DType::kBF16; }
   size_t matrix_bytes(MatrixParts parts) const override { return cuda::matrix_bytes(parts); }
+  size_t expert_bytes(const ExpertShape& shape) const override { return ExpertLayout(shape).bytes; }
 
   size_t workspace_bytes(const WorkLimits& limits) const override {
     return cuda::workspace_bytes({.multiprocessors = 132, .is_hopper = true}, limits);
@@ -56,20 +61,23 @@ class AbsentCardSizes final : public DeviceSizes {
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
-    check(cudaSetDevice(ordinal), "select the GPU");
+    select();
     cudaDeviceProp card{};
     check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
     name_ = card.name;
     const KernelSupport support = kernel_support();
     if (support.status != cudaSuccess) {
-      fail("this build has no kernels for the {} (sm_{}{}): {}. Run `make clean build` on this machine, or use "
-           "--device cpu.", name_, card.major, card.minor, cudaGetErrorString(support.status));
+      fail(
+          "this build has no kernels for the {} (sm_{}{}): {}. Run `make clean build` on this machine, or "
+          "use "
+          "--device cpu.",
+          name_, card.major, card.minor, cudaGetErrorString(support.status));
     }
-    check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "create a stream");
-    stream_.reset(queue_.stream);
+    stream_ = make_stream();
+    queue_.stream = stream_.get();
     queue_.multiprocessors = card.multiProcessorCount;
     queue_.shared_bytes_per_block = static_cast<int>(card.sharedMemPerBlockOptin);
-    queue_.overlaps_launches = support.overlaps_launches && tune("Q_PDL", 1);
+    queue_.overlaps_launches = support.overlaps_launches;
     queue_.is_hopper = support.is_hopper;
     loader_.emplace(queue_);
   }
@@ -80,6 +88,7 @@ class CudaDevice final : public Device {
   DType activation_type() const override { return DType::kBF16; }
 
   size_t free_bytes() const override {
+    select();
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "read the free memory");
@@ -87,65 +96,99 @@ class CudaDevice final : public Device {
   }
 
   size_t matrix_bytes(MatrixParts parts) const override { return cuda::matrix_bytes(parts); }
+  size_t expert_bytes(const ExpertShape& shape) const override { return ExpertLayout(shape).bytes; }
 
-  size_t workspace_bytes(const WorkLimits& limits) const override { return cuda::workspace_bytes(queue_, limits); }
+  size_t workspace_bytes(const WorkLimits& limits) const override {
+    return cuda::workspace_bytes(queue_, limits);
+  }
 
   void reserve_workspace(const WorkLimits& limits) override {
     if (limits.heads.head_dim % 8 != 0 || limits.heads.head_dim > kMaxHeadDim) {
-      fail("the model has heads of {} dimensions, and the CUDA kernels need a multiple of 8 up to {}. Use --device cpu.",
-           limits.heads.head_dim, kMaxHeadDim);
+      fail(
+          "the model has heads of {} dimensions, and the CUDA kernels need a multiple of 8 up to {}. Use "
+          "--device cpu.",
+          limits.heads.head_dim, kMaxHeadDim);
     }
     limits_ = limits;
-    multiplier_.emplace(queue_, limits);
+    multiplier_.emplace(queue(), limits);
+    if (limits.experts.count > 0) mixer_.emplace(queue_, limits);
+    loader_->widen(limits.experts.streamed_bytes);
     scores_ = allocate(scores_bytes(limits));
     attention_workspace_ = allocate(attention_workspace_bytes(queue_, limits.heads, limits.tokens));
   }
 
-  std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override { return loader_->load(parts); }
-  Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue_, bytes); }
+  std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override {
+    select();
+    return loader_->load(parts);
+  }
+  std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) override {
+    select();
+    return loader_->load(loads);
+  }
+  Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue(), bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
-  std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(queue_.stream); }
+  std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(queue().stream); }
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
-    return cuda::make_copy_queue(queue_, regions);
+    return cuda::make_copy_queue(queue(), regions);
   }
   Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(ordinal_, memory); }
 
-  std::unique_ptr<Recording> record(const std::function<void()>& queue) override {
-    return std::make_unique<Graph>(queue_.stream, queue);
+  std::unique_ptr<Recording> record(const std::function<void()>& calls) override {
+    return std::make_unique<Graph>(queue().stream, calls);
   }
 
   void upload(void* device, const void* host, size_t bytes) override {
-    check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue_.stream), "copy to the GPU");
+    check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue().stream), "copy to the GPU");
   }
 
   void download(void* host, const void* device, size_t bytes) override {
-    check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue_.stream), "copy from the GPU");
+    check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue().stream), "copy from the GPU");
   }
 
   void embed(const EmbedArgs& args) override {
     const auto& table = static_cast<const GpuMatrix&>(*args.table);
     STOKER_CHECK(table.segments.size() == 1);
-    cuda::embed(queue_, table.segments.front(), args);
+    cuda::embed(queue(), table.segments.front(), args);
   }
 
   Sums multiply(Activations input, const Matrix& weights) override {
+    select();
     return multiplier_->multiply(input, static_cast<const GpuMatrix&>(weights));
   }
 
-  void normalize(const NormalizeArgs& args) override { cuda::normalize(queue_, args); }
-  void gate(const GateArgs& args) override { cuda::gate(queue_, args); }
-  void rotate_and_store(const RotateAndStoreArgs& args) override { cuda::rotate_and_store(queue_, args); }
-  void attend(const AttendArgs& args) override { cuda::attend(queue_, args, attention_workspace_.get(), limits_.tokens); }
-  void sample(const SampleArgs& args) override { cuda::sample(queue_, args, reinterpret_cast<float*>(scores_.get())); }
+  Sums mix_experts(const MixExpertsArgs& args) override {
+    select();
+    return mixer_->mix(args);
+  }
+
+  void route(const RouteArgs& args) override { cuda::route(queue(), args); }
+  void normalize(const NormalizeArgs& args) override { cuda::normalize(queue(), args); }
+  void gate(const GateArgs& args) override { cuda::gate(queue(), args); }
+  void rotate_and_store(const RotateAndStoreArgs& args) override { cuda::rotate_and_store(queue(), args); }
+  void attend(const AttendArgs& args) override {
+    cuda::attend(queue(), args, attention_workspace_.get(), limits_.tokens);
+  }
+  void sample(const SampleArgs& args) override {
+    cuda::sample(queue(), args, reinterpret_cast<float*>(scores_.get()));
+  }
 
  private:
+  // CUDA keeps a current card for each thread, and one thread may feed several.
+  void select() const { check(cudaSetDevice(ordinal_), "select the GPU"); }
+
+  const Queue& queue() const {
+    select();
+    return queue_;
+  }
+
   int ordinal_;
   std::string name_;
-  Owned<cudaStream_t> stream_{nullptr, cudaStreamDestroy};
+  Stream stream_{nullptr, cudaStreamDestroy};
   Queue queue_;
   WorkLimits limits_{};
-  std::optional<MatrixLoader> loader_;
+  std::optional<WeightLoader> loader_;
   std::optional<Multiplier> multiplier_;
+  std::optional<ExpertMixer> mixer_;
   Buffer scores_;
   Buffer attention_workspace_;
 };
@@ -157,7 +200,8 @@ std::optional<std::string> why_no_cuda() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return "no NVIDIA driver is installed";
   int count = 0;
-  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) return cudaGetErrorString(status);
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess)
+    return cudaGetErrorString(status);
   int major = 0;
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
   if (major < 8) return "the GPU is older than Ampere (sm_80)";

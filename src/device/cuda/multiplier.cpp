@@ -23,7 +23,7 @@ size_t sums_bytes(const WorkLimits& limits) {
 }
 
 bool is_dense(const GpuMatrix& matrix) {
-  return matrix.segments.size() == 1 && matrix.segments.front().type == DType::kBF16;
+  return matrix.segments.size() == 1 && matrix.segments.front().is_row_major;
 }
 
 }  // namespace
@@ -41,8 +41,11 @@ Multiplier::Multiplier(const Queue& queue, const WorkLimits& limits)
 
 Sums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
   const bool dense = is_dense(matrix);
-  const bool fits_unpacked = size_t{1} * matrix.outputs() * matrix.inputs() <= limits_.weights && matrix.outputs() <= limits_.outputs;
-  const int most_fused = tune("M_FUSED", dense ? kMostFusedDense : queue_.is_hopper ? kMostFusedPacked : kMostFusedPackedByWarps);
+  const bool fits_unpacked = size_t{1} * matrix.outputs() * matrix.inputs() <= limits_.weights &&
+                             matrix.outputs() <= limits_.outputs;
+  const int most_fused = dense              ? kMostFusedDense
+                         : queue_.is_hopper ? kMostFusedPacked
+                                            : kMostFusedPackedByWarps;
   if (input.rows <= most_fused || !(dense || fits_unpacked)) return multiply_fused(input, matrix);
 
   // In BF16, a logit of 20 would be off by up to 0.06.
@@ -54,7 +57,8 @@ Sums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
 
 Sums Multiplier::multiply_fused(const Activations& input, const GpuMatrix& matrix) {
   const size_t room = sums_bytes(limits_) / (sizeof(float) * input.rows * matrix.outputs());
-  const ProductShape shape = product_shape(queue_, input.rows, matrix.outputs(), matrix.inputs(), static_cast<int>(std::min<size_t>(kMaxProductParts, room)));
+  const ProductShape shape = product_shape(queue_, input.rows, matrix.outputs(), matrix.inputs(),
+                                           static_cast<int>(std::min<size_t>(kMaxProductParts, room)));
   auto* sums = reinterpret_cast<float*>(sums_.get());
   int first_row = 0;
   for (const Weights& segment : matrix.segments) {
@@ -68,9 +72,10 @@ const std::byte* Multiplier::as_dense(const GpuMatrix& matrix) {
   if (is_dense(matrix)) return matrix.segments.front().data;
   std::byte* next = unpacked_.get();
   for (const Weights& segment : matrix.segments) {
-    const size_t bytes = weight_bytes(DType::kBF16, segment.rows, segment.inputs);
-    if (segment.type == DType::kBF16) {
-      check(cudaMemcpyAsync(next, segment.data, bytes, cudaMemcpyDeviceToDevice, queue_.stream), "copy weights");
+    const size_t bytes = kBf16Bytes * segment.rows * segment.inputs;
+    if (segment.is_row_major) {
+      check(cudaMemcpyAsync(next, segment.data, bytes, cudaMemcpyDeviceToDevice, queue_.stream),
+            "copy weights");
     } else {
       unpack(queue_, segment, next);
     }

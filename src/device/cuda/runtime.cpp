@@ -1,7 +1,7 @@
 #include "device/cuda/runtime.h"
 
 #include <algorithm>  // TUNE
-#include <cstdlib>  // TUNE
+#include <cstdlib>    // TUNE
 
 #include "base/error.h"
 #include "base/units.h"
@@ -12,7 +12,13 @@ void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) fail("CUDA failed to {}: {}.", action, cudaGetErrorString(status));
 }
 
-Buffer allocate_on_gpu(const Queue& queue, size_t bytes) {
+Stream make_stream(int priority) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "create a stream");
+  return {stream, cudaStreamDestroy};
+}
+
+Buffer allocate_uncleared(size_t bytes) {
   void* data = nullptr;
   const cudaError_t status = cudaMalloc(&data, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -21,8 +27,12 @@ Buffer allocate_on_gpu(const Queue& queue, size_t bytes) {
          format_size(bytes));
   }
   check(status, "allocate memory");
-  Buffer buffer(static_cast<std::byte*>(data), cudaFree);
-  check(cudaMemsetAsync(data, 0, bytes, queue.stream), "clear memory");
+  return {static_cast<std::byte*>(data), cudaFree};
+}
+
+Buffer allocate_on_gpu(const Queue& queue, size_t bytes) {
+  Buffer buffer = allocate_uncleared(bytes);
+  check(cudaMemsetAsync(buffer.get(), 0, bytes, queue.stream), "clear memory");
   return buffer;
 }
 
@@ -42,9 +52,28 @@ void Event::place() { check(cudaEventRecord(event_, stream_), "record an event")
 
 void Event::wait() { check(cudaEventSynchronize(event_), "finish its work"); }
 
-static std::vector<const void*>& traces() { static std::vector<const void*> t; return t; }  // TUNE
+void Event::hold_back(cudaStream_t other) const {
+  check(cudaStreamWaitEvent(other, event_), "order two streams");
+}
+
+static std::vector<const void*>& traces() {
+  static std::vector<const void*> t;
+  return t;
+}                                                         // TUNE
 void add_trace(const void* s) { traces().push_back(s); }  // TUNE
-void dump_trace(int n) { std::vector<unsigned long long> all; for (auto* s : traces()) { all.resize(all.size() + 4096); if (cudaMemcpyFromSymbol(&all[all.size() - 4096], s, 32768) != cudaSuccess) cudaGetLastError(); } std::sort(all.begin(), all.end()); for (size_t i = all.size() - n; i + 1 < all.size(); ++i) printf(" %llux%llu=%.1f", all[i] & 4095, all[i] >> 12 & 255, ((all[i + 1] >> 20) - (all[i] >> 20)) / 1e3); }  // TUNE
-int tune(const char* name, int fallback) { const char* v = getenv(name); return v ? atoi(v) : fallback; }  // TUNE
+void dump_trace(int n) {
+  std::vector<unsigned long long> all;
+  for (auto* s : traces()) {
+    all.resize(all.size() + 4096);
+    if (cudaMemcpyFromSymbol(&all[all.size() - 4096], s, 32768) != cudaSuccess) cudaGetLastError();
+  }
+  std::sort(all.begin(), all.end());
+  for (size_t i = all.size() - n; i + 1 < all.size(); ++i)
+    printf(" %llux%llu=%.1f", all[i] & 4095, all[i] >> 12 & 255, ((all[i + 1] >> 20) - (all[i] >> 20)) / 1e3);
+}  // TUNE
+int tune(const char* name, int fallback) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : fallback;
+}  // TUNE
 
 }  // namespace stoker::cuda

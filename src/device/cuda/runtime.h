@@ -17,11 +17,17 @@ struct Queue {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   bool overlaps_launches = false;  // Programmatic dependent launch: sm_90 and later.
-  bool is_hopper = false;     // Warpgroup products and the copy engine: code built for sm_90a.
+  bool is_hopper = false;          // Warpgroup products and the copy engine: code built for sm_90a.
 };
 
-// Zeroed in the queue's order.
-Buffer allocate_on_gpu(const Queue& queue, size_t bytes);
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
+
+using Stream = Owned<cudaStream_t>;
+Stream make_stream(int priority = 0);
+
+Buffer allocate_uncleared(size_t bytes);
+Buffer allocate_on_gpu(const Queue& queue, size_t bytes);  // Zeroed in the queue's order.
 Buffer allocate_pinned(size_t bytes);
 
 class Event final : public Fence {
@@ -33,6 +39,7 @@ class Event final : public Fence {
 
   void place() override;
   void wait() override;
+  void hold_back(cudaStream_t other) const;  // What `other` is given from now on waits for this place.
 
  private:
   cudaStream_t stream_;

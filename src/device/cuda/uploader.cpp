@@ -1,52 +1,67 @@
 #include "device/cuda/uploader.h"
 
 #include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <future>
 
-#include "base/arithmetic.h"
 #include "base/units.h"
 
 namespace stoker::cuda {
 namespace {
 
-constexpr size_t kReaders = 12;
-constexpr size_t kSlotsPerReader = 2;
-constexpr size_t kSlotBytes = 2 * kMiB;  // Pinning costs half a second per GiB.
+// Twelve readers with slots of 2 MiB fill an H100's bus. With a quarter of that size, the driver's calls
+// halve it.
+constexpr int kReaders = 12;
+constexpr size_t kSlots = size_t{2} * kReaders;
+constexpr size_t kSlotBytes = 2 * kMiB;
+
+// Cuts the sources anew, into runs of one slot each.
+std::vector<std::vector<Uploader::Bytes>> cut_into_slots(std::span<const Uploader::Bytes> sources) {
+  std::vector<std::vector<Uploader::Bytes>> slots;
+  size_t room = 0;
+  for (Uploader::Bytes rest : sources) {
+    while (!rest.empty()) {
+      if (room == 0) {
+        slots.emplace_back();
+        room = kSlotBytes;
+      }
+      const size_t taken = slots.back().emplace_back(rest.first(std::min(room, rest.size()))).size();
+      rest = rest.subspan(taken);
+      room -= taken;
+    }
+  }
+  return slots;
+}
 
 }  // namespace
 
 Uploader::Uploader(cudaStream_t stream)
-    : stream_(stream), ring_(allocate_pinned(kReaders * kSlotsPerReader * kSlotBytes)) {
-  for (size_t i = 0; i < kReaders * kSlotsPerReader; ++i) {
+    : stream_(stream), ring_(allocate_pinned(kSlots * kSlotBytes)), readers_(kReaders) {
+  check(cudaGetDevice(&ordinal_), "name the current GPU");
+  for (size_t i = 0; i < kSlots; ++i)
     slots_.push_back({ring_.get() + i * kSlotBytes, std::make_unique<Event>(stream)});
-  }
 }
 
-void Uploader::upload(std::byte* destination, std::span<const std::byte> bytes) {
-  int ordinal = 0;
-  check(cudaGetDevice(&ordinal), "name the current GPU");
-  std::atomic<size_t> next = 0;
-  const auto read = [&](size_t reader) {
-    check(cudaSetDevice(ordinal), "select the GPU");
-    for (size_t turn = 0;; ++turn) {
-      const size_t offset = next.fetch_add(kSlotBytes);
-      if (offset >= bytes.size()) return;
-      const size_t size = std::min(kSlotBytes, bytes.size() - offset);
-      const Slot& slot = slots_[reader * kSlotsPerReader + turn % kSlotsPerReader];
-      slot.copied->wait();
-      std::memcpy(slot.data, bytes.data() + offset, size);
-      check(cudaMemcpyAsync(destination + offset, slot.data, size, cudaMemcpyHostToDevice, stream_), "copy weights");
-      slot.copied->place();
-    }
-  };
-  std::vector<std::future<void>> others;
-  for (size_t reader = 1; reader < std::min(kReaders, divide_up(bytes.size(), kSlotBytes)); ++reader) {
-    others.push_back(std::async(std::launch::async, read, reader));
+void Uploader::upload(std::byte* destination, std::span<const Bytes> sources) {
+  std::vector<std::future<void>> reads;
+  for (std::vector<Bytes>& runs : cut_into_slots(sources)) {
+    if (reads.size() >= kSlots) reads[reads.size() - kSlots].wait();  // The slot's turn before this one.
+    const Slot& slot = slots_[next_slot_++ % kSlots];
+    const auto read =
+        std::make_shared<std::packaged_task<void()>>([this, &slot, destination, runs = std::move(runs)] {
+          check(cudaSetDevice(ordinal_), "select the GPU");
+          slot.copied->wait();
+          std::byte* end = slot.data;
+          for (const Bytes run : runs) end = std::ranges::copy(run, end).out;
+          check(cudaMemcpyAsync(destination, slot.data, end - slot.data, cudaMemcpyHostToDevice, stream_),
+                "copy weights");
+          slot.copied->place();
+        });
+    reads.push_back(read->get_future());
+    readers_.run([read] { (*read)(); });
+    destination += kSlotBytes;
   }
-  read(0);
-  for (auto& other : others) other.get();
+  for (const auto& read : reads) read.wait();
+  for (auto& read : reads) read.get();
 }
 
 }  // namespace stoker::cuda

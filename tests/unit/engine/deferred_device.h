@@ -38,6 +38,7 @@ class DeferredDevice final : public Device {
   DType activation_type() const override { return cpu_->activation_type(); }
   size_t free_bytes() const override { return 512 * kMiB; }
   size_t matrix_bytes(MatrixParts parts) const override { return cpu_->matrix_bytes(parts); }
+  size_t expert_bytes(const ExpertShape& shape) const override { return cpu_->expert_bytes(shape); }
   size_t workspace_bytes(const WorkLimits& limits) const override { return cpu_->workspace_bytes(limits); }
 
   void reserve_workspace(const WorkLimits& limits) override {
@@ -85,6 +86,15 @@ class DeferredDevice final : public Device {
     queue_.emplace_back([this, input, &weights] { sums_ = cpu_->multiply(input, weights); });
     return {.data = &sums_, .rows = input.rows, .columns = weights.outputs()};
   }
+  Sums mix_experts(const MixExpertsArgs& args) override {
+    queue_.emplace_back([this, args] { sums_ = cpu_->mix_experts(args); });
+    return {.data = &sums_, .rows = args.input.rows, .columns = args.input.columns};
+  }
+  std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) override {
+    run_until(done_ + queue_.size());
+    return cpu_->load_experts(loads);
+  }
+  void route(const RouteArgs& args) override { defer(&Device::route, args, &RouteArgs::scores); }
   void embed(const EmbedArgs& args) override {
     queue_.emplace_back([this, args] { cpu_->embed(args); });
   }
@@ -155,7 +165,7 @@ class DeferredDevice final : public Device {
   template <typename Args>
   void defer(void (Device::*operation)(const Args&), Args args, Sums Args::* input) {
     queue_.emplace_back([=, this]() mutable {
-      if (Sums& sums = args.*input; sums.data) {
+      if (Sums& sums = args.*input; sums.data == &sums_) {
         STOKER_CHECK(sums.rows == sums_.rows && sums.columns == sums_.columns);
         sums = sums_;
       }

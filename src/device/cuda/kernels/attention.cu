@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/attention_pages.cuh"
 #include "device/cuda/kernels/attention_plan.cuh"
 #include "device/cuda/kernels/attention_round.cuh"
-#include "device/cuda/kernels/attention_pages.cuh"
 
 namespace stoker::cuda {
 namespace {
@@ -36,7 +36,8 @@ __device__ void load_queries(Fragment (&fragments)[Dim / 16], const AttendArgs& 
   const auto pair = [&](const QueryPlace& place, int first_dim) {
     const int dim = first_dim + threadIdx.x % 4 * 2;
     const __half* query = static_cast<const __half*>(args.query.data) +
-                          size_t{1} * (first_row + place.token) * args.query.columns + place.head * args.shape.head_dim;
+                          size_t{1} * (first_row + place.token) * args.query.columns +
+                          place.head * args.shape.head_dim;
     return place.present && dim < args.shape.head_dim ? *reinterpret_cast<const uint32_t*>(query + dim) : 0;
   };
 #pragma unroll
@@ -53,8 +54,8 @@ __device__ __nv_bfloat162* output_of(const AttendArgs& args, int row, int head) 
 
 template <int Dim, int Keys, bool Asynchronous>
 __device__ void store_results(const RunningAttention<Dim, Keys, Asynchronous>& state, const AttendArgs& args,
-                              const AttentionWork& work, const QueryPlace (&places)[2], const Partials& partials,
-                              int partial_base) {
+                              const AttentionWork& work, const QueryPlace (&places)[2],
+                              const Partials& partials, int partial_base) {
   const int pair = threadIdx.x % 4;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -82,7 +83,8 @@ __device__ void store_results(const RunningAttention<Dim, Keys, Asynchronous>& s
 
 // The grid is [KV heads, blocks of the plan].
 template <typename Pages, int Dim, int Warps, bool Asynchronous>
-__global__ __launch_bounds__(Warps* kWarpSize) void attend_pieces(const __grid_constant__ Table table, AttendArgs args, AttentionPlan plan,
+__global__ __launch_bounds__(Warps* kWarpSize) void attend_pieces(const __grid_constant__ Table table,
+                                                                  AttendArgs args, AttentionPlan plan,
                                                                   Partials partials, int partial_base) {
   constexpr int kKeys = Warps * kPageTokens;
   constexpr int kLookahead = Pages::kStages - 1;
@@ -95,9 +97,13 @@ __global__ __launch_bounds__(Warps* kWarpSize) void attend_pieces(const __grid_c
   }
   const int warp = uniform_warp_index();
   const int kv_head = blockIdx.x;
-  const auto token_of = [&](int query) { return min((work.query_tile * kKeys + query) / plan.group, sequence.rows - 1); };
+  const auto token_of = [&](int query) {
+    return min((work.query_tile * kKeys + query) / plan.group, sequence.rows - 1);
+  };
   const auto last_key_of = [&](int token) { return sequence.length - sequence.rows + token; };
-  const auto first_key_of = [&](int token) { return args.window > 0 ? max(0, last_key_of(token) - args.window + 1) : 0; };
+  const auto first_key_of = [&](int token) {
+    return args.window > 0 ? max(0, last_key_of(token) - args.window + 1) : 0;
+  };
 
   const int tile_begin = first_key_of(token_of(0)) / kKeys;
   const int tile_rounds = last_key_of(token_of(kKeys - 1)) / kKeys + 1 - tile_begin;
@@ -112,13 +118,15 @@ __global__ __launch_bounds__(Warps* kWarpSize) void attend_pieces(const __grid_c
   for (int half = 0; half < 2; ++half) {
     const int local = warp * kWarpRows + half * 8 + threadIdx.x % kWarpSize / 4;
     const int query = work.query_tile * kKeys + local;
-    places[half] = {query < sequence.rows * plan.group, token_of(local), kv_head * plan.group + query % plan.group};
+    places[half] = {query < sequence.rows * plan.group, token_of(local),
+                    kv_head * plan.group + query % plan.group};
     state.first_key[half] = first_key_of(places[half].token);
     state.last_key[half] = last_key_of(places[half].token);
   }
 
   const auto page_in = [&](int round) {
-    return args.page_table[sequence.first_page + min(round * Warps + warp, (sequence.length - 1) / kPageTokens)];
+    return args
+        .page_table[sequence.first_page + min(round * Warps + warp, (sequence.length - 1) / kPageTokens)];
   };
   const Pages pages{table, kv_head, warp};
   const Ring ring(shared_address(shared_memory) + Pages::kBytes, Pages::kStages, Warps, Warps);
@@ -139,8 +147,8 @@ __global__ __launch_bounds__(Warps* kWarpSize) void attend_pieces(const __grid_c
   for (int i = 0; i < kLookahead; ++i) fetch(begin + i);
   load_queries<Dim>(state.query, args, sequence.first_row, places);
   if constexpr (Asynchronous) warpgroup::pin(state.query);
-  // With a stage to spare, fetch late in the round, so that one warpgroup may run ahead and multiply during the
-  // other's softmax.
+  // With a stage to spare, fetch late in the round, so that one warpgroup may run ahead and multiply during
+  // the other's softmax.
   constexpr bool kFetchLate = Asynchronous && kLookahead > 1;
   RingPlace place;
 #pragma unroll 1
@@ -193,7 +201,8 @@ __global__ __launch_bounds__(kJoinWarps* kWarpSize, 4) void join_pieces(AttendAr
       for (int i = 0; i < kInFlight; ++i) {
         const float weight = fast_exp2(first + i < pieces.count ? softmax[i].x - peak : -INFINITY);
         total += softmax[i].y * weight;
-        sum = {sum.x + out[i].x * weight, sum.y + out[i].y * weight, sum.z + out[i].z * weight, sum.w + out[i].w * weight};
+        sum = {sum.x + out[i].x * weight, sum.y + out[i].y * weight, sum.z + out[i].z * weight,
+               sum.w + out[i].w * weight};
       }
     }
     __nv_bfloat162* out = output_of(args, blockIdx.x, head) + dim / 2;
@@ -210,7 +219,7 @@ struct Kind {
   int least_rounds;
 };
 
-Kind single_kind() { return {1, tune("A_BPM", 3), tune("A_LEAST", 3)}; }
+Kind single_kind() { return {1, 3, 2}; }
 
 Kind chunk_kind(const Queue& queue, int head_dim) {
   const int warps = queue.is_hopper ? 8 : 4;
@@ -223,7 +232,8 @@ int wanted_blocks(const Queue& queue, const Kind& kind, const HeadShape& shape) 
 
 // A sequence that is cut has fewer than twice the blocks that its share of the work would give it.
 int most_partials(const Queue& queue, const Kind& kind, const HeadShape& shape) {
-  const int tokens_per_tile = kind.warps == 1 ? 1 : divide_up(kind.warps * kWarpRows * shape.kv_heads, shape.heads);
+  const int tokens_per_tile =
+      kind.warps == 1 ? 1 : divide_up(kind.warps * kWarpRows * shape.kv_heads, shape.heads);
   return 2 * wanted_blocks(queue, kind, shape) * tokens_per_tile;
 }
 
@@ -232,8 +242,9 @@ struct WorkspaceLayout {
 };
 
 WorkspaceLayout layout_of(const Queue& queue, const HeadShape& shape, int tokens) {
-  const size_t slots = size_t{1} * shape.heads * (2 * most_partials(queue, single_kind(), shape) + /* TUNE */
-                                                 most_partials(queue, chunk_kind(queue, shape.head_dim), shape));
+  const size_t slots = size_t{1} * shape.heads *
+                       (most_partials(queue, single_kind(), shape) +
+                        most_partials(queue, chunk_kind(queue, shape.head_dim), shape));
   const size_t softmax = round_up(tokens * sizeof(RowPieces), 256);
   const size_t out = softmax + round_up(slots * sizeof(float2), 256);
   return {softmax, out, out + slots * shape.head_dim * sizeof(float)};
@@ -249,15 +260,19 @@ template <int Dim, int Warps, bool Asynchronous>
 void launch_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, const Partials& partials) {
   const auto launch_for = [&]<typename Pages>(std::type_identity<Pages>, const Table& table) {
     launch<attend_pieces<Pages, Dim, Warps, Asynchronous>>(
-        queue, {dim3(args.shape.kv_heads, pass.blocks), Warps * kWarpSize, Pages::kBytes + Pages::kStages * Ring::kBytesPerStage},
+        queue,
+        {dim3(args.shape.kv_heads, pass.blocks), Warps * kWarpSize,
+         Pages::kBytes + Pages::kStages * Ring::kBytesPerStage},
         table, args, pass.plan, partials, pass.partial_base);
   };
   const auto [data, stride, type] = args.pages;
   const int rows = first_row_of_head(args.shape.kv_heads);
   if (type == KvType::kQ8) {
-    launch_for(std::type_identity<BytePages<Dim, Warps, Asynchronous>>{}, {{}, data, rows, args.shape.head_dim, stride});
+    launch_for(std::type_identity<BytePages<Dim, Warps, Asynchronous>>{},
+               {{}, data, rows, args.shape.head_dim, stride});
   } else {
-    launch_for(std::type_identity<HalfPages<Dim, Warps, Asynchronous>>{}, make_table(queue, data, rows, args.shape.head_dim, kPageTokens, stride));
+    launch_for(std::type_identity<HalfPages<Dim, Warps, Asynchronous>>{},
+               make_table(queue, data, rows, args.shape.head_dim, kPageTokens, stride));
   }
 }
 
@@ -280,7 +295,8 @@ size_t attention_workspace_bytes(const Queue& queue, const HeadShape& shape, int
 
 void attend(const Queue& queue, const AttendArgs& args, std::byte* workspace, int tokens) {
   const WorkspaceLayout layout = layout_of(queue, args.shape, tokens);
-  const Partials partials{reinterpret_cast<RowPieces*>(workspace), reinterpret_cast<float2*>(workspace + layout.softmax),
+  const Partials partials{reinterpret_cast<RowPieces*>(workspace),
+                          reinterpret_cast<float2*>(workspace + layout.softmax),
                           reinterpret_cast<float*>(workspace + layout.out)};
   const int group = args.shape.heads / args.shape.kv_heads;
   int rows_to_join = args.single_count;
@@ -288,7 +304,8 @@ void attend(const Queue& queue, const AttendArgs& args, std::byte* workspace, in
   if (args.single_count > 0) {
     const Kind kind = single_kind();
     const int wanted = wanted_blocks(queue, kind, args.shape);
-    const AttentionPlan plan{args.sequences, args.single_count, kWarpRows, group, args.window, wanted, kind.least_rounds};
+    const AttentionPlan plan{args.sequences, args.single_count, kWarpRows, group, args.window,
+                             wanted,         kind.least_rounds};
     run_pass(queue, args, {plan, args.single_count * divide_up(group, kWarpRows) + wanted, 0}, partials);
   }
   if (const int count = args.sequence_count - args.single_count; count > 0) {
@@ -298,12 +315,14 @@ void attend(const Queue& queue, const AttendArgs& args, std::byte* workspace, in
     // With many tiles the card is full anyway, and joining would only cost.
     int wanted = wanted_blocks(queue, kind, args.shape);
     if (tiles > 4 * wanted) wanted = 0;
-    const AttentionPlan plan{args.sequences + args.single_count, count, tile, group, args.window, wanted, kind.least_rounds};
+    const AttentionPlan plan{
+        args.sequences + args.single_count, count, tile, group, args.window, wanted, kind.least_rounds};
     run_pass(queue, args, {plan, tiles + wanted, most_partials(queue, single_kind(), args.shape)}, partials);
     if (wanted > 0) rows_to_join = args.query.rows;
   }
   if (rows_to_join > 0) {
-    launch<join_pieces>(queue, {dim3(rows_to_join, divide_up(args.shape.heads, kJoinWarps)), kJoinWarps * kWarpSize},
+    launch<join_pieces>(queue,
+                        {dim3(rows_to_join, divide_up(args.shape.heads, kJoinWarps)), kJoinWarps * kWarpSize},
                         args, partials);
   }
 }

@@ -4,9 +4,9 @@
 #include "device/cuda/kernels/mma.cuh"
 #include "device/cuda/kernels/ring.cuh"
 
-// Two ways from pages to tiles of keys and values in half precision. In each round, each warp brings one page.
-// Past the end of a sequence a page may hold NaNs, which would survive their probability of zero, so the
-// values there are cleared.
+// Two ways from pages to tiles of keys and values in half precision. In each round, each warp brings one
+// page. Past the end of a sequence a page may hold NaNs, which would survive their probability of zero, so
+// the values there are cleared.
 namespace stoker::cuda {
 
 template <int Keys>
@@ -40,7 +40,8 @@ struct HalfPages {
     const auto [keys, values] = kv_tiles_at<Dim, kKeys>(stage);
     const int row = first_row_of_head(kv_head);
     fill.rows<kPageTokens, Dim>(keys, warp * kPageTokens, pages, {row, 0, page}, kv_reuse(Warps));
-    fill.rows<kPageTokens, Dim>(values, warp * kPageTokens, pages, {row + kPageTokens, 0, page}, kv_reuse(Warps));
+    fill.rows<kPageTokens, Dim>(values, warp * kPageTokens, pages, {row + kPageTokens, 0, page},
+                                kv_reuse(Warps));
   }
 
   __device__ KvTiles<kKeys> tiles(int stage, int /*round*/, int keys_present) const {
@@ -73,8 +74,9 @@ struct BytePages {
 
   __device__ void fetch(const Fill& fill, int stage, PageId page) const {
     const int bytes = ByteHead{pages.columns}.bytes();
-    fill.bytes(shared_address(page_in(stage)), static_cast<const std::byte*>(pages.data) + page * pages.page_stride + kv_head * bytes,
-               bytes, kv_reuse(Warps));
+    fill.bytes(shared_address(page_in(stage)),
+               static_cast<const std::byte*>(pages.data) + page * pages.page_stride + kv_head * bytes, bytes,
+               kv_reuse(Warps));
   }
 
   __device__ KvTiles<kKeys> tiles(int stage, int round, int keys_present) const {
@@ -112,7 +114,8 @@ struct BytePages {
   // Under the byte 0x64, a byte c reads as 1024 + c.
   __device__ static uint4 widen(uint32_t first, uint32_t second, __half scale) {
     const auto pair = [&](uint32_t codes, int selector) {
-      const __half2 levels = pair_of<__half2>(__byte_perm(codes, 0x64, selector)) - __float2half2_rn(1024 + ByteHead::kZero);
+      const __half2 levels =
+          pair_of<__half2>(__byte_perm(codes, 0x64, selector)) - __float2half2_rn(1024 + ByteHead::kZero);
       return bits_of(levels * __half2half2(scale));
     };
     return {pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342)};

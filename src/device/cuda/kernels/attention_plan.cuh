@@ -14,8 +14,8 @@ namespace stoker::cuda {
 struct AttentionPlan {
   const SequenceRows* sequences;
   int sequence_count;
-  int tile;           // Queries per block, and keys per round.
-  int group;          // Query heads per KV head.
+  int tile;   // Queries per block, and keys per round.
+  int group;  // Query heads per KV head.
   int window;
   int wanted_blocks;  // Per KV head. With 0, nothing is cut.
   int least_rounds;   // In a piece.
@@ -32,7 +32,9 @@ struct AttentionWork {
 // By a whole warp.
 __device__ inline AttentionWork find_work(const AttentionPlan& plan, int block) {
   const int lane = threadIdx.x % kWarpSize;
-  const auto sequence_at = [&](int index) { return index < plan.sequence_count ? plan.sequences[index] : SequenceRows{}; };
+  const auto sequence_at = [&](int index) {
+    return index < plan.sequence_count ? plan.sequences[index] : SequenceRows{};
+  };
   const auto tiles_of = [&](const SequenceRows& s) { return divide_up(s.rows * plan.group, plan.tile); };
   const auto rounds_of = [&](const SequenceRows& s) {
     return divide_up(plan.window > 0 ? min(s.length, plan.window + s.rows) : s.length, plan.tile);

@@ -129,7 +129,8 @@ struct RunningAttention {
       if constexpr (Asynchronous) {
 #pragma unroll
         for (int i = 0; i < Dim / 8; i += kSlabColumns / 8) {
-          warpgroup::multiply_add<__half, kSlabColumns, true>(out + i, probabilities[step], values.operand(key, i));
+          warpgroup::multiply_add<__half, kSlabColumns, true>(out + i, probabilities[step],
+                                                              values.operand(key, i));
         }
       } else {
         const int lane = threadIdx.x % kWarpSize;

@@ -26,10 +26,11 @@ __device__ Pair pair_of(uint32_t bits) {
   return *reinterpret_cast<const Pair*>(&bits);
 }
 
-#define STOKER_MMA(type)                                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                 \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                              \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                       \
+#define STOKER_MMA(type)                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
       : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right_low), "r"(right_high))
 
 template <typename Number>
@@ -59,11 +60,12 @@ constexpr bool kAvailable = false;
 
 // Between ordinary stores to shared memory and the products that read them. By all four warps.
 __device__ inline void publish_stores() {
-  STOKER_HOPPER_ASM("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + threadIdx.x / kThreads) : "memory");
+  STOKER_HOPPER_ASM(
+      "fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + threadIdx.x / kThreads) : "memory");
 }
 
-__device__ inline void begin() { STOKER_HOPPER_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit() { STOKER_HOPPER_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void begin() { STOKER_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+__device__ inline void commit() { STOKER_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 template <int Pending>
 __device__ void await() {
@@ -92,19 +94,23 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 #define STOKER_NAMES_8 "%0, %1, %2, %3"
 #define STOKER_NAMES_16 STOKER_NAMES_8 ", %4, %5, %6, %7"
 #define STOKER_NAMES_32 STOKER_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define STOKER_NAMES_64 STOKER_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define STOKER_NAMES_128 STOKER_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define STOKER_WGMMA(type, columns, operands, keep, transpose) \
-  if constexpr (Columns == columns) \
-  STOKER_HOPPER_ASM("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;" \
-                    "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
-                    "{" STOKER_NAMES_##columns "}, " operands ", keep, 1, 1, " transpose "; }" \
-                    : STOKER_SUMS_##columns(0) \
-                    : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor), "r"(int{keep_sums}), \
-                      "n"(int{InnerIsRows}))
-#define STOKER_WGMMA_OF(type) \
-  STOKER_WGMMA(type, 8, "{%4, %5, %6, %7}, %8", "%9", "%10"); \
-  STOKER_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14"); \
+#define STOKER_NAMES_64 \
+  STOKER_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define STOKER_NAMES_128                                                                                  \
+  STOKER_NAMES_64                                                                                         \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
+      "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define STOKER_WGMMA(type, columns, operands, keep, transpose)                                         \
+  if constexpr (Columns == columns)                                                                    \
+  STOKER_HOPPER_ASM(                                                                                   \
+      "{ .reg .pred keep; setp.ne.b32 keep, " keep                                                     \
+      ", 0;"                                                                                           \
+      "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type "{" STOKER_NAMES_##columns \
+      "}, " operands ", keep, 1, 1, " transpose "; }" : STOKER_SUMS_##columns(0) : "r"(left.x),        \
+      "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor), "r"(int{keep_sums}), "n"(int{InnerIsRows}))
+#define STOKER_WGMMA_OF(type)                                        \
+  STOKER_WGMMA(type, 8, "{%4, %5, %6, %7}, %8", "%9", "%10");        \
+  STOKER_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14");   \
   STOKER_WGMMA(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22"); \
   STOKER_WGMMA(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38"); \
   STOKER_WGMMA(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70")

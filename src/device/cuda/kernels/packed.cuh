@@ -32,9 +32,9 @@ struct Strip {
   static constexpr int kLaneGroups = kPanelDepth / Block::kGroup / 4;
   static constexpr int kFields = Block::kHasMin ? 2 : 1;  // Scale, then minimum.
 
-  using Codes = Vector<uint32_t, 2>;                                // [kBits][lane]
-  using SuperScales = Vector<uint16_t, 2 * kFields>;                // [lane], or [lane / 4] with group scales
-  using GroupScales = Vector<int8_t, 2 * kLaneGroups * kFields>;    // [lane]
+  using Codes = Vector<uint32_t, 2>;                              // [kBits][lane]
+  using SuperScales = Vector<uint16_t, 2 * kFields>;              // [lane], or [lane / 4] with group scales
+  using GroupScales = Vector<int8_t, 2 * kLaneGroups * kFields>;  // [lane]
 
   static constexpr int kSuperOffset = kBits * kWarpSize * sizeof(Codes);
   static constexpr int kGroupOffset = kSuperOffset + (kHasGroupScales ? 8 : kWarpSize) * sizeof(SuperScales);
@@ -85,7 +85,8 @@ class StripReader {
 #pragma unroll
     for (int i = 0; i < 2 * S::kLaneGroups; ++i) {
       const auto field = [&](int index, int plain_factor) {
-        const float super = __half2float(__ushort_as_half(supers.at[i / S::kLaneGroups * S::kFields + index]));
+        const float super =
+            __half2float(__ushort_as_half(supers.at[i / S::kLaneGroups * S::kFields + index]));
         return super * (S::kHasGroupScales ? groups.at[i * S::kFields + index] : plain_factor);
       };
       const float scale = field(0, 1);
@@ -105,7 +106,8 @@ class StripReader {
       if (step * 16 % Block::kGroup == 0) {
         const int group = step * 16 / Block::kGroup;
         upper = __shfl_sync(kAllLanes, lines_[group % S::kLaneGroups], group / S::kLaneGroups, 4);
-        lower = __shfl_sync(kAllLanes, lines_[S::kLaneGroups + group % S::kLaneGroups], group / S::kLaneGroups, 4);
+        lower = __shfl_sync(kAllLanes, lines_[S::kLaneGroups + group % S::kLaneGroups],
+                            group / S::kLaneGroups, 4);
       }
       weigh(quad(2 * step), upper, out[i].x, out[i].z);
       weigh(quad(2 * step + 1), lower, out[i].y, out[i].w);
@@ -127,7 +129,8 @@ class StripReader {
   }
 
   __device__ static uint32_t look_up(uint32_t nibbles) {
-    constexpr uint32_t kTable[] = {S::level_table(0), S::level_table(1), S::level_table(2), S::level_table(3)};
+    constexpr uint32_t kTable[] = {S::level_table(0), S::level_table(1), S::level_table(2),
+                                   S::level_table(3)};
     const uint32_t below = __byte_perm(kTable[0], kTable[1], nibbles & 0x7777);
     const uint32_t above = __byte_perm(kTable[2], kTable[3], nibbles & 0x7777);
     return __byte_perm(below, above, 0x3210 | ((nibbles & 0x8888) >> 1));
@@ -143,6 +146,36 @@ class StripReader {
   uint32_t words_[2 * S::kBits];
   uint32_t lines_[2 * S::kLaneGroups];  // Slope and intercept, by row and group.
 };
+
+// BF16 weights, as the fragments themselves: [step][lane].
+struct Floats;
+
+template <>
+struct Strip<Floats> {
+  static constexpr int kBytes = kStepsPerPanel * kWarpSize * sizeof(Fragment);
+};
+
+template <>
+class StripReader<Floats> {
+ public:
+  static constexpr float kRestore = 1;
+
+  __device__ StripReader(const std::byte* strip, int lane)
+      : own_(reinterpret_cast<const Fragment*>(strip) + lane) {}
+
+  __device__ void read(int first, Fragment* out) const {
+    out[0] = own_[first * kWarpSize];
+    out[1] = own_[(first + 1) * kWarpSize];
+  }
+
+ private:
+  const Fragment* own_;
+};
+
+template <typename Visitor>
+auto visit_strip_type(DType type, Visitor visit) {
+  return type == DType::kBF16 ? visit(std::type_identity<Floats>{}) : visit_block_type(type, visit);
+}
 
 // Panels follow each other along the inputs, then along the rows.
 template <typename Block>

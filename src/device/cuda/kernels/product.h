@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/cuda/kernels/routing.h"
 #include "device/cuda/kernels/weights.h"
 
 // The product for few tokens, where reading the weights is the cost: it unpacks them on their way from shared
@@ -7,24 +8,39 @@
 namespace stoker::cuda {
 
 constexpr int kMaxProductParts = 8;
+constexpr int kLeastProductTokens = 8;
+constexpr int kMostProductTokens = 128;
+
+// As many as the registers allow.
+constexpr int most_product_panels(int tokens) { return tokens < kMostProductTokens ? 4 : 2; }
 
 // How a product is shared out between blocks.
 struct ProductShape {
-  int tokens;  // Per block.
-  int panels;  // Rows of panels per block.
-  int parts;   // Ranges of the inputs, each summed by blocks of its own.
+  int tokens;        // Per block.
+  int panels;        // Rows of panels per block.
+  int parts;         // Ranges of the inputs, each summed by blocks of its own.
+  int shared_bytes;  // That a block should take.
 };
 
 ProductShape product_shape(const Queue& queue, int tokens, int outputs, int inputs, int most_parts);
 
+int expert_tile_rows(const Queue& queue, int tokens, int mean_rows_per_expert);
+ProductShape expert_product_shape(const Queue& queue, const Grouping& grouping, int outputs);
+
+enum class ExpertMatrix { kGate, kUp, kDown };
+
 struct ProductArgs {
   Weights weights;
   Activations input;
-  float* sums;      // [parts, tokens, sum_columns], at the column of the weights' first row
+  void* sums;  // Floats, [parts, tokens, sum_columns], at the column of the weights' first row.
   int sum_columns;
   ProductShape shape;
   // The kernel before this one is a product of the same input into other columns, so both run side by side.
   bool follows_sibling;
+  // If it has tiles, each meets its own expert's `matrix`, and the sums are BF16. Those of kDown are weighed,
+  // and go to their destinations.
+  Grouping grouping;
+  ExpertMatrix matrix;
 };
 
 void product(const Queue& queue, const ProductArgs& args);

@@ -13,7 +13,8 @@ namespace stoker::cuda {
 #define STOKER_COPY_ENGINE 0
 #endif
 
-// True for one lane of a warp. The compiler knows that of `elect`, and spares the copy engine a loop over lanes.
+// True for one lane of a warp. The compiler knows that of `elect`, and spares the copy engine a loop over
+// lanes.
 __device__ inline bool is_elected() {
 #if STOKER_COPY_ENGINE
   uint32_t elected;
@@ -43,7 +44,8 @@ struct Barrier {
 #else
         "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
 #endif
-        "@!done bra again; }" ::"r"(address), "r"(parity)
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
         : "memory");
   }
 };
@@ -56,15 +58,19 @@ class Fill {
  public:
   __device__ explicit Fill(Barrier full) : full_(full) {}
 
-  __device__ void bytes(uint32_t destination, const std::byte* source, int count, [[maybe_unused]] Reuse reuse) const {
+  __device__ void bytes(uint32_t destination, const std::byte* source, int count,
+                        [[maybe_unused]] Reuse reuse) const {
 #if STOKER_COPY_ENGINE
     if (!is_elected()) return;
     expect(count);
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                 ::"r"(destination), "l"(source), "r"(count), "r"(full_.address), "l"(static_cast<uint64_t>(reuse))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+        "[%3], %4;" ::"r"(destination),
+        "l"(source), "r"(count), "r"(full_.address), "l"(static_cast<uint64_t>(reuse))
+        : "memory");
 #else
-    for (int offset = threadIdx.x % kWarpSize * kChunkBytes; offset < count; offset += kWarpSize * kChunkBytes) {
+    for (int offset = threadIdx.x % kWarpSize * kChunkBytes; offset < count;
+         offset += kWarpSize * kChunkBytes) {
       chunk(destination + offset, source + offset, true);
     }
 #endif
@@ -78,17 +84,20 @@ class Fill {
 
   // Rows x Columns of a table into a tile, from `first_row` on. Past the table's edges come zeros.
   template <int Rows, int Columns, int TileRows>
-  __device__ void rows(Tile<TileRows> tile, int first_row, const Table& table, Corner from, [[maybe_unused]] Reuse reuse) const {
+  __device__ void rows(Tile<TileRows> tile, int first_row, const Table& table, Corner from,
+                       [[maybe_unused]] Reuse reuse) const {
 #if STOKER_COPY_ENGINE
     if (!is_elected()) return;
     expect(Rows * Columns * sizeof(uint16_t));
 #pragma unroll
     for (int column = 0; column < Columns; column += kSlabColumns) {
-      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                   " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                   ::"r"(tile.chunk(0, column / kChunkNumbers) + first_row * tile.kRowBytes), "l"(&table.map), "r"(from.column + column),
-                   "r"(from.row), "r"(from.page), "r"(full_.address), "l"(static_cast<uint64_t>(reuse))
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(tile.chunk(0, column / kChunkNumbers) +
+                                                       first_row * tile.kRowBytes),
+          "l"(&table.map), "r"(from.column + column), "r"(from.row), "r"(from.page), "r"(full_.address),
+          "l"(static_cast<uint64_t>(reuse))
+          : "memory");
     }
 #else
     constexpr int kChunks = Columns / kChunkNumbers;
@@ -96,7 +105,8 @@ class Fill {
     const int column = from.column + lane % kChunks * kChunkNumbers;
     const int rows_present = column < table.columns ? table.rows - from.row : 0;
     const auto* page = static_cast<const std::byte*>(table.data) + from.page * table.page_stride;
-    const auto* first = reinterpret_cast<const uint16_t*>(page) + size_t{1} * from.row * table.columns + column;
+    const auto* first =
+        reinterpret_cast<const uint16_t*>(page) + size_t{1} * from.row * table.columns + column;
 #pragma unroll 8
     for (int row = lane / kChunks; row < Rows; row += kWarpSize / kChunks) {
       chunk(tile.chunk(first_row + row, lane % kChunks), first + row * table.columns, row < rows_present);
@@ -122,7 +132,8 @@ class Fill {
   }
 #else
   __device__ static void chunk(uint32_t destination, const void* source, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(present ? kChunkBytes : 0)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(present ? kChunkBytes : 0)
                  : "memory");
   }
 #endif
@@ -147,7 +158,8 @@ class Ring {
   static constexpr int kBytesPerStage = 2 * sizeof(uint64_t);
 
   // By the whole block.
-  __device__ Ring(uint32_t barriers, int stages, int filling_warps, int reading_warps) : barriers_(barriers), stages_(stages) {
+  __device__ Ring(uint32_t barriers, int stages, int filling_warps, int reading_warps)
+      : barriers_(barriers), stages_(stages) {
     if (threadIdx.x < stages) {
       full(threadIdx.x).init(filling_warps * Fill::kArrivals);
       empty(threadIdx.x).init(reading_warps);

@@ -41,7 +41,8 @@ __device__ Run load(const float* numbers) { return *reinterpret_cast<const Run*>
 __device__ Run load(const __nv_bfloat16* numbers) {
   const uint4 bits = *reinterpret_cast<const uint4*>(numbers);
   const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
-  return Run::of([&](int i) { return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000); });
+  return Run::of(
+      [&](int i) { return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000); });
 }
 
 template <typename Number>
@@ -54,7 +55,8 @@ __device__ Run load_parts(const Sums& sums, int row, int column) {
   for (int part = 0; part < sums.parts; part += kInFlight) {
     Run runs[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) runs[i] = part + i < sums.parts ? load(first + (part + i) * part_stride) : Run{};
+    for (int i = 0; i < kInFlight; ++i)
+      runs[i] = part + i < sums.parts ? load(first + (part + i) * part_stride) : Run{};
 #pragma unroll
     for (const Run& run : runs) total = total + run;
   }
@@ -62,7 +64,8 @@ __device__ Run load_parts(const Sums& sums, int row, int column) {
 }
 
 __device__ Run load(const Sums& sums, int row, int column) {
-  return sums.type == DType::kF32 ? load_parts<float>(sums, row, column) : load_parts<__nv_bfloat16>(sums, row, column);
+  return sums.type == DType::kF32 ? load_parts<float>(sums, row, column)
+                                  : load_parts<__nv_bfloat16>(sums, row, column);
 }
 
 __device__ void store(float* out, const Run& run) { *reinterpret_cast<Run*>(out) = run; }
@@ -107,7 +110,8 @@ __global__ __launch_bounds__(kMaxNormalizeThreads, 2) void normalize_rows(Normal
   const float scale = rsqrtf(reduce_block(squares, Add{}) / width + args.epsilon);
   for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
     const Run run = load(weighted + column);
-    store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column), Run::of([&](int i) { return run.at[i] * scale; }));
+    store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
+          Run::of([&](int i) { return run.at[i] * scale; }));
   }
 }
 
@@ -142,10 +146,12 @@ __device__ Rotation rotation_of(const RotateAndStoreArgs& args, int dim, float p
   const int distance = adjacent ? 1 : args.rotated_pairs;
   const int pair = adjacent ? dim / 2 : second ? dim - distance : dim;
   // Loaded before the branch, so that the loads of a run overlap.
-  const float2 turn = cosine_and_sine(__fmul_rn(position, args.frequencies[min(pair, args.rotated_pairs - 1)]));
+  const float2 turn =
+      cosine_and_sine(__fmul_rn(position, args.frequencies[min(pair, args.rotated_pairs - 1)]));
   if (dim >= 2 * args.rotated_pairs) return {scale, 0, dim};
   scale *= args.magnitude;
-  return {scale * turn.x, second ? scale * turn.y : -scale * turn.y, second ? dim - distance : dim + distance};
+  return {scale * turn.x, second ? scale * turn.y : -scale * turn.y,
+          second ? dim - distance : dim + distance};
 }
 
 // By the four lanes that hold one group.
@@ -156,7 +162,8 @@ __device__ void store_bytes(std::byte* head, ByteHead layout, int row, int dim, 
   float largest = 0;
   for (const float number : run.at) largest = fmaxf(largest, fabsf(number));
   const unsigned group = 0xfU << (threadIdx.x % kWarpSize / 4 * 4);
-  for (int distance = 1; distance < 4; distance *= 2) largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
+  for (int distance = 1; distance < 4; distance *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(group, largest, distance));
   const __half scale = __float2half_ru(fminf(largest / kTopLevel, kLargestScale));
   const float inverse = largest > 0 ? 1 / __half2float(scale) : 0;
   uint64_t codes = 0;
@@ -187,7 +194,8 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   Run run = active && args.bias != nullptr ? load(args.bias + head * head_dim + dim) : Run{};
   Rotation rotations[kRun];
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) rotations[i] = rotation_of(args, dim + i, place.position, is_query ? query_scale(head_dim) : 1);
+  for (int i = 0; i < kRun; ++i)
+    rotations[i] = rotation_of(args, dim + i, place.position, is_query ? query_scale(head_dim) : 1);
   await_earlier_kernels();
   if (active) run = run + load(args.qkv, blockIdx.x, head * head_dim + dim);
 
@@ -207,7 +215,9 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   if (!active) return;
   if (!is_value) {
     const float* whole = numbers + local_head * head_dim;
-    run = Run::of([&](int i) { return rotations[i].own * run.at[i] + rotations[i].other * whole[rotations[i].partner]; });
+    run = Run::of([&](int i) {
+      return rotations[i].own * run.at[i] + rotations[i].other * whole[rotations[i].partner];
+    });
   }
   if (is_query) {
     store(place_in<__half>(args.query, blockIdx.x, head * head_dim + dim), run);
@@ -233,7 +243,8 @@ void normalize(const Queue& queue, const NormalizeArgs& args) {
 }
 
 void gate(const Queue& queue, const GateArgs& args) {
-  launch<gate_rows>(queue, {dim3(args.out.rows, divide_up(args.out.columns, kThreads * kRun)), kThreads}, args);
+  launch<gate_rows>(queue, {dim3(args.out.rows, divide_up(args.out.columns, kThreads * kRun)), kThreads},
+                    args);
 }
 
 void rotate_and_store(const Queue& queue, const RotateAndStoreArgs& args) {

@@ -1,6 +1,4 @@
-#include <cuda_bf16.h>
-
-#include "device/cuda/kernels/reduce.cuh"
+#include "device/cuda/kernels/ranking.cuh"
 #include "device/cuda/kernels/sampling.h"
 
 // One block per row, and no sorting: top_k and top_p are cut-offs found by histograms, and the draw is the
@@ -18,21 +16,6 @@ constexpr int kDeepest = kBins * kBins - 1;
 constexpr float kDepthPerNat = 0x1p17F;
 constexpr float kMassUnit = 0x1p13F;  // Leaves room for 2^19 tokens in one bin.
 static_assert(kBins == 2 * kThreads);
-
-// Ordered by score, then by lower id. Zero is below all others, and is no token.
-using Ranked = unsigned long long;
-
-__device__ Ranked ranked(float score, TokenId token) {
-  const uint32_t bits = __float_as_uint(fmaxf(score, -INFINITY) + 0.0F);  // No NaN and no minus zero.
-  return Ranked{bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | static_cast<uint32_t>(~token);
-}
-
-__device__ TokenId token_of(Ranked rank) { return static_cast<TokenId>(~rank); }
-
-__device__ float score_of(Ranked rank) {
-  const uint32_t bits = rank >> 32;
-  return __uint_as_float(bits >> 31 != 0 ? bits & 0x7fffffff : ~bits);
-}
 
 struct Row {
   const float* scores;
@@ -66,16 +49,6 @@ struct Row {
   }
 };
 
-__device__ float logit_at(const Sums& logits, TokenId token) {
-  float sum = 0;
-  for (int part = 0; part < logits.parts; ++part) {
-    const size_t index = (size_t{1} * part * logits.rows + blockIdx.x) * logits.columns + token;
-    sum += logits.type == DType::kF32 ? static_cast<const float*>(logits.data)[index]
-                                      : __bfloat162float(static_cast<const __nv_bfloat16*>(logits.data)[index]);
-  }
-  return sum;
-}
-
 // Returns the logarithm of the softmax's denominator.
 __device__ float list_likeliest(const Row& logits, int count, TokenLogprob* out) {
   Ranked own = logits.own_best();
@@ -86,7 +59,7 @@ __device__ float list_likeliest(const Row& logits, int count, TokenLogprob* out)
   for (int i = 0; i < min(count, logits.size); ++i) {
     const Ranked next = reduce_block(own, Max{});
     if (own != next) continue;
-    out[i] = {token_of(next), score_of(next) - log_total};
+    out[i] = {id_of(next), score_of(next) - log_total};
     own = 0;
     logits.for_each([&](TokenId token, float logit) {
       if (const Ranked rank = ranked(logit, token); rank < next) own = max(own, rank);
@@ -158,7 +131,9 @@ __device__ Crossing find_crossing(Weigh weight_of, Target target_for_total) {
   const float through_warps = scan_lanes(of_warp[lane]);
   const float target = target_for_total(__shfl_sync(kAllLanes, through_warps, kWarpSize - 1));
   const float before = __shfl_sync(kAllLanes, through_warps, warp) - of_warp[warp] + through_lane - both;
-  const int own = before + first >= target ? 2 * threadIdx.x : before + both >= target ? 2 * threadIdx.x + 1 : kBins - 1;
+  const int own = before + first >= target  ? 2 * threadIdx.x
+                  : before + both >= target ? 2 * threadIdx.x + 1
+                                            : kBins - 1;
   const int bin = kBins - 1 - reduce_block(kBins - 1 - own, Max{});
   return {bin, reduce_block(bin / 2 == threadIdx.x ? target - before - bin % 2 * first : 0, Add{})};
 }
@@ -172,7 +147,8 @@ __device__ int find_cutoff(const Depths& depths, int limit, float amount, uint32
   };
   clear();
   depths.for_each(limit, [&](TokenId, int depth) {
-    atomicAdd(bins + (depth >> kBinBits), ByMass ? __float2uint_rn(mass_at(depth & (kBins - 1)) * kMassUnit) : 1);
+    atomicAdd(bins + (depth >> kBinBits),
+              ByMass ? __float2uint_rn(mass_at(depth & (kBins - 1)) * kMassUnit) : 1);
   });
   __syncthreads();
   const Crossing coarse =
@@ -184,8 +160,9 @@ __device__ int find_cutoff(const Depths& depths, int limit, float amount, uint32
     if (depth >= first) atomicAdd(bins + depth - first, 1);
   });
   __syncthreads();
-  const Crossing fine = find_crossing([&](int bin) { return bins[bin] * (ByMass ? mass_at(first + bin) : 1); },
-                                      [&](float) { return coarse.rest; });
+  const Crossing fine =
+      find_crossing([&](int bin) { return bins[bin] * (ByMass ? mass_at(first + bin) : 1); },
+                    [&](float) { return coarse.rest; });
   return min(limit, first + fine.bin);
 }
 
@@ -198,7 +175,8 @@ __device__ uint32_t scramble(uint32_t x) {
 __device__ float gumbel_noise(uint32_t random) {
   const float uniform = (random + 0.5F) * 0x1p-32F;
   // The fast logarithm is too coarse near 1, which is where the winning draws are.
-  const float exponential = uniform < 0.01F ? uniform * (1 + uniform * (0.5F + uniform / 3)) : -__logf(1 - uniform);
+  const float exponential =
+      uniform < 0.01F ? uniform * (1 + uniform * (0.5F + uniform / 3)) : -__logf(1 - uniform);
   return -__logf(exponential);
 }
 
@@ -206,25 +184,27 @@ __device__ TokenId draw(const Row& scores, const SampleRow& request) {
   __shared__ uint32_t bins[kBins];
   const SamplingParams& params = request.params;
   const Ranked best = reduce_block(scores.own_best(), Max{});
-  if (params.temperature == 0 || params.top_k == 1) return token_of(best);
+  if (params.temperature == 0 || params.top_k == 1) return id_of(best);
 
   const Depths depths{scores, score_of(best), kDepthPerNat / params.temperature};
   int limit = params.min_p > 0 ? fminf(kDeepest, -logf(params.min_p) * kDepthPerNat) : kDeepest;
-  if (params.top_k > 0 && params.top_k < scores.size) limit = find_cutoff<false>(depths, limit, params.top_k, bins);
+  if (params.top_k > 0 && params.top_k < scores.size)
+    limit = find_cutoff<false>(depths, limit, params.top_k, bins);
   if (params.top_p < 1) limit = find_cutoff<true>(depths, limit, params.top_p, bins);
 
   const uint32_t inner_key = scramble(scramble(params.seed) + request.position);
   const uint32_t outer_key = scramble(scramble(params.seed >> 32) + inner_key);
   float highest = -INFINITY;
-  TokenId winner = token_of(best);
+  TokenId winner = id_of(best);
   depths.for_each(limit, [&](TokenId token, float depth) {
-    const float noisy = gumbel_noise(scramble(scramble(token ^ inner_key) + outer_key)) - depth / kDepthPerNat;
+    const float noisy =
+        gumbel_noise(scramble(scramble(token ^ inner_key) + outer_key)) - depth / kDepthPerNat;
     if (noisy > highest) {
       highest = noisy;
       winner = token;
     }
   });
-  return token_of(reduce_block(ranked(highest, winner), Max{}));
+  return id_of(reduce_block(ranked(highest, winner), Max{}));
 }
 
 __global__ __launch_bounds__(kThreads) void sample_rows(SampleArgs args, float* all_scores) {
@@ -234,7 +214,8 @@ __global__ __launch_bounds__(kThreads) void sample_rows(SampleArgs args, float* 
   float* scores = all_scores + size_t{blockIdx.x} * vocab;
   Row row{static_cast<const float*>(args.logits.data) + size_t{blockIdx.x} * vocab, vocab};
   if (args.logits.type != DType::kF32 || args.logits.parts > 1) {
-    for (TokenId token = threadIdx.x; token < vocab; token += kThreads) scores[token] = logit_at(args.logits, token);
+    for (TokenId token = threadIdx.x; token < vocab; token += kThreads)
+      scores[token] = sum_at(args.logits, blockIdx.x, token);
     row.scores = scores;
   }
 
@@ -250,7 +231,7 @@ __global__ __launch_bounds__(kThreads) void sample_rows(SampleArgs args, float* 
   }
 
   if (threadIdx.x != 0) return;
-  out.chosen = {token, request.top_logprobs >= 0 ? logit_at(args.logits, token) - log_total : 0};
+  out.chosen = {token, request.top_logprobs >= 0 ? sum_at(args.logits, blockIdx.x, token) - log_total : 0};
   if (request.slot < 0) return;
   args.last_tokens[request.slot] = token;
   if (request.params.has_penalties()) {

@@ -19,6 +19,7 @@ struct Table {
   size_t page_stride;  // In bytes; 0 where there is a single page.
 };
 
-Table make_table(const Queue& queue, const void* data, int rows, int columns, int rows_per_fetch, size_t page_stride = 0);
+Table make_table(const Queue& queue, const void* data, int rows, int columns, int rows_per_fetch,
+                 size_t page_stride = 0);
 
 }  // namespace stoker::cuda

@@ -38,7 +38,9 @@ struct Tile {
 };
 
 __device__ inline void store_chunk(uint32_t address, uint4 chunk) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w) : "memory");
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y),
+               "r"(chunk.z), "r"(chunk.w)
+               : "memory");
 }
 
 // Four 8 x 8 matrices; lane i names row i % 8 of matrix i / 8.
@@ -49,6 +51,12 @@ __device__ inline uint4 load_matrices(uint32_t row_address) {
                : "r"(row_address)
                : "memory");
   return m;
+}
+
+// One 8 x 8 matrix, in registers.
+__device__ inline uint32_t transpose(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 __device__ inline uint4 load_matrices_transposed(uint32_t row_address) {

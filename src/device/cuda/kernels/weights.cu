@@ -11,25 +11,62 @@ dim3 panel_grid(const Weights& weights) {
   return dim3(divide_up(weights.rows, kPanelRows), divide_up(weights.inputs, kPanelDepth));
 }
 
-template <typename Number>
-__global__ void round_to_bf16(const Number* stored, __nv_bfloat16* out, size_t count) {
+template <typename Block>
+struct PackJob {
+  const Block* stored;
+  Weights out;
+};
+
+// The grid's third dimension runs over the batch.
+template <typename Block>
+__device__ PackJob<Block> await_job(const PackBatch& batch, int block_length) {
   await_earlier_kernels();
-  const size_t i = size_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (i < count) out[i] = __float2bfloat16(static_cast<float>(stored[i]));
+  Weights out = batch.shape;
+  out.data = batch.out[blockIdx.z];
+  return {reinterpret_cast<const Block*>(batch.stored) +
+              size_t{blockIdx.z} * out.rows * out.inputs / block_length,
+          out};
 }
 
-// One block per panel.
+template <typename Number>
+__global__ void round_to_bf16(const __grid_constant__ PackBatch batch) {
+  const auto [stored, out] = await_job<Number>(batch, 1);
+  const size_t i = size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < size_t{1} * out.rows * out.inputs)
+    reinterpret_cast<__nv_bfloat16*>(out.data)[i] = __float2bfloat16(static_cast<float>(stored[i]));
+}
+
+// One block per panel, here and below.
+template <typename Number>
+__global__ void pack_float_panels(const __grid_constant__ PackBatch batch) {
+  const PackJob<Number> job = await_job<Number>(batch, 1);
+  const int lane = threadIdx.x % kWarpSize;
+  const int strip_row = blockIdx.x * kStripsPerPanel + threadIdx.x / kWarpSize;
+  auto* fragments = reinterpret_cast<Fragment*>(strip_of<Floats>(job.out, strip_row, blockIdx.y));
+  for (int step = 0; step < kStepsPerPanel; ++step) {
+    const auto pair = [&](int down, int across) {
+      const int row = strip_row * kStripRows + lane / 4 + down;
+      const int input = blockIdx.y * kPanelDepth + 16 * step + lane % 4 * 2 + across;
+      if (row >= job.out.rows || input >= job.out.inputs) return 0U;
+      const Number* numbers = job.stored + size_t{1} * row * job.out.inputs + input;
+      return bits_of(__floats2bfloat162_rn(static_cast<float>(numbers[0]), static_cast<float>(numbers[1])));
+    };
+    fragments[step * kWarpSize + lane] = {pair(0, 0), pair(8, 0), pair(0, 8), pair(8, 8)};
+  }
+}
+
 template <typename Block>
-__global__ void pack_panels(const Block* stored, Weights out) {
+__global__ void pack_panels(const __grid_constant__ PackBatch batch) {
   using S = Strip<Block>;
-  await_earlier_kernels();
+  const PackJob<Block> job = await_job<Block>(batch, Block::kLength);
+  const Weights& out = job.out;
   const int lane = threadIdx.x % kWarpSize;
   const int strip_row = blockIdx.x * kStripsPerPanel + threadIdx.x / kWarpSize;
   const int first_input = blockIdx.y * kPanelDepth;
   const auto block_at = [&](int half, int input) -> const Block* {
     const int row = strip_row * kStripRows + half * 8 + lane / 4;
     if (row >= out.rows || input >= out.inputs) return nullptr;
-    return stored + (size_t{1} * row * out.inputs + input) / Block::kLength;
+    return job.stored + (size_t{1} * row * out.inputs + input) / Block::kLength;
   };
   std::byte* strip = strip_of<Block>(out, strip_row, blockIdx.y);
 
@@ -44,8 +81,8 @@ __global__ void pack_panels(const Block* stored, Weights out) {
       words[S::word_of(quad, S::kLowBits)] |= (code & ((1 << S::kLowBits) - 1))
                                               << S::shift_of(quad, S::kLowBits, member);
       if constexpr (S::kHighBits > 0) {
-        words[2 * S::kLowBits + S::word_of(quad, S::kHighBits)] |= code >> S::kLowBits
-                                                                   << S::shift_of(quad, S::kHighBits, member);
+        words[2 * S::kLowBits + S::word_of(quad, S::kHighBits)] |=
+            code >> S::kLowBits << S::shift_of(quad, S::kHighBits, member);
       }
     }
   }
@@ -139,35 +176,43 @@ __global__ void embed_packed(Weights table, EmbedArgs args) {
 }
 
 __global__ void embed_dense(Weights table, EmbedArgs args) {
-  const auto* row = reinterpret_cast<const __nv_bfloat16*>(table.data) + size_t{1} * await_token(args) * table.inputs;
+  const auto* row =
+      reinterpret_cast<const __nv_bfloat16*>(table.data) + size_t{1} * await_token(args) * table.inputs;
 #pragma unroll 8
   for (int i = threadIdx.x; i < table.inputs; i += blockDim.x) {
     args.residual.row(blockIdx.x)[i] = __bfloat162float(row[i]);
   }
 }
 
+LaunchShape panel_launch(const PackBatch& batch) {
+  const dim3 panels = panel_grid(batch.shape);
+  return {dim3(panels.x, panels.y, batch.count), kPanelThreads};
+}
+
 template <typename Number>
-void pack_floats(const Queue& queue, const std::byte* stored, const Weights& out) {
-  const size_t count = size_t{1} * out.rows * out.inputs;
-  launch<round_to_bf16<Number>>(queue, {dim3(divide_up(count, kElementThreads)), kElementThreads},
-                                reinterpret_cast<const Number*>(stored),
-                                reinterpret_cast<__nv_bfloat16*>(out.data), count);
+void pack_floats(const Queue& queue, const PackBatch& batch) {
+  if (!batch.shape.is_row_major) return launch<pack_float_panels<Number>>(queue, panel_launch(batch), batch);
+  const size_t count = size_t{1} * batch.shape.rows * batch.shape.inputs;
+  launch<round_to_bf16<Number>>(
+      queue, {dim3(divide_up(count, kElementThreads), 1, batch.count), kElementThreads}, batch);
 }
 
 }  // namespace
 
-size_t weight_bytes(DType type, int rows, int inputs) {
-  if (type == DType::kBF16) return sizeof(__nv_bfloat16) * rows * inputs;
-  const size_t strip_bytes = visit_block_type(
-      type, []<typename Block>(std::type_identity<Block>) -> size_t { return Strip<Block>::kBytes; });
-  return strip_bytes * kStripsPerPanel * divide_up(rows, kPanelRows) * divide_up(inputs, kPanelDepth);
+size_t weight_bytes(const Weights& weights) {
+  if (weights.is_row_major) return sizeof(__nv_bfloat16) * weights.rows * weights.inputs;
+  const size_t strip_bytes = visit_strip_type(
+      weights.type, []<typename Block>(std::type_identity<Block>) -> size_t { return Strip<Block>::kBytes; });
+  const dim3 panels = panel_grid(weights);
+  return strip_bytes * kStripsPerPanel * panels.x * panels.y;
 }
 
-void pack(const Queue& queue, const std::byte* stored, DType stored_type, const Weights& out) {
-  if (stored_type == DType::kF32) return pack_floats<float>(queue, stored, out);
-  if (stored_type == DType::kF16) return pack_floats<__half>(queue, stored, out);
-  visit_block_type(stored_type, [&]<typename Block>(std::type_identity<Block>) {
-    launch<pack_panels<Block>>(queue, {panel_grid(out), kPanelThreads}, reinterpret_cast<const Block*>(stored), out);
+void pack(const Queue& queue, const PackBatch& batch) {
+  if (batch.stored_type == DType::kF32) return pack_floats<float>(queue, batch);
+  if (batch.stored_type == DType::kF16) return pack_floats<__half>(queue, batch);
+  if (batch.stored_type == DType::kBF16) return pack_floats<__nv_bfloat16>(queue, batch);
+  visit_block_type(batch.stored_type, [&]<typename Block>(std::type_identity<Block>) {
+    launch<pack_panels<Block>>(queue, panel_launch(batch), batch);
   });
 }
 
@@ -180,11 +225,12 @@ void unpack(const Queue& queue, const Weights& weights, std::byte* out) {
 }
 
 void embed(const Queue& queue, const Weights& table, const EmbedArgs& args) {
-  if (table.type == DType::kBF16) {
+  if (table.is_row_major) {
     return launch<embed_dense>(queue, {dim3(args.residual.rows), kElementThreads}, table, args);
   }
   visit_block_type(table.type, [&]<typename Block>(std::type_identity<Block>) {
-    launch<embed_packed<Block>>(queue, {dim3(args.residual.rows, panel_grid(table).y), kWarpSize}, table, args);
+    launch<embed_packed<Block>>(queue, {dim3(args.residual.rows, panel_grid(table).y), kWarpSize}, table,
+                                args);
   });
 }
 

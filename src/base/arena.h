@@ -10,6 +10,8 @@ namespace stoker {
 // out is also the code that sizes it.
 class Arena {
  public:
+  static constexpr size_t kAlignment = 256;
+
   Arena() = default;
   explicit Arena(std::byte* block) : block_(block) {}
 
@@ -23,8 +25,6 @@ class Arena {
   size_t bytes() const { return bytes_; }
 
  private:
-  static constexpr size_t kAlignment = 256;
-
   std::byte* block_ = nullptr;
   size_t bytes_ = 0;
 };

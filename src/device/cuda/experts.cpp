@@ -1,0 +1,93 @@
+#include "device/cuda/experts.h"
+
+#include <algorithm>
+
+#include "base/arena.h"
+#include "base/error.h"
+#include "device/cuda/kernels/product.h"
+#include "device/cuda/kernels/rowwise.h"
+
+namespace stoker::cuda {
+namespace {
+
+int most_tiles(int pairs, int experts, int tile_rows) { return std::min(pairs, experts + pairs / tile_rows); }
+
+struct ExpertScratch {
+  ExpertScratch(Arena& arena, size_t pairs, const ExpertLimits& sizes)
+      : tiles(arena.take<ExpertTile>(most_tiles(static_cast<int>(pairs), sizes.count, kLeastProductTokens))),
+        destinations(arena.take<RowDestination>(pairs)),
+        sorted_rows(arena.take<int32_t>(pairs)),
+        inputs(arena.take<uint16_t>(pairs * std::max(sizes.width, sizes.hidden))),
+        gate_and_up(arena.take<uint16_t>(pairs * 2 * sizes.hidden)),
+        results(arena.take<uint16_t>(pairs * sizes.width)) {}
+
+  ExpertTile* tiles;
+  RowDestination* destinations;
+  int32_t* sorted_rows;
+  uint16_t* inputs;  // Of the first two products, and then of the third.
+  uint16_t* gate_and_up;
+  uint16_t* results;
+};
+
+}  // namespace
+
+ExpertLayout::ExpertLayout(const ExpertShape& shape, std::byte* place) {
+  Arena arena(place);
+  const auto take = [&](DType stored, int rows, int inputs) {
+    Weights weights{nullptr, type_on_gpu(stored), rows, inputs};
+    weights.data = arena.take<std::byte>(weight_bytes(weights));
+    return weights;
+  };
+  gate = take(shape.gate, shape.hidden, shape.width);
+  up = take(shape.up, shape.hidden, shape.width);
+  down = take(shape.down, shape.width, shape.hidden);
+  bytes = round_up(arena.bytes(), Arena::kAlignment);
+}
+
+size_t ExpertMixer::workspace_bytes(const WorkLimits& limits) {
+  return arena_bytes<ExpertScratch>(size_t{1} * limits.tokens * limits.experts.used, limits.experts);
+}
+
+ExpertMixer::ExpertMixer(const Queue& queue, const WorkLimits& limits)
+    : queue_(queue), workspace_(allocate_on_gpu(queue, workspace_bytes(limits))) {
+  const ExpertLimits& experts = limits.experts;
+  if (experts.count > kMaxExperts || experts.hidden % 8 != 0) {
+    fail(
+        "the model has {} experts, {} wide, and the CUDA kernels take up to {}, a multiple of 8 wide. Use "
+        "--device cpu.",
+        experts.count, experts.hidden, kMaxExperts);
+  }
+}
+
+Sums ExpertMixer::mix(const MixExpertsArgs& args) {
+  const int width = args.shape.width;
+  const int hidden = args.shape.hidden;
+  const int tokens = args.choices.rows;
+  const int used = args.choices.columns;
+  const int pairs = tokens * used;
+  const auto scratch =
+      lay_out<ExpertScratch>(workspace_.get(), pairs, ExpertLimits{args.expert_count, used, width, hidden});
+  const ExpertLayout layout(args.shape);
+  const int tile_rows = expert_tile_rows(queue_, tokens, pairs / args.expert_count);
+  const Grouping grouping{tile_rows, most_tiles(pairs, args.expert_count, tile_rows), scratch.tiles,
+                          scratch.destinations, scratch.sorted_rows};
+  group(queue_, args, grouping, scratch.inputs, scratch.results);
+
+  const auto multiply = [&](const Weights& weights, ExpertMatrix matrix, uint16_t* sums, int sum_columns) {
+    product(queue_, {.weights = weights,
+                     .input = {scratch.inputs, pairs, weights.inputs},
+                     .sums = sums,
+                     .sum_columns = sum_columns,
+                     .shape = expert_product_shape(queue_, grouping, weights.rows),
+                     .follows_sibling = matrix == ExpertMatrix::kUp,
+                     .grouping = grouping,
+                     .matrix = matrix});
+  };
+  multiply(layout.gate, ExpertMatrix::kGate, scratch.gate_and_up, 2 * hidden);
+  multiply(layout.up, ExpertMatrix::kUp, scratch.gate_and_up + hidden, 2 * hidden);
+  gate(queue_, {{scratch.gate_and_up, DType::kBF16, 1, pairs, 2 * hidden}, {scratch.inputs, pairs, hidden}});
+  multiply(layout.down, ExpertMatrix::kDown, scratch.results, width);
+  return {scratch.results, DType::kBF16, used, tokens, width};
+}
+
+}  // namespace stoker::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "device/cuda/kernels/weights.h"
+
+namespace stoker::cuda {
+
+// An expert's three matrices, one after the other from `place`.
+struct ExpertLayout {
+  explicit ExpertLayout(const ExpertShape& shape, std::byte* place = nullptr);
+
+  Weights gate, up, down;
+  size_t bytes = 0;
+};
+
+// Sorts tokens by expert, multiplies each expert's together, and leaves one part of the sums for each choice.
+class ExpertMixer {
+ public:
+  static size_t workspace_bytes(const WorkLimits& limits);
+
+  ExpertMixer(const Queue& queue, const WorkLimits& limits);
+
+  Sums mix(const MixExpertsArgs& args);
+
+ private:
+  Queue queue_;
+  Buffer workspace_;
+};
+
+}  // namespace stoker::cuda

@@ -1,0 +1,116 @@
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "device/cuda/kernels/ranking.cuh"
+#include "device/cuda/kernels/routing.h"
+
+namespace stoker::cuda {
+namespace {
+
+constexpr int kCopyThreads = 128;
+
+// One block per token, one thread per expert. Each counts the experts ahead of its own, which needs no
+// rounds.
+__global__ void choose_experts(RouteArgs args) {
+  __shared__ Ranked ranks[kMaxExperts];
+  admit_next_kernel();
+  await_earlier_kernels();
+  const int expert = threadIdx.x;
+  const bool exists = expert < args.scores.columns;
+  const Ranked own = exists ? ranked(sum_at(args.scores, blockIdx.x, expert), expert) : 0;
+  ranks[expert] = own;
+  __syncthreads();
+  int place = 0;
+  Ranked best = 0;
+#pragma unroll 8
+  for (int other = 0; other < blockDim.x; ++other) {
+    place += ranks[other] > own;
+    best = max(best, ranks[other]);
+  }
+  const bool chosen = exists && place < args.choices.columns;
+  const float mass = chosen || (exists && !args.normalizes) ? __expf(score_of(own) - score_of(best)) : 0;
+  const float total = reduce_block(mass, Add{});
+  if (chosen) args.choices.row(blockIdx.x)[place] = {expert, mass / total};
+}
+
+// The sum over the threads before this one, and over all.
+__device__ int2 scan_block(int value) {
+  __shared__ int of_warp[kWarpSize];
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
+  const int through_lane = scan_lanes(value);
+  __syncthreads();
+  if (lane == kWarpSize - 1) of_warp[warp] = through_lane;
+  __syncthreads();
+  const int through_warp = scan_lanes(lane < blockDim.x / kWarpSize ? of_warp[lane] : 0);
+  return {__shfl_sync(kAllLanes, through_warp, warp) - of_warp[warp] + through_lane - value,
+          __shfl_sync(kAllLanes, through_warp, kWarpSize - 1)};
+}
+
+// One block, with at least a thread per expert. The order within an expert varies, but no result depends on
+// it.
+__global__ __launch_bounds__(kMaxExperts) void sort_pairs(MixExpertsArgs args, Grouping grouping) {
+  __shared__ int next_row[kMaxExperts];
+  admit_next_kernel();
+  const int expert = threadIdx.x;
+  const ExpertWeights weights = expert < args.expert_count ? args.experts[expert] : ExpertWeights{};
+  const int pairs = args.choices.rows * args.choices.columns;
+  next_row[expert] = 0;
+  __syncthreads();
+  await_earlier_kernels();
+#pragma unroll 4
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x)
+    atomicAdd(next_row + args.choices.data[pair].expert, 1);
+  __syncthreads();
+
+  const int rows = weights.gate != nullptr ? next_row[expert] : 0;
+  const int first_row = scan_block(rows).x;
+  auto [tile, used_tiles] = scan_block(divide_up(rows, grouping.tile_rows));
+  for (int row = 0; row < rows; row += grouping.tile_rows) {
+    grouping.tiles[tile++] = {weights, first_row + row, min(grouping.tile_rows, rows - row)};
+  }
+  for (int i = used_tiles + threadIdx.x; i < grouping.tile_count; i += blockDim.x) grouping.tiles[i] = {};
+  next_row[expert] = weights.gate != nullptr ? first_row : INT_MIN;
+  __syncthreads();
+
+#pragma unroll 4
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+    const ExpertChoice choice = args.choices.data[pair];
+    const int row = grouping.sorted_rows[pair] = atomicAdd(next_row + choice.expert, 1);
+    const int used = args.choices.columns;
+    if (row >= 0) grouping.destinations[row] = {pair % used * args.choices.rows + pair / used, choice.weight};
+  }
+}
+
+// The grid is [tokens, used].
+__global__ void copy_pairs(Activations input, const int32_t* sorted_rows, uint4* sorted, uint4* results) {
+  admit_next_kernel();
+  await_earlier_kernels();
+  const size_t chunks = input.columns * sizeof(uint16_t) / sizeof(uint4);
+  const int row = sorted_rows[blockIdx.x * gridDim.y + blockIdx.y];
+  uint4* to = row >= 0 ? sorted + row * chunks : results + (blockIdx.y * gridDim.x + blockIdx.x) * chunks;
+  const uint4* from = static_cast<const uint4*>(input.data) + blockIdx.x * chunks;
+#pragma unroll 2
+  for (int i = threadIdx.x; i < chunks; i += kCopyThreads) {
+    const uint4 chunk = __ldcg(from + i);
+    to[i] = row >= 0 ? chunk : uint4{};
+  }
+}
+
+}  // namespace
+
+void route(const Queue& queue, const RouteArgs& args) {
+  launch<choose_experts>(queue, {dim3(args.scores.rows), round_up(args.scores.columns, kWarpSize)}, args);
+}
+
+void group(const Queue& queue, const MixExpertsArgs& args, const Grouping& grouping, void* sorted,
+           void* results) {
+  const int pairs = args.choices.rows * args.choices.columns;
+  const int threads = round_up(std::clamp(pairs, args.expert_count, kMaxExperts), kWarpSize);
+  launch<sort_pairs>(queue, {dim3(1), threads}, args, grouping);
+  launch<copy_pairs>(queue, {dim3(args.choices.rows, args.choices.columns), kCopyThreads}, args.input,
+                     static_cast<const int32_t*>(grouping.sorted_rows), static_cast<uint4*>(sorted),
+                     static_cast<uint4*>(results));
+}
+
+}  // namespace stoker::cuda

@@ -1,0 +1,146 @@
+#include "device/cuda/loader.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/units.h"
+#include "device/cuda/experts.h"
+
+namespace stoker::cuda {
+namespace {
+
+constexpr size_t kBayBytes = 32 * kMiB;
+constexpr size_t kLeastBays = 2;
+
+Weights shape_on_gpu(const StoredTensor& tensor) {
+  const DType type = type_on_gpu(tensor.type);
+  return {nullptr, type, static_cast<int>(tensor.rows()), static_cast<int>(tensor.columns()),
+          type == DType::kBF16};
+}
+
+bool can_continue(const Weights& first, const Weights& second) {
+  return first.type == second.type && (first.is_row_major || first.rows % kPanelRows == 0);
+}
+
+bool can_join(const PackBatch& batch, DType stored_type, const Weights& out) {
+  return batch.count < PackBatch::kCapacity && batch.stored_type == stored_type &&
+         batch.shape.rows == out.rows && batch.shape.inputs == out.inputs;
+}
+
+}  // namespace
+
+size_t matrix_bytes(MatrixParts parts) {
+  size_t bytes = 0;
+  for (const StoredTensor* part : parts) bytes += weight_bytes(shape_on_gpu(*part));
+  return bytes;
+}
+
+size_t WeightLoader::widening_bytes(size_t ahead_bytes) {
+  return saturating_subtract(round_up(ahead_bytes, kBayBytes), kLeastBays * kBayBytes);
+}
+
+WeightLoader::WeightLoader(const Queue& queue)
+    : queue_(queue), copies_(make_stream()), copied_(copies_.get()), uploader_(copies_.get()) {
+  add_bays(kLeastBays);
+}
+
+void WeightLoader::widen(size_t ahead_bytes) { add_bays(widening_bytes(ahead_bytes) / kBayBytes); }
+
+void WeightLoader::add_bays(size_t count) {
+  for (size_t i = 0; i < count; ++i)
+    bays_.push_back({allocate_uncleared(kBayBytes), std::make_unique<Event>(queue_.stream)});
+}
+
+std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
+  const StoredTensor& first = *parts.front();
+  if (first.columns() % 8 != 0) {
+    fail("tensor {} has {} columns, and the CUDA kernels need a multiple of 8. Use --device cpu.", first.name,
+         first.columns());
+  }
+  int outputs = 0;
+  for (const StoredTensor* part : parts) outputs += static_cast<int>(part->rows());
+  auto matrix = std::make_unique<GpuMatrix>(outputs, static_cast<int>(first.columns()));
+  matrix->memory = allocate_uncleared(matrix_bytes(parts));
+
+  Cargo cargo;
+  std::byte* next = matrix->memory.get();
+  for (const StoredTensor* part : parts) {
+    Weights weights = shape_on_gpu(*part);
+    weights.data = next;
+    next += weight_bytes(weights);
+    if (part->type == DType::kBF16) {
+      uploader_.upload(weights.data, {&part->bytes, 1});
+      hand_over_copies();
+    } else {
+      add(cargo, *part, weights);
+    }
+    if (!matrix->segments.empty() && can_continue(matrix->segments.back(), weights)) {
+      matrix->segments.back().rows += weights.rows;
+    } else {
+      matrix->segments.push_back(weights);
+    }
+  }
+  ship(cargo);
+  for (const StoredTensor* part : parts) part->release_pages();
+  return matrix;
+}
+
+std::vector<ExpertWeights> WeightLoader::load(std::span<const ExpertLoad> loads) {
+  std::vector<ExpertLayout> layouts;
+  std::vector<ExpertWeights> experts;
+  for (const ExpertLoad& load : loads) {
+    const ExpertLayout& layout = layouts.emplace_back(shape_of(*load.stored), load.place);
+    experts.push_back({layout.gate.data, layout.up.data, layout.down.data});
+  }
+  // Matrices of one shape in a row are repacked by one kernel.
+  Cargo cargo;
+  for (size_t i = 0; i < loads.size(); ++i) add(cargo, loads[i].stored->gate, layouts[i].gate);
+  for (size_t i = 0; i < loads.size(); ++i) add(cargo, loads[i].stored->up, layouts[i].up);
+  for (size_t i = 0; i < loads.size(); ++i) add(cargo, loads[i].stored->down, layouts[i].down);
+  ship(cargo);
+  return experts;
+}
+
+// In runs of whole panels that fit a bay.
+void WeightLoader::add(Cargo& cargo, const StoredTensor& tensor, const Weights& out) {
+  const size_t row_bytes = stored_bytes(tensor.type, out.inputs);
+  const int most_rows = static_cast<int>(kBayBytes / row_bytes / kPanelRows) * kPanelRows;
+  if (most_rows == 0)
+    fail("tensor {} is too wide for the CUDA kernels: {} columns.", tensor.name, out.inputs);
+  Weights run = out;
+  for (int first = 0; first < out.rows; first += most_rows, run.data += weight_bytes(run)) {
+    run.rows = std::min(most_rows, out.rows - first);
+    const Uploader::Bytes bytes = tensor.bytes.subspan(first * row_bytes, run.rows * row_bytes);
+    if (cargo.bytes + bytes.size() > kBayBytes || cargo.bytes % alignof(float) != 0) ship(cargo);
+    if (cargo.batches.empty() || !can_join(cargo.batches.back(), tensor.type, run)) {
+      cargo.batches.push_back(
+          {.stored = bays_[next_bay_].memory.get() + cargo.bytes, .stored_type = tensor.type, .shape = run});
+    }
+    PackBatch& batch = cargo.batches.back();
+    batch.out[batch.count++] = run.data;
+    cargo.sources.push_back(bytes);
+    cargo.bytes += bytes.size();
+  }
+}
+
+void WeightLoader::ship(Cargo& cargo) {
+  if (cargo.bytes == 0) return;
+  const Bay& bay = bays_[next_bay_];
+  next_bay_ = (next_bay_ + 1) % bays_.size();
+  bay.emptied->hold_back(copies_.get());
+  uploader_.upload(bay.memory.get(), cargo.sources);
+  hand_over_copies();
+  for (const PackBatch& batch : cargo.batches) pack(queue_, batch);
+  // Kernels read weights without waiting for the kernel before them, so none may follow `pack` directly.
+  check(cudaMemsetAsync(bay.memory.get(), 0, 1, queue_.stream), "order the repacking");
+  bay.emptied->place();
+  cargo = {};
+}
+
+void WeightLoader::hand_over_copies() {
+  copied_.place();
+  copied_.hold_back(queue_.stream);
+}
+
+}  // namespace stoker::cuda

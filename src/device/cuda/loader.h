@@ -1,0 +1,52 @@
+#pragma once
+
+#include <vector>
+
+#include "device/cuda/matrix.h"
+#include "device/cuda/uploader.h"
+
+namespace stoker::cuda {
+
+size_t matrix_bytes(MatrixParts parts);
+
+// Stored rows cross the bus on a stream of their own, into a ring of bays on the GPU. From there the queue
+// repacks them, so the copies run beside whatever it is still working on.
+class WeightLoader {
+ public:
+  // What `widen` takes of the GPU's memory.
+  static size_t widening_bytes(size_t ahead_bytes);
+
+  explicit WeightLoader(const Queue& queue);
+
+  // Lets copies get this far ahead of the queue.
+  void widen(size_t ahead_bytes);
+
+  std::unique_ptr<GpuMatrix> load(MatrixParts parts);
+  std::vector<ExpertWeights> load(std::span<const ExpertLoad> loads);
+
+ private:
+  struct Bay {
+    Buffer memory;
+    std::unique_ptr<Event> emptied;
+  };
+
+  struct Cargo {
+    std::vector<Uploader::Bytes> sources;
+    std::vector<PackBatch> batches;
+    size_t bytes = 0;
+  };
+
+  void add_bays(size_t count);
+  void add(Cargo& cargo, const StoredTensor& tensor, const Weights& out);
+  void ship(Cargo& cargo);
+  void hand_over_copies();
+
+  Queue queue_;
+  Stream copies_;
+  Event copied_;
+  std::vector<Bay> bays_;
+  size_t next_bay_ = 0;
+  Uploader uploader_;
+};
+
+}  // namespace stoker::cuda
