@@ -44,7 +44,7 @@ class Reference:
 
     def logprobs(self, sequence: int) -> np.ndarray:
         rows = self.rows[sequence]
-        return rows["levels"][:, : self.vocab] * rows["step"][:, None] + rows["least"][:, None]
+        return np.asarray(rows["levels"][:, : self.vocab] * rows["step"][:, None] + rows["least"][:, None])
 
 
 def measure_llama(program: Path, model: Path, reference: Reference) -> Accuracy:
