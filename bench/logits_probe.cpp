@@ -31,7 +31,7 @@ void write_logits(const std::string& model, int length, int rows) {
                              .pages = divide_up(length, kPageTokens),
                              .vocab_size = spec.vocab_size};
   const auto device = make_cpu_device();
-  Transformer transformer(spec, *device, limits);
+  Transformer transformer(spec, *device, whole_model(spec), limits);
   StepUploader uploader(*device, limits);
 
   std::vector<TokenId> tokens(length);

@@ -107,7 +107,7 @@ class Device : public DeviceSizes {
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* device, size_t bytes) = 0;
 
-  // Puts experts of one shape in their places, in order with the operations, and returns once it has read
+  // Puts experts in their places, in order with the operations, and returns once it has read
   // them. It releases no pages. A device that computes from the stored layout only points to them.
   virtual std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) = 0;
 

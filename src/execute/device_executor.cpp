@@ -1,56 +1,55 @@
 #include "execute/device_executor.h"
 
-#include <algorithm>
-#include <bit>
 #include <utility>
-
-#include "base/arithmetic.h"
 
 namespace stoker {
 namespace {
 
-// Few enough sizes to keep a recording of each, and close enough that padding costs little.
-int recorded_rows(int rows) {
-  if (rows <= 16) return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
-  return round_up(rows, rows <= 128 ? 8 : 16);
+std::vector<std::unique_ptr<Station>> make_stations(const ModelSpec& spec,
+                                                    std::vector<Assignment> assignments,
+                                                    const StepLimits& limits,
+                                                    const TransformerOptions& options) {
+  std::vector<std::unique_ptr<Station>> stations;
+  stations.reserve(assignments.size());
+  for (auto& [device, share] : assignments) {
+    stations.push_back(std::make_unique<Station>(spec, std::move(device), share, limits, options));
+  }
+  return stations;
 }
 
 }  // namespace
 
-size_t DeviceExecutor::working_bytes(const ModelSpec& spec, const DeviceSizes& device,
+size_t DeviceExecutor::working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
                                      const StepLimits& limits) {
-  return Transformer::working_bytes(spec, device, limits) + StepUploader::device_bytes(limits) +
-         Sampler::device_bytes(limits);
+  const bool samples = share.layers.end() == std::ssize(spec.layers);
+  return Station::working_bytes(spec, device, share, limits) + (samples ? Sampler::device_bytes(limits) : 0);
 }
 
-DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::unique_ptr<Device> device,
-                               const StepLimits& limits, KvType kv_type)
-    : device_(std::move(device)),
-      limits_(limits),
-      transformer_(spec, *device_, limits, kv_type),
-      uploader_(*device_, limits),
-      sampler_(*device_, limits) {}
+DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> assignments,
+                               const StepLimits& limits, const TransformerOptions& options)
+    : limits_(limits),
+      stations_(make_stations(spec, std::move(assignments), limits, options)),
+      sampler_(stations_.back()->device(), limits) {}
+
+PagePools DeviceExecutor::page_pools() const {
+  PagePools pools;
+  for (const auto& station : stations_) pools.add(station->device(), station->transformer().page_regions());
+  return pools;
+}
 
 void DeviceExecutor::run_layers(const Step& step) {
-  const StepShape shape = exact_shape(step);
-  if (is_asynchronous() && shape.most_rows == 1) {
-    replay(step);
-  } else {
-    logits_ = transformer_.run(shape, uploader_.upload(step, shape), sampler_.last_tokens());
+  for (size_t i = 0; i < stations_.size(); ++i) {
+    if (i > 0) hand_on(*stations_[i - 1], *stations_[i], exact_shape(step).rows);
+    logits_ = stations_[i]->run(step, sampler_.last_tokens());
   }
 }
 
-void DeviceExecutor::replay(const Step& step) {
-  const int rows = std::min(recorded_rows(static_cast<int>(step.chunks.size())), limits_.sequences);
-  const StepShape shape = padded_shape(rows);
-  const StepArrays input = uploader_.upload(step, shape);
-  RecordedStep& recorded = recorded_[rows];
-  if (!recorded.recording) {
-    recorded.recording =
-        device_->record([&] { recorded.logits = transformer_.run(shape, input, sampler_.last_tokens()); });
-  }
-  recorded.recording->replay();
-  logits_ = recorded.logits;
+void DeviceExecutor::hand_on(Station& from, Station& to, int rows) {
+  const View<float> residual = from.transformer().residual({0, rows});
+  relay_.resize(static_cast<size_t>(rows) * residual.columns);
+  const size_t bytes = std::span(relay_).size_bytes();
+  from.device().download(relay_.data(), residual.data, bytes);
+  to.device().upload(to.transformer().residual({0, rows}).data, relay_.data(), bytes);
 }
 
 }  // namespace stoker

@@ -1,53 +1,53 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "device/device.h"
 #include "execute/sampler.h"
-#include "execute/step_input.h"
-#include "execute/transformer.h"
+#include "execute/station.h"
+#include "execute/tiers/page_pools.h"
 #include "model/spec.h"
 #include "step/executor.h"
 
 namespace stoker {
 
-// Runs a whole model on one device. If that is asynchronous, steps that only decode replay a recording.
+struct Assignment {
+  std::unique_ptr<Device> device;
+  Share share;
+};
+
+// Runs a model on one device, or on several in turn, which hand the residual stream on through RAM.
 class DeviceExecutor final : public Executor {
  public:
-  // What the constructor allocates on the device, other than weights and pages.
-  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const StepLimits& limits);
+  // What the constructor allocates on a share's device, other than weights and pages.
+  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                              const StepLimits& limits);
 
-  DeviceExecutor(const ModelSpec& spec, std::unique_ptr<Device> device, const StepLimits& limits,
-                 KvType kv_type);
+  // The shares cover the layers in order. The spec must outlive this.
+  DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> assignments, const StepLimits& limits,
+                 const TransformerOptions& options);
 
-  Device& device() { return *device_; }
-  std::vector<PageRegion> page_regions() const { return transformer_.page_regions(); }
+  PagePools page_pools() const;
 
   const StepLimits& limits() const override { return limits_; }
-  bool is_asynchronous() const override { return device_->is_asynchronous(); }
+  bool is_asynchronous() const override {
+    return stations_.size() == 1 && stations_.front()->is_asynchronous();
+  }
   void run_layers(const Step& step) override;
   void sample(std::span<const Draw> draws) override { sampler_.queue(logits_, draws); }
   StepResult collect() override { return sampler_.collect(); }
 
  private:
-  struct RecordedStep {
-    std::unique_ptr<Recording> recording;
-    Sums logits;
-  };
+  void hand_on(Station& from, Station& to, int rows);
 
-  void replay(const Step& step);
-
-  std::unique_ptr<Device> device_;  // First, so that it outlives its memory.
   StepLimits limits_;
-  Transformer transformer_;
-  StepUploader uploader_;
+  std::vector<std::unique_ptr<Station>> stations_;
   Sampler sampler_;
-  std::map<int, RecordedStep> recorded_;  // By rows, each made when it is first needed.
-  Sums logits_;                           // Of the last step.
+  Sums logits_;  // Of the last step.
+  std::vector<float> relay_;
 };
 
 }  // namespace stoker

@@ -79,11 +79,12 @@ Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& 
   const size_t copy_bytes = is_gpu && has_tiers ? 2 * CopyQueue::kGpuBufferBytes : 0;
   const Footprint footprint{
       .context_length = spec.context_length,
-      .weight_bytes = weight_bytes(spec, sizes),
+      .weight_bytes = weight_bytes(spec, sizes, whole_model(spec)),
       .page_bytes = Transformer::page_bytes(spec, options.kv_type),
       .working_bytes =
           [&](const Plan& plan) {
-            return DeviceExecutor::working_bytes(spec, sizes, step_limits(spec, plan)) + copy_bytes;
+            return DeviceExecutor::working_bytes(spec, sizes, whole_model(spec), step_limits(spec, plan)) +
+                   copy_bytes;
           },
       .host_bytes = [&](const Plan& plan) { return host_bytes(spec, step_limits(spec, plan), is_gpu); },
       .loading_bytes = loading_bytes(spec, is_gpu),
@@ -102,13 +103,15 @@ LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, co
   auto disk_tier =
       disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes, plan.page_bytes)
            : nullptr;
-  auto executor =
-      std::make_unique<DeviceExecutor>(spec, std::move(device), step_limits(spec, plan), options.kv_type);
-  if (executor->is_asynchronous()) warm_up(*executor);
+  const bool is_gpu = device->is_asynchronous();
+  std::vector<Assignment> assignments;
+  assignments.push_back({std::move(device), whole_model(spec)});
+  auto executor = std::make_unique<DeviceExecutor>(spec, std::move(assignments), step_limits(spec, plan),
+                                                   TransformerOptions{options.kv_type});
+  if (is_gpu) warm_up(*executor);
   std::unique_ptr<TierMover> mover;
   if (plan.cache_ram_bytes > 0) {
-    mover =
-        std::make_unique<TierMover>(executor->device(), executor->page_regions(), plan, std::move(disk_tier));
+    mover = std::make_unique<TierMover>(executor->page_pools(), plan, std::move(disk_tier));
   }
   return {std::move(plan), std::move(executor), std::move(mover)};
 }

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "base/arena.h"
 #include "device/device.h"
+#include "execute/experts.h"
 #include "execute/step_input.h"
 #include "execute/weights.h"
 #include "model/spec.h"
@@ -12,20 +14,35 @@
 
 namespace stoker {
 
-// The one forward pass, for every family and device, with the weights, activations and KV pool that it uses.
+struct TransformerOptions {
+  KvType kv_type = KvType::kHalf;
+  int host_threads = 0;  // For experts that stay in RAM; 0 for all that are usable.
+};
+
+// The one forward pass, for every family and device, over a share of the layers, with the weights,
+// activations and KV pool that it uses.
 class Transformer {
  public:
-  // Over all layers. Throws Error if the type does not suit the model.
-  static size_t page_bytes(const ModelSpec& spec, KvType type = KvType::kHalf);
+  // Throw Error if the type does not suit the model.
+  static size_t page_bytes(const ModelSpec& spec, LayerRange layers, KvType type);
+  static size_t page_bytes(const ModelSpec& spec, KvType type = KvType::kHalf) {
+    return page_bytes(spec, whole_model(spec).layers, type);
+  }
   // Activations and the device's own workspace.
-  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const StepLimits& limits);
+  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                              const StepLimits& limits);
 
-  Transformer(const ModelSpec& spec, Device& device, const StepLimits& limits, KvType kv_type);
+  Transformer(const ModelSpec& spec, Device& device, const Share& share, const StepLimits& limits,
+              const TransformerOptions& options = {});
 
   std::vector<PageRegion> page_regions() const;
+  View<float> residual(RowRange rows) const;
 
-  // Queues a step's operations and nothing else, so it can be recorded. Returns the logits, one row for each
-  // of the shape's draws.
+  // If not, `run` queues a step's operations and does nothing else, so it can be recorded.
+  bool needs_host() const { return experts_ && experts_->some_are_absent(); }
+
+  // The first share starts from tokens, the others from `residual`. The last returns the logits, one row for
+  // each of the shape's draws, and the others leave their result in `residual`.
   Sums run(const StepShape& shape, const StepArrays& input, const TokenId* last_tokens);
 
  private:
@@ -39,18 +56,20 @@ class Transformer {
   };
 
   Activations activations(std::byte* buffer, RowRange rows, int columns) const;
-  View<float> residual(RowRange rows) const;
+  void add(RowRange rows, Sums addend);
   Activations add_and_normalize(RowRange rows, Sums addend, const float* weight);
   Activations project_and_store(const AttentionWeights& attention, KvPages pages, Activations x,
                                 const StepArrays& input);
   Sums attend(const AttentionWeights& attention, KvPages pages, Activations query, const StepShape& shape,
               const StepArrays& input, RowRange wanted);
-  Sums feed_forward(const FeedForwardWeights& weights, Activations x);
+  Sums feed_forward(int layer, RowRange rows, Activations x);
   Sums logits(Sums addend, const StepShape& shape, const StepArrays& input);
 
   Device& device_;
   int width_;
+  int first_layer_;
   Weights weights_;
+  std::optional<Experts> experts_;
   Buffer scratch_memory_;
   Scratch scratch_;
   Buffer pool_memory_;  // [layer][page]

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/arena.h"
+#include "execute/experts.h"
 
 namespace stoker {
 namespace {
@@ -67,43 +68,49 @@ AttentionWeights place_block(const AttentionSpec& spec, auto& placer) {
 }
 
 FeedForwardWeights place_block(const DenseFeedForwardSpec& spec, auto& placer) {
-  return {.gate_and_up = placer.matrix({spec.gate, spec.up}), .down = placer.matrix({spec.down})};
+  return DenseWeights{.gate_and_up = placer.matrix({spec.gate, spec.up}), .down = placer.matrix({spec.down})};
 }
 
-Weights place_model(const ModelSpec& spec, auto& placer) {
+FeedForwardWeights place_block(const ExpertsSpec& spec, auto& placer) {
+  return RouterWeights{placer.matrix({spec.router})};
+}
+
+Weights place_model(const ModelSpec& spec, LayerRange layers, auto& placer) {
   const auto place = [&](const auto& block) { return place_block(block, placer); };
   Weights weights{.norm_epsilon = spec.norm_epsilon,
                   .rope = spec.rope,
                   .rope_frequencies = placer.numbers(spec.rope.frequencies),
-                  .embedding = placer.matrix({spec.embedding})};
-  for (const LayerSpec& layer : spec.layers) {
+                  .embedding = layers.first == 0 ? placer.matrix({spec.embedding}) : nullptr};
+  for (const LayerSpec& layer : std::span(spec.layers).subspan(layers.first, layers.count)) {
     weights.layers.push_back({.mixer_norm = placer.vector({layer.mixer_norm}),
                               .attention = std::visit(place, layer.mixer),
                               .feed_forward_norm = placer.vector({layer.feed_forward_norm}),
                               .feed_forward = std::visit(place, layer.feed_forward)});
   }
+  if (layers.end() < std::ssize(spec.layers)) return weights;
   weights.output_norm = placer.vector({spec.output_norm});
-  weights.output = spec.output == spec.embedding ? weights.embedding : placer.matrix({spec.output});
+  const bool is_tied = spec.output == spec.embedding && weights.embedding;
+  weights.output = is_tied ? weights.embedding : placer.matrix({spec.output});
   return weights;
 }
 
-WeightCounter count_weights(const ModelSpec& spec, const DeviceSizes& device) {
+WeightCounter count_weights(const ModelSpec& spec, const DeviceSizes& device, LayerRange layers) {
   WeightCounter counter{.device = device};
-  place_model(spec, counter);
+  place_model(spec, layers, counter);
   return counter;
 }
 
 }  // namespace
 
-size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device) {
-  const WeightCounter counter = count_weights(spec, device);
-  return counter.matrix_bytes + counter.vectors.bytes();
+size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share) {
+  const WeightCounter counter = count_weights(spec, device, share.layers);
+  return counter.matrix_bytes + counter.vectors.bytes() + Experts::weight_bytes(spec, device, share);
 }
 
-Weights load_weights(const ModelSpec& spec, Device& device) {
-  Buffer vectors = device.allocate(count_weights(spec, device).vectors.bytes());
+Weights load_weights(const ModelSpec& spec, Device& device, const Share& share) {
+  Buffer vectors = device.allocate(count_weights(spec, device, share.layers).vectors.bytes());
   WeightLoader loader{.device = device, .vectors = Arena(vectors.get())};
-  Weights weights = place_model(spec, loader);
+  Weights weights = place_model(spec, share.layers, loader);
   weights.matrices = std::move(loader.matrices);
   weights.vectors = std::move(vectors);
   return weights;

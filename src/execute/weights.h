@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <memory>
+#include <variant>
 #include <vector>
 
 #include "device/device.h"
 #include "model/spec.h"
+#include "plan/placement.h"
 
 namespace stoker {
 
@@ -19,10 +21,17 @@ struct AttentionWeights {
   const Matrix* output;
 };
 
-struct FeedForwardWeights {
+struct DenseWeights {
   const Matrix* gate_and_up;
   const Matrix* down;
 };
+
+// The experts themselves are held by Experts.
+struct RouterWeights {
+  const Matrix* router;
+};
+
+using FeedForwardWeights = std::variant<DenseWeights, RouterWeights>;
 
 struct LayerWeights {
   const float* mixer_norm;
@@ -31,13 +40,13 @@ struct LayerWeights {
   FeedForwardWeights feed_forward;
 };
 
-// A model in a device's memory.
+// A share of a model in a device's memory. What belongs to other shares is null.
 struct Weights {
   float norm_epsilon;
   RopeSpec rope;
   const float* rope_frequencies;
   const Matrix* embedding;
-  std::vector<LayerWeights> layers;
+  std::vector<LayerWeights> layers;  // From the share's first.
   const float* output_norm;
   const Matrix* output;
 
@@ -46,9 +55,14 @@ struct Weights {
   Buffer vectors;
 };
 
-// Reads no weights.
-size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device);
+// The whole model, for one device.
+inline Share whole_model(const ModelSpec& spec) {
+  return {.layers = {0, static_cast<int>(spec.layers.size())}};
+}
 
-Weights load_weights(const ModelSpec& spec, Device& device);
+// Experts included. Reads no weights.
+size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share);
+
+Weights load_weights(const ModelSpec& spec, Device& device, const Share& share);
 
 }  // namespace stoker

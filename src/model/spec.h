@@ -51,7 +51,7 @@ struct LayerSpec {
   Weight mixer_norm{};
   std::variant<AttentionSpec> mixer;
   Weight feed_forward_norm{};
-  std::variant<DenseFeedForwardSpec> feed_forward;
+  std::variant<DenseFeedForwardSpec, ExpertsSpec> feed_forward;
 };
 
 struct ModelSpec {

@@ -123,7 +123,7 @@ std::unique_ptr<CopyQueue> make_copy_queue(const Queue& compute, std::span<const
 Pin pin_host_memory(int ordinal, std::span<std::byte> memory) {
   fault_in(memory);
   check(cudaSetDevice(ordinal), "select the GPU");
-  check(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterDefault), "pin host memory");
+  check(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable), "pin host memory");
   return {memory.data(), cudaHostUnregister};
 }
 

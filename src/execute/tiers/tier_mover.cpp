@@ -28,20 +28,19 @@ void check_ram_is_left() {
 
 }  // namespace
 
-TierMover::TierMover(Device& device, std::span<const PageRegion> regions, const Plan& plan,
-                     std::unique_ptr<DiskTier> disk)
-    : device_(device),
+TierMover::TierMover(const PagePools& pools, const Plan& plan, std::unique_ptr<DiskTier> disk)
+    : device_(pools.last_device()),
       page_bytes_(plan.page_bytes),
       limits_{.ram_pages = static_cast<int>(plan.cache_ram_bytes / page_bytes_),
               .disk_pages = disk ? disk->capacity() : 0,
               .transfer_pages =
                   static_cast<int>(std::clamp<size_t>(kTransferBytes / page_bytes_, 1, kMostTransferPages)),
               .ram_is_buffer = plan.cache_ram_is_buffer,
-              .compute_is_slow = !device.is_asynchronous()},
+              .compute_is_slow = !device_.is_asynchronous()},
       slab_pages_(static_cast<int>(divide_up(kSlabBytes, page_bytes_))),
       slabs_(divide_up<size_t>(limits_.ram_pages, slab_pages_)),
-      saves_(device.make_copy_queue(regions)),
-      restores_(device.make_copy_queue(regions)),
+      saves_(pools.make_copy_queue()),
+      restores_(pools.make_copy_queue()),
       disk_(std::move(disk)) {}
 
 TierMover::~TierMover() { stop_.request_stop(); }

@@ -14,6 +14,7 @@
 #include "base/worker_pool.h"
 #include "device/device.h"
 #include "execute/tiers/disk_tier.h"
+#include "execute/tiers/page_pools.h"
 #include "plan/plan.h"
 #include "step/mover.h"
 
@@ -22,9 +23,8 @@ namespace stoker {
 // Holds the RAM and disk tiers of one pool. Each route has a thread, so a fetch never queues behind writes.
 class TierMover final : public Mover {
  public:
-  // `disk` may be null. The device must outlive this.
-  TierMover(Device& device, std::span<const PageRegion> regions, const Plan& plan,
-            std::unique_ptr<DiskTier> disk);
+  // `disk` may be null. The devices must outlive this.
+  TierMover(const PagePools& pools, const Plan& plan, std::unique_ptr<DiskTier> disk);
   ~TierMover() override;
 
   // Comes first. Pins RAM and opens the disk in the background. `on_news` is called on any thread.

@@ -20,6 +20,7 @@ namespace stoker {
 struct DeviceProbe {
   std::atomic<int> recordings = 0;
   std::atomic<int> replays = 0;
+  std::atomic<int> loaded_experts = 0;
   std::atomic<size_t> allocated_bytes = 0;
   std::atomic<bool> held = false;         // Waits block until this is cleared and notified.
   std::atomic<bool> copies_held = false;  // The same for copy queues.
@@ -77,8 +78,8 @@ class DeferredDevice final : public Device {
     if (!is_staging(host, bytes)) run_until(done_ + queue_.size());
   }
   void download(void* host, const void* device, size_t bytes) override {
-    STOKER_CHECK(is_staging(host, bytes));
     queue_.emplace_back([=, this] { cpu_->download(host, device, bytes); });
+    if (!is_staging(host, bytes)) run_until(done_ + queue_.size());
   }
 
   // The real sums do not exist yet. Only the last product's are ever valid, so those are put in later.
@@ -92,6 +93,7 @@ class DeferredDevice final : public Device {
   }
   std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) override {
     run_until(done_ + queue_.size());
+    probe_.loaded_experts += static_cast<int>(loads.size());
     return cpu_->load_experts(loads);
   }
   void route(const RouteArgs& args) override { defer(&Device::route, args, &RouteArgs::scores); }

@@ -10,12 +10,14 @@
 
 namespace stoker {
 
-// A small model in memory. Its first layer has biases; its second has head norms and a window.
+// A small model in memory. Its first layer has biases; its second has head norms and a window. Any further
+// layers have experts.
 class RandomModel {
  public:
   static constexpr int kVocabSize = 250;
+  static constexpr int kExperts = 8;
 
-  RandomModel() {
+  explicit RandomModel(int expert_layers = 0) {
     spec_ = {.width = kWidth, .vocab_size = kVocabSize, .context_length = 256, .norm_epsilon = 1e-5F};
     for (int i = 0; i < kHeadDim / 2; ++i)
       spec_.rope.frequencies.push_back(std::pow(1e4F, -2.F * i / kHeadDim));
@@ -25,6 +27,14 @@ class RandomModel {
       spec_.layers.push_back(
           {vector(kWidth), attention(i == 0), vector(kWidth),
            DenseFeedForwardSpec{matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)}});
+    }
+    for (int i = 0; i < expert_layers; ++i) {
+      ExpertsSpec experts{.router = matrix(kExperts, kWidth), .used = 2, .normalizes = i % 2 == 0};
+      for (int expert = 0; expert < kExperts; ++expert) {
+        experts.experts.push_back(
+            {*matrix(kHidden, kWidth), *matrix(kHidden, kWidth), *matrix(kWidth, kHidden)});
+      }
+      spec_.layers.push_back({vector(kWidth), attention(false), vector(kWidth), experts});
     }
   }
 

@@ -1,0 +1,222 @@
+#include "execute/experts.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace stoker {
+namespace {
+
+// With this many tokens for each expert, the CPU needs as long to compute one as the bus to carry it.
+constexpr int kTokensThatPayForAVisit = 6;
+
+// Swaps hold up the next step, so they come in batches, which fill the bus, of a few milliseconds.
+constexpr int kStepsPerReview = 8;
+constexpr size_t kMostSwappedBytes = size_t{256} << 20;
+
+// Calls visit(index, experts, absent) for each of the share's layers that has experts.
+void for_expert_layers(const ModelSpec& spec, const Share& share, auto visit) {
+  for (int index = share.layers.first; index < share.layers.end(); ++index) {
+    if (const auto* experts = std::get_if<ExpertsSpec>(&spec.layers[index].feed_forward)) {
+      visit(index, *experts, share.absent_experts.empty() ? 0 : share.absent_experts[index]);
+    }
+  }
+}
+
+size_t bytes_in_file(const StoredExpert& expert) {
+  return expert.gate.bytes.size() + expert.up.bytes.size() + expert.down.bytes.size();
+}
+
+int most_host_rows(const ExpertLimits& limits) {
+  return kTokensThatPayForAVisit * limits.count / limits.used;
+}
+
+struct LayerMemory {
+  LayerMemory(Arena& arena, const ExpertsSpec& spec, const DeviceSizes& device, int absent)
+      : table(arena.take<ExpertWeights>(spec.experts.size())),
+        places(arena.take<std::byte>((spec.experts.size() - absent) *
+                                     device.expert_bytes(shape_of(spec.experts.front())))) {}
+
+  ExpertWeights* table;
+  std::byte* places;
+};
+
+}  // namespace
+
+ExpertLimits Experts::limits(const ModelSpec& spec, const Share& share) {
+  ExpertLimits most{};
+  for_expert_layers(spec, share, [&](int /*index*/, const ExpertsSpec& layer, int absent) {
+    const StoredExpert& expert = layer.experts.front();
+    most = {.count = std::max(most.count, static_cast<int>(layer.experts.size())),
+            .used = std::max(most.used, layer.used),
+            .width = spec.width,
+            .hidden = std::max(most.hidden, shape_of(expert).hidden),
+            .streamed_bytes = std::max(most.streamed_bytes, absent * bytes_in_file(expert))};
+  });
+  return most;
+}
+
+size_t Experts::weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share) {
+  size_t bytes = 0;
+  for_expert_layers(spec, share, [&](int /*index*/, const ExpertsSpec& layer, int absent) {
+    bytes += arena_bytes<LayerMemory>(layer, device, absent);
+  });
+  return bytes;
+}
+
+size_t Experts::working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                              int tokens) {
+  const ExpertLimits most = limits(spec, share);
+  return arena_bytes<Scratch>(spec, device, share, tokens) +
+         (most.streamed_bytes > 0 ? HostMixer::device_bytes(most_host_rows(most), most) : 0);
+}
+
+Experts::Scratch::Scratch(Arena& arena, const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                          size_t tokens) {
+  size_t visitor_bytes = 0;
+  for_expert_layers(spec, share, [&](int /*index*/, const ExpertsSpec& layer, int absent) {
+    visitor_bytes = std::max(visitor_bytes, absent * device.expert_bytes(shape_of(layer.experts.front())));
+  });
+  const ExpertLimits most = limits(spec, share);
+  choices = arena.take<ExpertChoice>(tokens * most.used);
+  whole_table = arena.take<ExpertWeights>(most.count);
+  visitors = arena.take<std::byte>(visitor_bytes);
+}
+
+Experts::Experts(const ModelSpec& spec, Device& device, const Share& share, int tokens, int host_threads)
+    : device_(device),
+      swaps_(share.swaps_experts),
+      most_host_rows_(most_host_rows(limits(spec, share))),
+      scratch_memory_(device.allocate(arena_bytes<Scratch>(spec, device, share, tokens))),
+      scratch_(lay_out<Scratch>(scratch_memory_.get(), spec, device, share, tokens)) {
+  if (const ExpertLimits most = limits(spec, share); most.streamed_bytes > 0) {
+    host_.emplace(device, most_host_rows_, most, host_threads);
+  }
+  for_expert_layers(spec, share, [&](int index, const ExpertsSpec& layer, int absent) {
+    load_layer(index, layer, absent);
+  });
+}
+
+void Experts::load_layer(int index, const ExpertsSpec& spec, int absent) {
+  const size_t count = spec.experts.size();
+  Buffer buffer = device_.allocate(arena_bytes<LayerMemory>(spec, device_, absent));
+  const auto memory = lay_out<LayerMemory>(buffer.get(), spec, device_, absent);
+  Layer empty{.spec = &spec,
+              .shape = shape_of(spec.experts.front()),
+              .memory = std::move(buffer),
+              .table = memory.table,
+              .on_device = std::vector<ExpertWeights>(count),
+              .in_ram = std::vector<ExpertWeights>(count),
+              .places = std::vector<std::byte*>(count),
+              .absent = absent,
+              .usage = ExpertUsage(count)};
+  Layer& layer = layers_.emplace(index, std::move(empty)).first->second;
+
+  std::vector<Arrival> arrivals;
+  for (int expert = 0; expert < std::ssize(spec.experts); ++expert) {
+    if (expert < absent) {
+      layer.in_ram[expert] = host_->find(spec.experts[expert]);
+    } else {
+      arrivals.push_back(
+          {&layer, expert, memory.places + arrivals.size() * device_.expert_bytes(layer.shape)});
+    }
+  }
+  settle(arrivals);
+}
+
+// Arrivals of one layer follow each other.
+void Experts::settle(std::span<const Arrival> arrivals) {
+  std::vector<ExpertLoad> loads;
+  for (const auto& [layer, expert, place] : arrivals) loads.push_back({&layer->spec->experts[expert], place});
+  const std::vector<ExpertWeights> loaded = device_.load_experts(loads);
+  for (size_t i = 0; i < arrivals.size(); ++i) {
+    const auto& [layer, expert, place] = arrivals[i];
+    layer->on_device[expert] = loaded[i];
+    layer->in_ram[expert] = {};
+    layer->places[expert] = place;
+    if (i + 1 == arrivals.size() || arrivals[i + 1].layer != layer)
+      upload_table(layer->table, layer->on_device);
+
+    const StoredExpert& stored = *loads[i].stored;
+    if (loaded[i].gate == stored.gate.bytes.data()) continue;  // The device reads the file itself.
+    for (const StoredTensor* matrix : {&stored.gate, &stored.up, &stored.down}) matrix->release_pages();
+  }
+}
+
+void Experts::upload_table(ExpertWeights* table, std::span<const ExpertWeights> experts) {
+  device_.upload(table, experts.data(), experts.size_bytes());
+}
+
+Sums Experts::mix(int layer_index, Activations input, const Matrix& router,
+                  const std::function<void(Sums)>& take_part) {
+  Layer& layer = layers_.at(layer_index);
+  const int used = layer.spec->used;
+  device_.route({.scores = device_.multiply(input, router),
+                 .normalizes = layer.spec->normalizes,
+                 .choices = {scratch_.choices, input.rows, used}});
+  MixExpertsArgs args{.input = input,
+                      .choices = {scratch_.choices, input.rows, used},
+                      .shape = layer.shape,
+                      .experts = layer.table,
+                      .expert_count = static_cast<int>(layer.on_device.size())};
+  if (layer.absent > 0) {
+    if (input.rows <= most_host_rows_) return mix_beside_host(layer, args, take_part);
+    args.experts = bring_visitors(layer);
+  }
+  return device_.mix_experts(args);
+}
+
+// This thread runs ahead of the device, so the copies overlap the layer before.
+const ExpertWeights* Experts::bring_visitors(const Layer& layer) {
+  const size_t expert_bytes = device_.expert_bytes(layer.shape);
+  std::vector<ExpertLoad> loads;
+  for (size_t expert = 0; expert < layer.in_ram.size(); ++expert) {
+    if (!layer.in_ram[expert].gate) continue;
+    loads.push_back({&layer.spec->experts[expert], scratch_.visitors + loads.size() * expert_bytes});
+  }
+  const std::vector<ExpertWeights> visitors = device_.load_experts(loads);
+  std::vector<ExpertWeights> whole = layer.on_device;
+  for (size_t i = 0; i < loads.size(); ++i) whole[loads[i].stored - layer.spec->experts.data()] = visitors[i];
+  upload_table(scratch_.whole_table, whole);
+  return scratch_.whole_table;
+}
+
+Sums Experts::mix_beside_host(Layer& layer, const MixExpertsArgs& args,
+                              const std::function<void(Sums)>& take_part) {
+  host_->request(args);
+  const Sums own = layer.absent < args.expert_count ? device_.mix_experts(args) : Sums{};
+  const std::span<const ExpertChoice> choices = host_->receive(args);
+  layer.usage.count(choices);
+  if (std::ranges::none_of(choices, [&](ExpertChoice choice) { return layer.in_ram[choice.expert].gate; })) {
+    return own;
+  }
+  if (own.data) take_part(own);
+  return host_->mix(args, layer.in_ram);
+}
+
+void Experts::adapt() {
+  if (!swaps_ || !host_ || ++steps_ % kStepsPerReview != 0) return;
+  struct Offer {
+    Layer* layer;
+    ExpertUsage::Swap swap;
+  };
+  std::vector<Offer> offers;
+  for (auto& [index, layer] : layers_) {
+    for (const ExpertUsage::Swap& swap : layer.usage.review(layer.on_device))
+      offers.push_back({&layer, swap});
+  }
+  std::ranges::sort(offers, std::greater{}, [](const Offer& offer) { return offer.swap.gain; });
+
+  std::vector<Arrival> arrivals;
+  size_t bytes = 0;
+  for (const auto& [layer, swap] : offers) {
+    if (bytes >= kMostSwappedBytes) break;
+    bytes += bytes_in_file(layer->spec->experts[swap.arriving]);
+    layer->on_device[swap.leaving] = {};
+    layer->in_ram[swap.leaving] = host_->find(layer->spec->experts[swap.leaving]);
+    arrivals.push_back({layer, swap.arriving, layer->places[swap.leaving]});
+  }
+  std::ranges::sort(arrivals, {}, &Arrival::layer);
+  settle(arrivals);
+}
+
+}  // namespace stoker

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/arena.h"
+#include "device/device.h"
+#include "execute/expert_usage.h"
+#include "execute/host_mixer.h"
+#include "model/spec.h"
+#include "plan/placement.h"
+
+namespace stoker {
+
+// The experts of a share's layers. Those that the device lacks stay in RAM, as the file has them. For many
+// tokens they visit the device, a layer at a time; for a few the CPU computes them.
+class Experts {
+ public:
+  static ExpertLimits limits(const ModelSpec& spec, const Share& share);
+  static size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share);
+  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                              int tokens);
+
+  // For a share with at least one layer of experts. The spec must outlive this.
+  Experts(const ModelSpec& spec, Device& device, const Share& share, int tokens, int host_threads);
+
+  // If so, `mix` waits for the device, and cannot be recorded.
+  bool some_are_absent() const { return host_.has_value(); }
+
+  // Where the output comes in two parts, `take_part` gets the first and must consume it.
+  Sums mix(int layer_index, Activations input, const Matrix& router,
+           const std::function<void(Sums)>& take_part);
+
+  // Between steps: now and then gives the places of idle experts to busy ones.
+  void adapt();
+
+ private:
+  struct Layer {
+    const ExpertsSpec* spec;
+    ExpertShape shape;
+    Buffer memory;
+    ExpertWeights* table;  // The device's copy of `on_device`.
+    // By expert. Each is null in exactly one of the two.
+    std::vector<ExpertWeights> on_device;
+    std::vector<ExpertWeights> in_ram;
+    std::vector<std::byte*> places;
+    int absent;
+    ExpertUsage usage;
+  };
+
+  struct Scratch {
+    Scratch(Arena& arena, const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+            size_t tokens);
+
+    ExpertChoice* choices;
+    ExpertWeights* whole_table;  // Of one layer, its visitors included.
+    std::byte* visitors;
+  };
+
+  struct Arrival {
+    Layer* layer;
+    int expert;
+    std::byte* place;
+  };
+
+  void load_layer(int index, const ExpertsSpec& spec, int absent);
+  void settle(std::span<const Arrival> arrivals);
+  void upload_table(ExpertWeights* table, std::span<const ExpertWeights> experts);
+  const ExpertWeights* bring_visitors(const Layer& layer);
+  Sums mix_beside_host(Layer& layer, const MixExpertsArgs& args, const std::function<void(Sums)>& take_part);
+
+  Device& device_;
+  bool swaps_;
+  int most_host_rows_;
+  int steps_ = 0;
+  Buffer scratch_memory_;
+  Scratch scratch_;
+  std::optional<HostMixer> host_;
+  std::map<int, Layer> layers_;
+};
+
+}  // namespace stoker

@@ -1,0 +1,51 @@
+#include "execute/station.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/arithmetic.h"
+
+namespace stoker {
+namespace {
+
+// Few enough sizes to keep a recording of each, and close enough that padding costs little.
+int recorded_rows(int rows) {
+  if (rows <= 16) return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
+  return round_up(rows, rows <= 128 ? 8 : 16);
+}
+
+}  // namespace
+
+size_t Station::working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                              const StepLimits& limits) {
+  return Transformer::working_bytes(spec, device, share, limits) + StepUploader::device_bytes(limits);
+}
+
+Station::Station(const ModelSpec& spec, std::unique_ptr<Device> device, const Share& share,
+                 const StepLimits& limits, const TransformerOptions& options)
+    : device_(std::move(device)),
+      most_sequences_(limits.sequences),
+      transformer_(spec, *device_, share, limits, options),
+      uploader_(*device_, limits) {}
+
+Sums Station::run(const Step& step, const TokenId* last_tokens) {
+  const StepShape shape = exact_shape(step);
+  if (is_asynchronous() && shape.most_rows == 1) return replay(step, last_tokens);
+  return transformer_.run(shape, uploader_.upload(step, shape), last_tokens);
+}
+
+Sums Station::replay(const Step& step, const TokenId* last_tokens) {
+  const int rows = std::min(recorded_rows(static_cast<int>(step.chunks.size())), most_sequences_);
+  const StepShape shape = padded_shape(rows);
+  const StepArrays input = uploader_.upload(step, shape);
+  RecordedStep& recorded = recorded_[rows];
+  if (!recorded.recording) {
+    recorded.recording =
+        device_->record([&] { recorded.logits = transformer_.run(shape, input, last_tokens); });
+  }
+  recorded.recording->replay();
+  return recorded.logits;
+}
+
+}  // namespace stoker
