@@ -172,7 +172,7 @@ void Connection::start_stream(std::string_view content_type) {
   add_header("Cache-Control", "no-cache");
   add_header("X-Accel-Buffering", "no");  // Or nginx holds the stream back.
   append_head(200, content_type, chunked_ ? "Transfer-Encoding: chunked\r\n" : "");
-  send_output();
+  send_soon();
 }
 
 void Connection::write(std::string_view piece) {
@@ -180,7 +180,7 @@ void Connection::write(std::string_view piece) {
   if (output_.size() - sent_bytes_ > limits_.backlog_bytes) return close();
   append_chunk(piece);
   last_write_ = Clock::now();
-  send_output();
+  send_soon();
 }
 
 void Connection::end_stream(std::string_view last_piece) {
@@ -225,6 +225,16 @@ void Connection::complete_response() {
   on_client_left_ = nullptr;
   silence_.expires_at(Clock::time_point::max());
   send_output();
+}
+
+// After the tasks that wait now. If the thread falls behind, a stream's pieces then share one system call,
+// which is most of their cost, and it catches up.
+void Connection::send_soon() {
+  if (std::exchange(will_send_, true)) return;
+  asio::post(socket_.get_executor(), [self = shared_from_this()] {
+    self->will_send_ = false;
+    if (self->state_ == State::kHandling) self->send_output();
+  });
 }
 
 // The usual case, with room in the socket, is one system call and no timer.

@@ -61,6 +61,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   void append_head(int status, std::string_view content_type, std::string_view framing);
   void append_chunk(std::string_view piece);
   void complete_response();
+  void send_soon();
   void send_output();
   void await_room();
   void after_response();
@@ -88,6 +89,7 @@ class Connection final : public Exchange, public std::enable_shared_from_this<Co
   std::string added_headers_;
   std::string output_;
   size_t sent_bytes_ = 0;  // Of `output_`.
+  bool will_send_ = false;
   bool awaiting_room_ = false;
   Clock::time_point last_write_;
 };

@@ -7,6 +7,7 @@
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
+#include <pthread.h>
 #include <sys/resource.h>
 
 #include "base/error.h"
@@ -67,6 +68,7 @@ class HttpServer::Listener {
     handler_ = &handler;
     accept();
     thread_ = std::thread([this] {
+      pthread_setname_np(pthread_self(), "http");
       const auto keep_running = boost::asio::make_work_guard(context_);
       context_.run();
     });

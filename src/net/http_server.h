@@ -42,7 +42,7 @@ class Exchange {
   // Either one whole response...
   virtual void respond(const HttpResponse& response) = 0;
 
-  // ...or a stream. Each piece leaves at once, or waits in memory for a slow reader.
+  // ...or a stream. Each piece leaves without delay, or waits in memory for a slow reader.
   virtual void start_stream(std::string_view content_type) = 0;
   virtual void write(std::string_view piece) = 0;
   virtual void end_stream(std::string_view last_piece) = 0;
