@@ -1,9 +1,9 @@
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
 #include <iostream>
-#include <iterator>
 #include <mutex>
 
 #include <nlohmann/json.hpp>
@@ -46,24 +46,30 @@ class EventQueue {
 std::atomic<bool> interrupted = false;
 
 // A model's text must not drive the terminal.
-void show(std::string text) {
-  static const bool kIsTerminal = isatty(STDOUT_FILENO) != 0;
-  if (kIsTerminal) std::erase_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; });
-  std::cout << text << std::flush;
+void show(std::string text, int file = STDOUT_FILENO) {
+  if (isatty(file) != 0)
+    std::erase_if(text, [](unsigned char c) { return c < ' ' && c != '\n' && c != '\t'; });
+  (file == STDOUT_FILENO ? std::cout : std::cerr) << text << std::flush;
 }
 
-// Shows the reply as it comes, and returns it. An interruption ends it early.
+// Shows the reply as it comes, and returns it. Thinking goes to standard error, so that a pipe gets the
+// answer alone. An interruption ends it early.
 api::ChoiceDelta stream_reply(const api::Job& job, const api::ServedModel& model) {
   const auto events = std::make_shared<EventQueue>();
   const Submission submission = model.engine->submit(
-      job.request_for(0), [events](GenerationEvent event) { events->push(std::move(event)); });
+      job.request_for(0, *model.text), [events](GenerationEvent event) { events->push(std::move(event)); });
   if (submission.refusal) fail("The engine has stopped.");
   api::ChoiceDecoder decoder(job, 0, model.tokenizer());
   api::ChoiceDelta reply;
+  bool is_thinking = false;
   while (!reply.ending && !interrupted) {
     if (auto event = events->pop()) {
       api::ChoiceDelta delta = decoder.decode(std::move(*event));
-      show(delta.text);
+      for (const ReplyPiece& piece : delta.pieces) {
+        const bool was_thinking = std::exchange(is_thinking, piece.kind == ReplyPiece::Kind::kReasoning);
+        if (was_thinking && !is_thinking) show("\n\n", STDERR_FILENO);
+        show(piece.text, is_thinking ? STDERR_FILENO : STDOUT_FILENO);
+      }
       reply.append(std::move(delta));
     }
   }
@@ -74,9 +80,12 @@ api::ChoiceDelta stream_reply(const api::Job& job, const api::ServedModel& model
 
 // Text as any editor or shell gives it, made the same.
 std::string read_piped_text() {
-  std::string text(std::istreambuf_iterator<char>(std::cin), {});
+  std::string text;
+  for (std::string line; std::getline(std::cin, line); text += line + '\n') {
+    if (line.ends_with('\r')) line.pop_back();
+  }
   if (text.starts_with("\uFEFF")) text.erase(0, 3);
-  std::erase(text, '\r');
+  std::ranges::replace(text, '\r', '\n');
   text.erase(text.find_last_not_of(" \n") + 1);
   return text;
 }
@@ -132,10 +141,12 @@ class ChatCommand final : public Command {
     const api::Field settings(settings_);
     api::Job job = api::read_job(settings, *model_);
     job.settings.max_tokens = settings["max_tokens"].integer_or(api::kNoLimit, 1, api::kNoLimit);
-    api::add_conversation(job, {.input = {.messages = &messages_}}, settings["prompt"], *model_);
+    api::Conversation conversation;
+    conversation.input.messages = &messages_;
+    api::add_conversation(job, conversation, settings["prompt"], *model_);
     const api::ChoiceDelta reply = stream_reply(job, *model_);
     if (reply.ending == api::Ending::kLength) std::cerr << "[The reply was cut at the length limit.]\n";
-    add_message("assistant", reply.text);
+    add_message("assistant", reply.text());
   }
 
   void converse() {

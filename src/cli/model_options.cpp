@@ -79,6 +79,19 @@ void ModelOptions::declare(Options& options) {
   cache.declare(options);
   options.text("--chat-template", "FILE", text.chat_template,
                "A Jinja file, or Jinja text, in place of the model's own");
+  // Checked at once, so that a typing error does not wait for a download.
+  options.add({"--tool-call-parser", "NAME",
+               "How the model writes tool calls [default: by its chat template]",
+               [this](const std::string& name) {
+                 recognise_reply_format("", {.tool_calls = name});
+                 text.tool_call_parser = name;
+               }});
+  options.add({"--reasoning-parser", "NAME",
+               "How the model marks its thinking [default: by its chat template]",
+               [this](const std::string& name) {
+                 recognise_reply_format("", {.reasoning = name});
+                 text.reasoning_parser = name;
+               }});
   options.choice("--log-level", log_levels(), log_level, "What reaches standard error");
 }
 

@@ -15,10 +15,18 @@ int count_characters(std::string_view utf8) {
 }  // namespace
 
 void ChoiceDelta::append(ChoiceDelta later) {
-  text += later.text;
+  for (ReplyPiece& piece : later.pieces) append_piece(pieces, std::move(piece));
   std::ranges::move(later.tokens, std::back_inserter(tokens));
   ending = later.ending;
   stop_string = std::move(later.stop_string);
+}
+
+std::string ChoiceDelta::text(ReplyPiece::Kind kind) const {
+  std::string joined;
+  for (const ReplyPiece& piece : pieces) {
+    if (piece.kind == kind) joined += piece.text;
+  }
+  return joined;
 }
 
 ChoiceDecoder::ChoiceDecoder(const Job& job, int choice, const Tokenizer& tokenizer)
@@ -27,7 +35,8 @@ ChoiceDecoder::ChoiceDecoder(const Job& job, int choice, const Tokenizer& tokeni
       tokenizer_(tokenizer),
       prompt_text_(tokenizer, {.keep_control_tokens = true}),
       reply_text_(tokenizer, job.decoding),
-      stops_(job.stop_strings) {}
+      stops_(job.stop_strings),
+      parser_(job.syntax) {}
 
 ChoiceDelta ChoiceDecoder::decode(GenerationEvent event) {
   using enum FinishReason;
@@ -50,7 +59,7 @@ void ChoiceDecoder::echo_prompt(std::vector<ScoredToken> scores, ChoiceDelta& de
   const size_t unscored = job_.settings.prompt_logprobs ? 1 : prompt_.size();
   while (echoed_ < unscored) echo_next({.token = prompt_[echoed_]}, delta);
   for (ScoredToken& score : scores) echo_next(std::move(score), delta);
-  if (echoed_ == prompt_.size()) delta.text += prompt_text_.finish();
+  if (echoed_ == prompt_.size()) parser_.push(prompt_text_.finish(), delta.pieces);
 }
 
 void ChoiceDecoder::echo_next(ScoredToken token, ChoiceDelta& delta) {
@@ -61,25 +70,34 @@ void ChoiceDecoder::echo_next(ScoredToken token, ChoiceDelta& delta) {
     delta.tokens.push_back({std::move(token), characters_, /*has_score=*/!is_first, /*is_echo=*/true});
   }
   characters_ += count_characters(text);
-  delta.text += text;
+  parser_.push(text, delta.pieces);
+}
+
+// Control tokens are hidden, but for those that mark calls or thinking.
+std::string ChoiceDecoder::spell(TokenId token) {
+  std::string text = reply_text_.push(token);
+  const bool is_hidden = !job_.decoding.keep_control_tokens && tokenizer_.is_control(token);
+  if (is_hidden && job_.syntax.is_marker(tokenizer_.bytes(token))) text += tokenizer_.bytes(token);
+  return text;
 }
 
 void ChoiceDecoder::add_token(ScoredToken token, bool is_stop_token, ChoiceDelta& delta) {
-  const std::string text = is_stop_token ? "" : reply_text_.push(token.token);
+  const std::string text = is_stop_token ? "" : spell(token.token);
   delta.tokens.push_back({std::move(token), characters_});
   characters_ += count_characters(text);
-  delta.text += stops_.push(text);
+  parser_.push(stops_.push(text), delta.pieces);
 }
 
 void ChoiceDecoder::finish(Ending ending, ChoiceDelta& delta) {
-  delta.text += stops_.push(reply_text_.finish());
+  parser_.push(stops_.push(reply_text_.finish()), delta.pieces);
   if (const std::string* stop = stops_.matched()) {
-    delta.ending = Ending::kStopString;
+    ending = Ending::kStopString;
     delta.stop_string = *stop;
-    return;
+  } else {
+    parser_.push(stops_.finish(), delta.pieces);
   }
-  delta.text += stops_.finish();
-  delta.ending = ending;
+  parser_.finish(delta.pieces);
+  delta.ending = ending != Ending::kLength && parser_.made_whole_calls() ? Ending::kToolCalls : ending;
 }
 
 }  // namespace stoker::api

@@ -5,11 +5,12 @@
 #include <vector>
 
 #include "server/job.h"
+#include "text/reply/parser.h"
 #include "text/stop_strings.h"
 
 namespace stoker::api {
 
-enum class Ending { kEndOfText, kStopString, kLength };
+enum class Ending { kEndOfText, kStopString, kToolCalls, kLength };
 
 struct ReplyToken {
   ScoredToken scored;
@@ -20,12 +21,13 @@ struct ReplyToken {
 
 // A stretch of one choice's reply: what one event has added, or all of it.
 struct ChoiceDelta {
-  std::string text;
+  std::vector<ReplyPiece> pieces;
   std::vector<ReplyToken> tokens;  // Those of an echoed prompt only if they are scored.
   std::optional<Ending> ending;
   std::string stop_string;  // With kStopString.
 
   void append(ChoiceDelta later);
+  std::string text(ReplyPiece::Kind kind = ReplyPiece::Kind::kContent) const;  // Of all such pieces.
 };
 
 // Turns the engine's events for one choice into its reply. The job and the tokenizer must outlive it.
@@ -33,13 +35,14 @@ class ChoiceDecoder {
  public:
   ChoiceDecoder(const Job& job, int choice, const Tokenizer& tokenizer);
 
-  // Takes events until a delta has an ending. If that is a stop string, the caller cancels the request.
+  // Takes events until a delta has an ending. If the engine goes on then, the caller cancels the request.
   // Throws ApiError for an event that reports a failure.
   ChoiceDelta decode(GenerationEvent event);
 
  private:
   void echo_prompt(std::vector<ScoredToken> scores, ChoiceDelta& delta);
   void echo_next(ScoredToken token, ChoiceDelta& delta);
+  std::string spell(TokenId token);
   void add_token(ScoredToken token, bool is_stop_token, ChoiceDelta& delta);
   void finish(Ending ending, ChoiceDelta& delta);
 
@@ -49,6 +52,7 @@ class ChoiceDecoder {
   Detokenizer prompt_text_;
   Detokenizer reply_text_;
   StopStrings stops_;
+  ReplyParser parser_;
   size_t echoed_ = 0;
   int characters_ = 0;
 };

@@ -27,6 +27,11 @@ Generation::Generation(Order order, std::shared_ptr<OpenRequest> request, const 
 
 void Generation::submit() {
   Engine& engine = *context_.model.engine;
+  std::vector<GenerationRequest> requests;  // All first, since making one can fail.
+  requests.reserve(choices_.size());
+  for (int index = 0; index < std::ssize(choices_); ++index) {
+    requests.push_back(order_.job->request_for(index, *context_.model.text));
+  }
   for (int index = 0; index < std::ssize(choices_); ++index) {
     const auto pass_on = [self = shared_from_this(), &server = context_.server,
                           index](GenerationEvent event) {
@@ -34,7 +39,7 @@ void Generation::submit() {
         self->receive(std::move(progress));
       });
     };
-    const Submission submission = engine.submit(order_.job->request_for(index), pass_on);
+    const Submission submission = engine.submit(std::move(requests[index]), pass_on);
     choices_[index].id = submission.id;
     if (!submission.refusal) continue;
     for (const Choice& earlier : std::span(choices_).first(index)) engine.cancel(earlier.id);
@@ -75,8 +80,9 @@ void Generation::advance(int index, GenerationEvent event) {
   const bool speaks_for_prompt = index % order_.job->samples == 0 && choice.generated_tokens == 0;
   if (speaks_for_prompt && (event.token || event.finish)) usage_.cached_tokens += event.cached_tokens;
   if (event.token) count_token(choice);
+  const bool engine_has_ended = event.finish.has_value();
   ChoiceDelta delta = choice.decoder.decode(std::move(event));
-  if (delta.ending == Ending::kStopString) context_.model.engine->cancel(choice.id);
+  if (delta.ending && !engine_has_ended) context_.model.engine->cancel(choice.id);
   if (delta.ending) close_choice(index, delta.ending == Ending::kLength ? "length" : "stop");
   deliver(index, std::move(delta));
 }

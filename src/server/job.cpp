@@ -80,10 +80,11 @@ std::vector<TokenId> read_stop_tokens(const Field& body, const ServedModel& mode
 
 }  // namespace
 
-GenerationRequest Job::request_for(int choice) const {
+GenerationRequest Job::request_for(int choice, const ModelText& text) const {
   GenerationRequest request = settings;
   request.prompt = prompt_of(choice);
   request.sampling.seed += choice % samples;
+  if (grammar) request.constraint = text.masks().follow(*grammar);
   return request;
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "schedule/request.h"
 #include "server/json/field.h"
 #include "server/served_model.h"
+#include "text/reply/syntax.h"
 #include "text/tokenizer/detokenizer.h"
 
 namespace stoker::api {
@@ -23,10 +25,12 @@ struct Job {
   std::vector<std::string> stop_strings;
   DecodeOptions decoding;
   Echo echo = Echo::kNone;
+  ReplySyntax syntax;
+  std::optional<Grammar> grammar;
 
   int choices() const { return static_cast<int>(prompts.size()) * samples; }
   const std::vector<TokenId>& prompt_of(int choice) const { return prompts[choice / samples]; }
-  GenerationRequest request_for(int choice) const;
+  GenerationRequest request_for(int choice, const ModelText& text) const;
 };
 
 // Reads the fields that all wire formats spell alike: sampling, `seed`, `logit_bias`, `ignore_eos`,

@@ -5,6 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "server/anthropic/routes.h"
 #include "server/openai/routes.h"
 
 namespace stoker::api {
@@ -35,6 +36,8 @@ constexpr std::string_view kModelPrefix = "/v1/models/";
 constexpr std::array kRoutes{
     Route{"/v1/chat/completions", openai::chat_completion},
     Route{"/v1/completions", openai::completion},
+    Route{"/v1/messages", anthropic::messages},
+    Route{"/v1/messages/count_tokens", anthropic::count_tokens},
     Route{"/tokenize", openai::tokenize},
     Route{"/detokenize", openai::detokenize},
     Route{kResetPath, reset_prefix_cache},
@@ -47,10 +50,13 @@ const Route& find_route(std::string_view path) {
   const auto* route =
       std::ranges::find(kRoutes, path.starts_with(kModelPrefix) ? "/v1/models" : path, &Route::path);
   if (route != kRoutes.end()) return *route;
-  throw ApiError(404, fmt::format("There is no route {:.200}. Chats go to /v1/chat/completions.", path));
+  throw ApiError(
+      404, fmt::format("There is no route {:.200}. Chats go to /v1/chat/completions or /v1/messages.", path));
 }
 
-ErrorEncoder error_encoder_for(std::string_view /*path*/) { return openai::encode_error; }
+ErrorEncoder error_encoder_for(std::string_view path) {
+  return path.starts_with("/v1/messages") ? anthropic::encode_error : openai::encode_error;
+}
 
 void check_method(const HttpRequest& head, const Route& route, Exchange& exchange) {
   const bool is_page = route.read_body == nullptr;

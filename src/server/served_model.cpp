@@ -16,9 +16,15 @@ ChatTemplate read_given_template(const std::string& file_or_text, const Template
 
 ModelText::ModelText(const Checkpoint& checkpoint, const TextOptions& options)
     : tokenizer_(checkpoint), defaults_(read_generation_defaults(checkpoint)) {
+  read_chat_template(checkpoint, options.chat_template);
+  reply_format_ = recognise_reply_format(chat_template_ ? chat_template_->source() : "",
+                                         {options.tool_call_parser, options.reasoning_parser});
+}
+
+void ModelText::read_chat_template(const Checkpoint& checkpoint, const std::string& given) {
   const TemplateTokens tokens{std::string(tokenizer_.bos_text()), std::string(tokenizer_.eos_text())};
-  if (!options.chat_template.empty()) {
-    chat_template_ = read_given_template(options.chat_template, tokens);
+  if (!given.empty()) {
+    chat_template_ = read_given_template(given, tokens);
     return;
   }
   try {

@@ -7,16 +7,20 @@
 #include "engine/engine.h"
 #include "formats/checkpoint.h"
 #include "model/spec.h"
+#include "server/token_masks.h"
 #include "text/chat_template.h"
+#include "text/reply/format.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace stoker::api {
 
 struct TextOptions {
-  std::string chat_template;  // A file, or Jinja text; empty for the model's own.
+  std::string chat_template;     // A file, or Jinja text; empty for the model's own.
+  std::string tool_call_parser;  // These two are empty to go by the template.
+  std::string reasoning_parser;
 };
 
-// All that turns requests into tokens and tokens into replies. Immutable, so any thread may use it.
+// All that turns requests into tokens and tokens into replies. Any thread may use it.
 class ModelText {
  public:
   // Throws Error. A model whose own template is absent or unreadable still completes raw prompts.
@@ -24,15 +28,21 @@ class ModelText {
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const GenerationDefaults& defaults() const { return defaults_; }
+  const ReplyFormat& reply_format() const { return reply_format_; }
+  TokenMasks& masks() const { return masks_; }
 
   // Throws ApiError if there is none.
   const ChatTemplate& chat_template() const;
 
  private:
+  void read_chat_template(const Checkpoint& checkpoint, const std::string& given);
+
   Tokenizer tokenizer_;
   GenerationDefaults defaults_;
   std::optional<ChatTemplate> chat_template_;
   std::string why_no_chat_ = "This model has no chat template.";
+  ReplyFormat reply_format_;
+  mutable TokenMasks masks_{tokenizer_};
 };
 
 // A model that is ready for requests. Each member needs those before it.

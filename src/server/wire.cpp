@@ -26,4 +26,8 @@ std::string make_id(std::string_view prefix, int length) {
   return id;
 }
 
+std::string make_call_id(std::string_view prefix, const ReplyPiece& start) {
+  return start.call_id.empty() ? make_id(prefix) : make_id(prefix, 16) + "_" + start.call_id;
+}
+
 }  // namespace stoker::api

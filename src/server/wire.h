@@ -58,4 +58,7 @@ HttpResponse error_response(const ApiError& error, ErrorEncoder encode);
 // The prefix and then random letters and digits, which no other reply has.
 std::string make_id(std::string_view prefix, int length = 24);
 
+// A new id for the call that this piece starts. It ends with the model's own, if the model wrote one.
+std::string make_call_id(std::string_view prefix, const ReplyPiece& start);
+
 }  // namespace stoker::api

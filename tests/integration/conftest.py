@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from support.agents import write_agent_model
 from support.chat_probe import ChatProbe
+from support.scripted_model import ScriptedModel
 from support.server import REAL_MODEL, ROOT, Server
 
 
@@ -35,3 +37,15 @@ def real() -> Iterator[Server]:
 def chat_probe() -> Iterator[ChatProbe]:
     with ChatProbe() as probe:
         yield probe
+
+
+@pytest.fixture(scope="session")
+def agent_script(tmp_path_factory: pytest.TempPathFactory) -> ScriptedModel:
+    """Recites thoughts and tool calls on cue."""
+    return write_agent_model(tmp_path_factory.mktemp("models") / "agent.gguf")
+
+
+@pytest.fixture(scope="session")
+def agent(agent_script: ScriptedModel) -> Iterator[Server]:
+    with Server(agent_script.path) as server:
+        yield server

@@ -63,6 +63,16 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"max_completion_tokens": 1.5}, "max_completion_tokens"),
     ({"chat_template_kwargs": []}, "chat_template_kwargs"),
+    ({"tools": {}}, "tools"),
+    ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+    ({"tools": [{"type": "function"}]}, "tools[0].function"),
+    ({"tools": [{"function": {"name": 'f"'}}]}, "tools[0].function.name"),
+    ({"tools": [{"function": {"name": "f", "parameters": "none"}}]}, "tools[0].function.parameters"),
+    ({"tool_choice": "any"}, "tool_choice"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
 ]
 
 

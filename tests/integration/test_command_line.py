@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from support.scripted_model import ScriptedModel
 from support.server import DEVICE, REAL_MODEL, STOKER, Server, run_stoker, wait_until
 
 ENDLESS = {"prompt": "go", "max_tokens": 100_000, "ignore_eos": True}
@@ -37,6 +38,8 @@ def test_version_and_help():
         (["m", "--device", "tpu"], "auto, cpu, cuda"),
         (["m", "--kv-cache-memory-bytes", "lots"], "512MiB"),
         (["m", "--api-key", ""], "--api-key"),
+        (["m", "--tool-call-parser", "hermit"], "hermes"),
+        (["m", "--reasoning-parser", "deep"], "deepseek_r1"),
         (["m", "--config", "absent.toml"], "absent.toml"),
     ],
 )
@@ -144,6 +147,14 @@ def test_chat_answers_a_prompt_and_a_pipe():
     assert "Paris" in typed.stdout
     assert run_stoker(*chat, stdin="\ufeffWhat is the capital of France?\r\n\r\n").stdout == typed.stdout
     assert "no prompt" in failure(*chat, status=2)
+
+
+def test_chat_keeps_thinking_out_of_a_pipe(tmp_path: Path):
+    model = ScriptedModel(tmp_path / "thinker.gguf", {"x": ["unused"]}, "{{ messages[0].content }}<think>")
+    babble = ("--temperature", 100, "--max-tokens", 9, "--seed", 1)
+    result = run_stoker("chat", model.path, "--device", DEVICE, "-p", "Hi", *babble)
+    assert (result.returncode, result.stdout) == (0, "\n")
+    assert len(result.stderr.partition("[The reply was cut")[0]) > 2
 
 
 def test_chat_in_a_terminal_remembers_earlier_turns():

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from support.agents import ask
 from support.clients import openai_client
 from support.server import REAL_MODEL, Server
 
@@ -24,10 +25,6 @@ CAPITALS = {
     "China": "Beijing",
     "Portugal": "Lisbon",
 }
-
-
-def ask(question: str) -> list[dict]:
-    return [{"role": "user", "content": question}]
 
 
 def test_ten_users_get_sensible_answers_in_shared_steps(real: Server):

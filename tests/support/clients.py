@@ -2,7 +2,6 @@
 
 import anthropic
 import openai
-
 from support.server import Server
 
 

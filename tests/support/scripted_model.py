@@ -77,6 +77,7 @@ class ScriptedModel:
         out.add_value_length(HEAD)
         out.add_layer_norm_rms_eps(1e-8)
         out.add_tokenizer_model("llama")
+        out.add_add_space_prefix(False)
         out.add_token_list(self._texts)
         out.add_token_types(self._kinds)
         out.add_token_scores([0.0] * len(self._texts))

@@ -104,6 +104,9 @@ class Server:
         with self.http.stream("POST", path, json=body | {"stream": True}) as response:
             yield read_events(response)
 
+    def text_of(self, tokens: list[int]) -> str:
+        return self.post("/detokenize", tokens=tokens)["prompt"]
+
     def connect(self) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 

@@ -5,6 +5,24 @@
 namespace stoker::api::openai {
 namespace {
 
+// What a delta holds of one tool call.
+struct CallStretch {
+  int index;
+  const ReplyPiece* start = nullptr;  // Null if it started earlier.
+  std::string_view arguments;
+};
+
+std::vector<CallStretch> list_calls(std::span<const ReplyPiece> pieces, int earlier_calls) {
+  std::vector<CallStretch> calls;
+  for (const ReplyPiece& piece : pieces) {
+    if (piece.kind == ReplyPiece::Kind::kCallStart) calls.push_back({earlier_calls++, &piece});
+    if (piece.kind != ReplyPiece::Kind::kCallArguments) continue;
+    if (calls.empty()) calls.push_back({earlier_calls - 1});
+    calls.back().arguments = piece.text;
+  }
+  return calls;
+}
+
 class ChatEncoder final : public Encoder {
  public:
   ChatEncoder(const Field& body, std::shared_ptr<const Job> job, const ServedModel& model)
@@ -12,11 +30,35 @@ class ChatEncoder final : public Encoder {
                 std::move(job), model) {}
 
  private:
-  void write_content(JsonWriter& json, const ChoiceDelta& delta, Part part) const override {
+  void write_content(JsonWriter& json, const ChoiceDelta& delta, Part part,
+                     int earlier_calls) const override {
     json.key(part == Part::kWhole ? "message" : "delta").begin_object();
     if (part != Part::kLaterChunk) json.field("role", "assistant");
-    if (part != Part::kLaterChunk || !delta.text.empty()) json.field("content", delta.text);
+    const std::string content = delta.text();
+    const std::string reasoning = delta.text(ReplyPiece::Kind::kReasoning);
+    const std::vector<CallStretch> calls = list_calls(delta.pieces, earlier_calls);
+    if (!content.empty()) {
+      json.field("content", content);
+    } else if (part != Part::kLaterChunk) {
+      json.field("content", calls.empty() && reasoning.empty() ? "" : nullptr);
+    }
+    // vLLM's clients read the first name, and llama.cpp's and DeepSeek's the second.
+    if (!reasoning.empty()) json.field("reasoning", reasoning).field("reasoning_content", reasoning);
+    if (!calls.empty()) {
+      json.key("tool_calls").begin_list();
+      for (const CallStretch& call : calls) write_call(json, call, part);
+      json.end_list();
+    }
     json.end_object();
+  }
+
+  static void write_call(JsonWriter& json, const CallStretch& call, Part part) {
+    json.begin_object();
+    if (part != Part::kWhole) json.field("index", call.index);
+    if (call.start) json.field("id", make_call_id("call_", *call.start)).field("type", "function");
+    json.key("function").begin_object();
+    if (call.start) json.field("name", call.start->text);
+    json.field("arguments", call.arguments).end_object().end_object();
   }
 
   void write_logprobs(JsonWriter& json, std::span<const ReplyToken> tokens) const override {

@@ -16,8 +16,9 @@ class CompletionEncoder final : public Encoder {
                 std::move(job), model) {}
 
  private:
-  void write_content(JsonWriter& json, const ChoiceDelta& delta, Part /*part*/) const override {
-    json.field("text", delta.text);
+  void write_content(JsonWriter& json, const ChoiceDelta& delta, Part /*part*/,
+                     int /*earlier_calls*/) const override {
+    json.field("text", delta.text());
   }
 
   void write_logprobs(JsonWriter& json, std::span<const ReplyToken> tokens) const override {

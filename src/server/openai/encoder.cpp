@@ -1,5 +1,6 @@
 #include "server/openai/encoder.h"
 
+#include <algorithm>
 #include <ctime>
 
 #include "server/openai/routes.h"
@@ -11,6 +12,7 @@ constexpr std::string_view kDone = "data: [DONE]\n\n";
 
 const char* finish_reason(std::optional<Ending> ending) {
   if (!ending) return nullptr;
+  if (ending == Ending::kToolCalls) return "tool_calls";
   return ending == Ending::kLength ? "length" : "stop";
 }
 
@@ -49,7 +51,7 @@ Encoder::Encoder(const Style& style, const Field& body, std::shared_ptr<const Jo
       streams_usage_(body["stream_options"]["include_usage"].boolean_or(false)),
       returns_token_ids_(body["return_token_ids"].boolean_or(false)),
       spells_tokens_as_ids_(body["return_tokens_as_token_ids"].boolean_or(false)),
-      has_started_(job_->choices()) {}
+      sent_(job_->choices()) {}
 
 std::string Encoder::whole(std::span<const ChoiceDelta> choices, const Usage& usage) const {
   return json_object([&](JsonWriter& json) {
@@ -65,9 +67,10 @@ std::string Encoder::whole(std::span<const ChoiceDelta> choices, const Usage& us
 
 void Encoder::stream(int choice, const ChoiceDelta& delta, std::string& out) {
   const bool shows_tokens = !delta.tokens.empty() && (returns_token_ids_ || job_->settings.logprobs);
-  if (delta.text.empty() && !delta.ending && !shows_tokens) return;
-  const bool is_first = !has_started_[choice];
-  has_started_[choice] = true;
+  const bool shows_text = std::ranges::any_of(
+      delta.pieces, [](const ReplyPiece& piece) { return piece.kind != ReplyPiece::Kind::kCallEnd; });
+  if (!shows_text && !delta.ending && !shows_tokens) return;
+  const bool is_first = !std::exchange(sent_[choice].any, true);
   write_event(out, "", [&](JsonWriter& json) {
     write_head(json, style_.chunk_object);
     json.key("choices").begin_list();
@@ -77,6 +80,7 @@ void Encoder::stream(int choice, const ChoiceDelta& delta, std::string& out) {
       json.field("prompt_token_ids", job_->prompts[0]);
     if (streams_usage_) json.field("usage", nullptr);
   });
+  sent_[choice].calls += std::ranges::count(delta.pieces, ReplyPiece::Kind::kCallStart, &ReplyPiece::kind);
 }
 
 void Encoder::end_stream(const Usage& usage, std::string& out) {
@@ -108,7 +112,7 @@ void Encoder::write_head(JsonWriter& json, const char* object) const {
 
 void Encoder::write_choice(JsonWriter& json, int index, const ChoiceDelta& delta, Part part) const {
   json.begin_object().field("index", index);
-  write_content(json, delta, part);
+  write_content(json, delta, part, sent_[index].calls);
   json.key("logprobs");
   if (job_->settings.logprobs) {
     write_logprobs(json, delta.tokens);

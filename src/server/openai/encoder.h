@@ -30,8 +30,9 @@ class Encoder : public ReplyEncoder {
  protected:
   enum class Part { kWhole, kFirstChunk, kLaterChunk };
 
-  // The fields of a choice that hold its text.
-  virtual void write_content(JsonWriter& json, const ChoiceDelta& delta, Part part) const = 0;
+  // The fields of a choice that hold its text. `earlier_calls` have started in chunks before this one.
+  virtual void write_content(JsonWriter& json, const ChoiceDelta& delta, Part part,
+                             int earlier_calls) const = 0;
   virtual void write_logprobs(JsonWriter& json, std::span<const ReplyToken> tokens) const = 0;
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
@@ -39,6 +40,11 @@ class Encoder : public ReplyEncoder {
   static float finite(float logprob);
 
  private:
+  struct Sent {
+    bool any = false;
+    int calls = 0;
+  };
+
   void write_head(JsonWriter& json, const char* object) const;
   void write_choice(JsonWriter& json, int index, const ChoiceDelta& delta, Part part) const;
 
@@ -51,7 +57,7 @@ class Encoder : public ReplyEncoder {
   const bool streams_usage_;
   const bool returns_token_ids_;
   const bool spells_tokens_as_ids_;
-  std::vector<bool> has_started_;  // For each choice.
+  std::vector<Sent> sent_;  // For each choice.
 };
 
 }  // namespace stoker::api::openai

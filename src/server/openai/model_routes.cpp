@@ -2,6 +2,8 @@
 
 #include <ctime>
 
+#include <fmt/chrono.h>
+
 #include "server/json/writer.h"
 #include "server/openai/request.h"
 #include "server/openai/routes.h"
@@ -40,12 +42,17 @@ std::string describe_model(const ServedModel& model) {
   return json_object([&](JsonWriter& json) {
     json.field("id", model.name).field("object", "model").field("created", kStartTime);
     json.field("owned_by", "stoker").field("max_model_len", model.context_length());
+    // Anthropic's clients ask the same route, and need these.
+    json.field("type", "model").field("display_name", model.name).field("lifecycle", "active");
+    json.field("created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(kStartTime)));
+    json.field("max_input_tokens", model.context_length());
   });
 }
 
 std::string list_models(const ServedModel& model) {
   return json_object([&](JsonWriter& json) {
     json.field("object", "list").key("data").begin_list().raw(describe_model(model)).end_list();
+    json.field("has_more", false).field("first_id", model.name).field("last_id", model.name);
   });
 }
 

@@ -1,5 +1,7 @@
 #include "server/openai/request.h"
 
+#include <set>
+
 #include <fmt/core.h>
 
 namespace stoker::api::openai {
@@ -49,6 +51,49 @@ void check_message(const Field& message) {
   for (const Field& call : message["tool_calls"].items()) call["function"]["name"].text();
 }
 
+Field function_of(const Field& tool) {
+  if (tool["type"]) tool["type"].one_of({"function"});
+  return tool["function"].required();
+}
+
+ToolChoice read_tool_mode(const Field& mode) {
+  const std::string_view name = mode.one_of({"auto", "none", "required"});
+  if (name == "auto") return ToolChoice::kAuto;
+  return name == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
+}
+
+void read_tools(const Field& body, Conversation& conversation) {
+  ReplyDemands& demands = conversation.demands;
+  demands.parallel_calls = body["parallel_tool_calls"].boolean_or(true);
+  const Field choice = body["tool_choice"];
+  std::optional<std::set<std::string_view>> allowed;
+  if (choice.is_text()) {
+    demands.tool_choice = read_tool_mode(choice);
+  } else if (choice["type"].text_or("") == "allowed_tools") {
+    demands.tool_choice = read_tool_mode(choice["allowed_tools"]["mode"]);
+    allowed.emplace();
+    for (const Field& tool : choice["allowed_tools"]["tools"].items(kMaxTools)) {
+      allowed->insert(function_of(tool)["name"].text());
+    }
+  } else if (choice) {
+    demands.tool_choice = ToolChoice::kNamed;
+    demands.tool_name = function_of(choice)["name"].text();
+  }
+  for (const Field& tool : body["tools"].items(kMaxTools)) {
+    const Field function = function_of(tool);
+    if (allowed && !allowed->contains(function["name"].text())) continue;
+    conversation.add_tool(function["name"], function["description"], function["parameters"]);
+  }
+}
+
+void read_response_format(const Field& format, Conversation& conversation) {
+  if (!format) return;
+  const std::string_view type = format["type"].one_of({"text", "json_object", "json_schema"});
+  // llama.cpp's clients put a schema beside `json_object`.
+  if (type == "json_object") conversation.set_answer_schema(format["schema"]);
+  if (type == "json_schema") conversation.set_answer_schema(format["json_schema"]["schema"].required());
+}
+
 }  // namespace
 
 Job read_shared_fields(const Field& body, int max_tokens, const ServedModel& model) {
@@ -75,10 +120,18 @@ Conversation read_conversation(const Field& body) {
   messages.first();
   for (const Field& message : messages.items()) check_message(message);
 
-  Conversation conversation{.framing = read_framing(body, false)};
+  Conversation conversation;
+  conversation.framing = read_framing(body, false);
+  read_tools(body, conversation);
+  read_response_format(body["response_format"], conversation);
+  if (const Field effort = body["reasoning_effort"]) {
+    conversation.set_thinking(effort.text() != "none");
+    if (effort.text() != "none") conversation.set_variable("reasoning_effort", effort.json());
+  }
+  conversation.set_variables(body["chat_template_kwargs"]);
+
   ChatInput& input = conversation.input;
   input.messages = &messages.json();
-  if (const Field kwargs = body["chat_template_kwargs"]) input.kwargs = &kwargs.object();
   input.continue_final_message = body["continue_final_message"].boolean_or(false);
   input.add_generation_prompt = body["add_generation_prompt"].boolean_or(!input.continue_final_message);
   if (input.add_generation_prompt && input.continue_final_message) {

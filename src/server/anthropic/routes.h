@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "server/wire.h"
+
+// Anthropic's Messages API.
+namespace stoker::api::anthropic {
+
+Outcome messages(const Field& body, const ServedModel& model);
+Outcome count_tokens(const Field& body, const ServedModel& model);
+
+std::string encode_error(const ApiError& error);
+
+}  // namespace stoker::api::anthropic

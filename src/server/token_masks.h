@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "base/worker_pool.h"
+#include "step/token_constraint.h"
+#include "text/grammar/matcher.h"
+
+namespace stoker::api {
+
+// Computes grammars' token masks on threads of its own, while the engine runs the next step's layers.
+// Costs nothing until the first grammar comes. Safe from any thread. Must outlive the engine.
+class TokenMasks {
+ public:
+  explicit TokenMasks(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+
+  // For one sequence. Its first mask is computed here and now. Throws Error if that fails.
+  std::shared_ptr<TokenConstraint> follow(const Grammar& grammar);
+
+ private:
+  const Tokenizer& tokenizer_;
+  std::once_flag started_;
+  std::optional<GrammarVocabulary> vocabulary_;
+  std::optional<WorkerPool> workers_;
+};
+
+}  // namespace stoker::api
