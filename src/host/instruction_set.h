@@ -8,7 +8,8 @@ namespace stoker {
 enum class InstructionSet {
   kPortable,
   kAvx2,        // With FMA and F16C.
-  kAvx512,      // F, BW, DQ, VL and VNNI: from Cascade Lake on.
+  kAvx512,      // F, BW, DQ and VL: from Skylake's Xeons on.
+  kAvx512Vnni,  // With 8-bit dot products: from Cascade Lake on.
   kAvx512Bf16,  // With BF16 dot products: from Zen 4 and Sapphire Rapids on.
 };
 

@@ -163,10 +163,12 @@ InstructionSet limit_from_environment() {
   const char* value = std::getenv("STOKER_CPU_ISA");
   const std::string_view name = value ? value : "";
   if (name.empty() || name == "avx512bf16") return InstructionSet::kAvx512Bf16;
+  if (name == "avx512vnni") return InstructionSet::kAvx512Vnni;
   if (name == "avx512") return InstructionSet::kAvx512;
   if (name == "avx2") return InstructionSet::kAvx2;
   if (name == "portable") return InstructionSet::kPortable;
-  fail("STOKER_CPU_ISA is '{}'. Set it to portable, avx2, avx512 or avx512bf16, or unset it.", name);
+  fail("STOKER_CPU_ISA is '{}'. Set it to portable, avx2, avx512, avx512vnni or avx512bf16, or unset it.",
+       name);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace stoker {
 // batch and the number of threads, which includes the caller's; 0 takes usable_threads().
 //
 // It uses the best instructions that the processor has, up to `limit`. With no limit given, the environment
-// variable STOKER_CPU_ISA may set one: portable, avx2, avx512 or avx512bf16.
+// variable STOKER_CPU_ISA may set one: portable, avx2, avx512, avx512vnni or avx512bf16.
 std::unique_ptr<Device> make_cpu_device(int threads = 0, std::optional<InstructionSet> limit = std::nullopt);
 
 }  // namespace stoker

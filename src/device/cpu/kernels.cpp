@@ -7,21 +7,23 @@ namespace stoker::cpu {
 STOKER_DECLARE_KERNELS(portable)
 STOKER_DECLARE_KERNELS(avx2)
 STOKER_DECLARE_KERNELS(avx512)
+STOKER_DECLARE_KERNELS(avx512_vnni)
 STOKER_DECLARE_KERNELS(avx512_bf16)
 
-#define STOKER_KERNELS(isa, float_isa)                                                            \
-  Kernels {                                                                                       \
-    float_isa::float_format, isa::quantized_format, isa::attention_kernels(), isa::row_kernels(), \
-        isa::sample_row                                                                           \
+#define STOKER_KERNELS(isa, integer_isa, float_isa)                                                       \
+  Kernels {                                                                                               \
+    float_isa::float_format, integer_isa::quantized_format, isa::attention_kernels(), isa::row_kernels(), \
+        isa::sample_row                                                                                   \
   }
 
 Kernels kernels_for([[maybe_unused]] InstructionSet level) {
 #ifdef __x86_64__
-  if (level == InstructionSet::kAvx512Bf16) return STOKER_KERNELS(avx512, avx512_bf16);
-  if (level == InstructionSet::kAvx512) return STOKER_KERNELS(avx512, avx512);
-  if (level == InstructionSet::kAvx2) return STOKER_KERNELS(avx2, avx2);
+  if (level == InstructionSet::kAvx512Bf16) return STOKER_KERNELS(avx512, avx512_vnni, avx512_bf16);
+  if (level == InstructionSet::kAvx512Vnni) return STOKER_KERNELS(avx512, avx512_vnni, avx512);
+  if (level == InstructionSet::kAvx512) return STOKER_KERNELS(avx512, avx512, avx512);
+  if (level == InstructionSet::kAvx2) return STOKER_KERNELS(avx2, avx2, avx2);
 #endif
-  return STOKER_KERNELS(portable, portable);
+  return STOKER_KERNELS(portable, portable, portable);
 }
 
 }  // namespace stoker::cpu

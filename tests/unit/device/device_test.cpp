@@ -97,11 +97,9 @@ testing::AssertionResult is_close(const Table& actual, const Table& expected, do
 }
 
 std::vector<DeviceChoice> device_choices() {
-  return {{"portable", InstructionSet::kPortable},
-          {"avx2", InstructionSet::kAvx2},
-          {"avx512", InstructionSet::kAvx512},
-          {"avx512bf16", InstructionSet::kAvx512Bf16},
-          {"cuda", std::nullopt}};
+  return {{"portable", InstructionSet::kPortable},     {"avx2", InstructionSet::kAvx2},
+          {"avx512", InstructionSet::kAvx512},         {"avx512vnni", InstructionSet::kAvx512Vnni},
+          {"avx512bf16", InstructionSet::kAvx512Bf16}, {"cuda", std::nullopt}};
 }
 
 STOKER_TEST_ON_ALL_DEVICES(DeviceTest);

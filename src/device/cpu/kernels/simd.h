@@ -125,4 +125,37 @@ STOKER_INLINE Floats exp(Floats x) {
 
 STOKER_INLINE Floats from_bf16(Halves halves) { return Floats(__builtin_convertvector(halves, Words) << 16); }
 
+// Dot products of the four weights in each lane with four signed activations in [-127, 127]. Weights are
+// unsigned and have `Bits` bits, or are signed bytes if kSigned. A run is `start`, up to kLongestRun calls
+// of `add`, and `finish`; in between, sums may be held in 16 bits.
+template <int Bits>
+struct ByteDot {
+#ifdef __AVX512VNNI__
+  static constexpr bool kSigned = false;
+  static constexpr int kLongestRun = 8;
+
+  STOKER_INLINE static Ints start(Ints total) { return total; }
+
+  // With the intrinsic, GCC copies the sum to another register and back around each instruction.
+  STOKER_INLINE static Ints add(Ints run, Words weights, Ints activations) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(run) : "v"(weights), "v"(activations));
+    return run;
+  }
+
+  STOKER_INLINE static Ints finish(Ints /*total*/, Ints run) { return run; }
+#else
+  static constexpr bool kSigned = Bits == 8;  // Two products with unsigned bytes would overflow 16 bits.
+  static constexpr int kLongestRun = Bits == 8 ? 1 : 128 >> Bits;
+
+  STOKER_INLINE static Ints start(Ints /*total*/) { return Ints{}; }
+
+  STOKER_INLINE static Ints add(Ints run, Words weights, Ints activations) {
+    if (kSigned) return Ints(signed_byte_pairs(weights, activations));
+    return pinned(Ints(Shorts(run) + byte_pairs(weights, activations)));
+  }
+
+  STOKER_INLINE static Ints finish(Ints total, Ints run) { return pinned(total + add_pairs(Shorts(run))); }
+#endif
+};
+
 }  // namespace stoker::cpu::STOKER_ISA

@@ -14,6 +14,7 @@ using Floats [[gnu::vector_size(32)]] = float;
 using Ints [[gnu::vector_size(32)]] = int32_t;
 using Words [[gnu::vector_size(32)]] = uint32_t;
 using Halves [[gnu::vector_size(16)]] = uint16_t;
+using Shorts [[gnu::vector_size(32)]] = int16_t;
 
 STOKER_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 STOKER_INLINE Floats from_halves(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }
@@ -34,30 +35,22 @@ STOKER_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(indices)));
 }
 
-template <int Bits>
-struct ByteDot {
-  static constexpr bool kSigned = Bits == 8;  // Two products with unsigned bytes would overflow 16 bits.
-  static constexpr int kLongestRun = Bits == 8 ? 1 : 128 >> Bits;
+STOKER_INLINE Shorts byte_pairs(Words weights, Ints activations) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(activations)));
+}
 
-  STOKER_INLINE static Ints start(Ints /*total*/) { return Ints{}; }
+STOKER_INLINE Shorts signed_byte_pairs(Words weights, Ints activations) {
+  const auto w = __m256i(weights);
+  return byte_pairs(Words(_mm256_abs_epi8(w)), Ints(_mm256_sign_epi8(__m256i(activations), w)));
+}
 
-  STOKER_INLINE static Ints add(Ints run, Words weights, Ints activations) {
-    const auto w = __m256i(weights);
-    const auto a = __m256i(activations);
-    if (kSigned) return Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)));
-    return pinned(_mm256_add_epi16(__m256i(run), _mm256_maddubs_epi16(w, a)));
-  }
+STOKER_INLINE Ints add_pairs(Shorts pairs) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+}
 
-  STOKER_INLINE static Ints finish(Ints total, Ints run) {
-    return pinned(_mm256_add_epi32(__m256i(total), _mm256_madd_epi16(__m256i(run), _mm256_set1_epi16(1))));
-  }
-
- private:
-  // Keeps the compiler from putting off the additions, for which it lacks the registers.
-  STOKER_INLINE static Ints pinned(__m256i sum) {
-    asm volatile("" : "+x"(sum));
-    return Ints(sum);
-  }
-};
+STOKER_INLINE Ints pinned(Ints sum) {
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
 
 }  // namespace stoker::cpu::STOKER_ISA

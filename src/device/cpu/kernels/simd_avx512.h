@@ -21,6 +21,7 @@ using Floats [[gnu::vector_size(64)]] = float;
 using Ints [[gnu::vector_size(64)]] = int32_t;
 using Words [[gnu::vector_size(64)]] = uint32_t;
 using Halves [[gnu::vector_size(32)]] = uint16_t;
+using Shorts [[gnu::vector_size(64)]] = int16_t;
 
 STOKER_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 STOKER_INLINE Floats from_halves(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }
@@ -39,20 +40,24 @@ STOKER_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), __m512i(indices)));
 }
 
-template <int Bits>
-struct ByteDot {
-  static constexpr bool kSigned = false;
-  static constexpr int kLongestRun = 8;
+STOKER_INLINE Shorts byte_pairs(Words weights, Ints activations) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(activations)));
+}
 
-  STOKER_INLINE static Ints start(Ints total) { return total; }
+STOKER_INLINE Shorts signed_byte_pairs(Words weights, Ints activations) {
+  const auto w = __m512i(weights);
+  const auto a = __m512i(activations);
+  return byte_pairs(Words(_mm512_abs_epi8(w)),
+                    Ints(_mm512_mask_sub_epi8(a, _mm512_movepi8_mask(w), __m512i{}, a)));
+}
 
-  // With the intrinsic, GCC copies the sum to another register and back around each instruction.
-  STOKER_INLINE static Ints add(Ints run, Words weights, Ints activations) {
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(run) : "v"(weights), "v"(activations));
-    return run;
-  }
+STOKER_INLINE Ints add_pairs(Shorts pairs) {
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+}
 
-  STOKER_INLINE static Ints finish(Ints /*total*/, Ints run) { return run; }
-};
+STOKER_INLINE Ints pinned(Ints sum) {
+  asm volatile("" : "+v"(sum));
+  return sum;
+}
 
 }  // namespace stoker::cpu::STOKER_ISA

@@ -47,23 +47,21 @@ STOKER_INLINE Words look_up_bytes(const uint8_t* table, Words indices) {
   return Words(bytes);
 }
 
-// Dot products of the four weights in each lane with four signed activations in [-127, 127]. Weights are
-// unsigned and have `Bits` bits, or are signed bytes if kSigned. A run is `start`, up to kLongestRun calls
-// of `add`, and `finish`; in between, sums may be held in 16 bits.
-template <int Bits>
-struct ByteDot {
-  static constexpr bool kSigned = Bits == 8;
-  static constexpr int kLongestRun = Bits == 8 ? 1 : 128 >> Bits;
+// Each 16-bit lane gets the sum of its two products of bytes, which must fit. Activations are signed.
+STOKER_INLINE Shorts signed_byte_pairs(Words weights, Ints activations) {
+  const auto even = [](auto bytes) { return Shorts(bytes) << 8 >> 8; };
+  const auto odd = [](auto bytes) { return Shorts(bytes) >> 8; };
+  return even(weights) * even(activations) + odd(weights) * odd(activations);
+}
 
-  STOKER_INLINE static Ints start(Ints /*total*/) { return Ints{}; }
+// The same for weights from 0 to 127.
+STOKER_INLINE Shorts byte_pairs(Words weights, Ints activations) {
+  return signed_byte_pairs(weights, activations);
+}
 
-  STOKER_INLINE static Ints add(Ints run, Words weights, Ints activations) {
-    const auto even = [](auto bytes) { return Shorts(bytes) << 8 >> 8; };
-    const auto odd = [](auto bytes) { return Shorts(bytes) >> 8; };
-    return Ints(Shorts(run) + even(weights) * even(activations) + odd(weights) * odd(activations));
-  }
+STOKER_INLINE Ints add_pairs(Shorts pairs) { return (Ints(pairs) << 16 >> 16) + (Ints(pairs) >> 16); }
 
-  STOKER_INLINE static Ints finish(Ints total, Ints run) { return total + (run << 16 >> 16) + (run >> 16); }
-};
+// Keeps the compiler from putting off an addition, for whose terms it would lack the registers.
+STOKER_INLINE Ints pinned(Ints sum) { return sum; }
 
 }  // namespace stoker::cpu::STOKER_ISA
