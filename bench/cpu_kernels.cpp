@@ -1,6 +1,6 @@
 // The speed of the CPU device's products and attention, on more data than the caches hold.
 //
-//   cpu_kernels [THREADS [TYPE|attention]...]
+//   cpu_kernels [THREADS [ram|TYPE|attention]...]
 
 #include <algorithm>
 #include <chrono>
@@ -14,6 +14,9 @@
 
 #include "base/units.h"
 #include "device/cpu/cpu.h"
+#include "device/cpu/kernels.h"
+#include "device/cpu/thread_pool.h"
+#include "host/resources.h"
 
 namespace stoker {
 namespace {
@@ -46,6 +49,24 @@ Buffer filled(Device& device, size_t bytes) {
   Buffer buffer = device.allocate(bytes);
   std::fill_n(buffer.get(), bytes, kFiller);
   return buffer;
+}
+
+// The limit of decoding. Each thread reads a byte of every cache line, in several streams.
+void measure_ram(Device& device, int threads) {
+  constexpr size_t kStreams = 4;
+  const Buffer memory = filled(device, threads * kBeyondCaches);
+  cpu::ThreadPool pool(threads);
+  const double seconds = best_seconds([&] {
+    pool.for_each(threads, 1, [&](int share, int /*thread*/) {
+      const volatile std::byte* start = memory.get() + share * kBeyondCaches;
+      for (size_t at = 0; at < kBeyondCaches / kStreams; at += cpu::kCacheLine) {
+        for (size_t stream = 0; stream < kStreams; ++stream) {
+          [[maybe_unused]] const std::byte seen = start[stream * (kBeyondCaches / kStreams) + at];
+        }
+      }
+    });
+  });
+  fmt::print("RAM read {:4.1f} GB/s\n", threads * kBeyondCaches / seconds / 1e9);
 }
 
 // Wide and tall matrices take turns, as in a feed-forward block.
@@ -117,9 +138,15 @@ int main(int argc, char** argv) {
   const auto wanted = [&](std::string_view name) {
     return chosen.empty() || std::ranges::count(chosen, name) > 0;
   };
-  const auto device = make_cpu_device(argc > 1 ? std::atoi(argv[1]) : 0);
+  const int threads = argc > 1 ? std::atoi(argv[1]) : usable_threads();
+  if (threads < 1) {
+    fmt::print(stderr, "usage: cpu_kernels [THREADS [ram|TYPE|attention]...]\n");
+    return 2;
+  }
+  const auto device = make_cpu_device(threads);
   device->reserve_workspace(kLimits);
   fmt::print("{}\n", device->description());
+  if (wanted("ram")) measure_ram(*device, threads);
   for (const DType type : supported_dtypes()) {
     if (wanted(info(type).name)) measure_products(*device, type);
   }

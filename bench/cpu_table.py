@@ -1,16 +1,16 @@
 #!/usr/bin/env python3
 """Compare Stoker's CPU speed with llama.cpp's and ik_llama.cpp's, and print a Markdown table.
 
-The engines take turns, so that a change in the machine's load hits all alike. Each figure is the
-median of the rounds, in tokens per second. Make the models with shape_gguf.py.
+The engines take turns on one file of random weights per type. Each figure is the best of the rounds, in
+tokens per second, since other work on the machine only adds time. Ratios are to the faster peer.
 
-    cpu_table.py --llama PATH/llama-batched-bench --ik PATH/llama-batched-bench MODEL.gguf...
+    cpu_table.py --llama PATH/llama-batched-bench --ik PATH/llama-batched-bench q4_k_m q8_0 bf16
 """
 
 import argparse
 import json
-import statistics
-from collections import defaultdict
+import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,88 +18,119 @@ from pathlib import Path
 
 from tables import output_of, print_header, print_row
 
-STOKER = "Stoker"
-Speeds = dict[str, float]  # By the name of the work.
+BENCH = Path(__file__).parent
+Speeds = list[float]  # In the order of Case.works().
 
 
 @dataclass(frozen=True)
-class Work:
-    model: Path
-    threads: int
+class Case:
     prompt: int
     output: int
-    users: list[int]
+    users: int
 
-    def name_speeds(self, results: list[tuple[float, float]]) -> Speeds:
-        """Take (prefill, decode) for each number of users. Prefill is that of the first."""
-        speeds = {f"Prefill of {self.prompt:,}": results[0][0]}
-        for users, (_, decode) in zip(self.users, results, strict=True):
-            speeds[f"Decode, {users} user{'s' * (users > 1)}"] = decode
-        return speeds
+    def works(self) -> list[str]:
+        if self.users > 1:
+            return [f"Decode, {self.users} users"]
+        return [f"Prefill of {self.prompt:,}", "Decode, 1 user"]
 
-
-def run_stoker(program: Path, work: Work) -> Speeds:
-    cases = [f"{work.prompt},{work.output},{users}" for users in work.users]
-    lines = output_of(program, work.model, "--threads", work.threads, "--case", *cases).splitlines()
-    return work.name_speeds([(row["prefill_tok_s"], row["decode_tok_s"]) for row in map(json.loads, lines)])
+    def speeds(self, prefill: float, decode: float) -> Speeds:
+        return [decode] if self.users > 1 else [prefill, decode]
 
 
-def run_peer(program: Path, flags: list[str], work: Work) -> Speeds:
-    settings = {
-        "-m": work.model,
-        "-t": work.threads,
-        "-c": max(work.users) * (work.prompt + work.output + 256),
-        "-npp": work.prompt,
-        "-ntg": work.output,
-        "-npl": ",".join(map(str, work.users)),
-    }
-    lines = (
-        output_of(program, *flags, *(word for pair in settings.items() for word in pair))
-        .decode()
-        .splitlines()
-    )
-    header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|"))
-    prefill, decode = header.index("S_PP t/s"), header.index("S_TG t/s")
-    return work.name_speeds([(float(row[prefill]), float(row[decode])) for row in rows])
+Engine = Callable[[Path, list[Case], int], Speeds]
 
 
-def compare(engines: dict[str, Callable[[Work], Speeds]], work: Work, rounds: int) -> None:
-    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(rounds):
-        for engine, run in engines.items():
-            for name, speed in run(work).items():
-                samples[name][engine].append(speed)
-    for name, by_engine in samples.items():
-        medians = {engine: statistics.median(speeds) for engine, speeds in by_engine.items()}
-        ratio = medians[STOKER] / max(speed for engine, speed in medians.items() if engine != STOKER)
-        print_row(work.model.stem, name, *(f"{speed:.1f}" for speed in medians.values()), f"{ratio:.2f}")
+def case(text: str) -> Case:
+    numbers = [int(number) for number in text.split(",")]
+    if min(numbers) < 1:
+        raise ValueError(text)
+    return Case(*numbers)
+
+
+def run_stoker(program: Path, isa: str, model: Path, cases: list[Case], threads: int) -> Speeds:
+    words = [f"{each.prompt},{each.output},{each.users}" for each in cases]
+    lines = output_of("env", f"STOKER_CPU_ISA={isa}", program, model, "--threads", threads, "--case", *words)
+    return [
+        speed
+        for each, row in zip(cases, map(json.loads, lines.splitlines()), strict=True)
+        for speed in each.speeds(row["prefill_tok_s"], row["decode_tok_s"])
+    ]
+
+
+def run_peer(command: list[object], model: Path, cases: list[Case], threads: int) -> Speeds:
+    speeds = []
+    for each in cases:
+        context = each.users * (each.prompt + each.output + 256)
+        sizes = ["-c", context, "-npp", each.prompt, "-ntg", each.output, "-npl", each.users]
+        lines = output_of(*command, "-m", model, "-t", threads, *sizes).decode().splitlines()
+        header, _, row = ([cell.strip() for cell in line.split("|")] for line in lines if line[:1] == "|")
+        speeds += each.speeds(float(row[header.index("S_PP t/s")]), float(row[header.index("S_TG t/s")]))
+    return speeds
+
+
+def write_model(folder: Path, shape: str, mix: str, layers: int | None) -> Path:
+    model = folder / (f"{shape}-{mix}-{layers}-layers.gguf" if layers else f"{shape}-{mix}.gguf")
+    if not model.exists():
+        unfinished = model.with_suffix(".part")
+        depth = ["--layers", layers] if layers else []
+        output_of(sys.executable, BENCH / "shape_gguf.py", shape, mix, unfinished, *depth)
+        unfinished.rename(model)
+    return model
+
+
+def best_speeds(engines: list[Engine], model: Path, args: argparse.Namespace) -> list[list[float]]:
+    """Return, for each work, the speed of each engine."""
+    rounds = [[run(model, args.case, args.threads) for run in engines] for _ in range(args.rounds)]
+    return [
+        [max(speeds[engine][work] for speeds in rounds) for engine in range(len(engines))]
+        for work in range(len(rounds[0][0]))
+    ]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="+", metavar="TYPE", help="as shape_gguf.py names them")
+    parser.add_argument("--shape", default="llama-1b", help="as shape_gguf.py names them")
+    parser.add_argument("--layers", type=int, help="fewer than the model has, for a quick run")
+    parser.add_argument("--keep", type=Path, help="a folder for the models, used again if they exist")
+    parser.add_argument("--llama", type=Path, help="llama.cpp's llama-batched-bench")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-batched-bench")
+    parser.add_argument("--stoker", type=Path, default=BENCH.parent / "build/engine_bench")
+    parser.add_argument("--also-isa", metavar="NAME", help="run Stoker with this STOKER_CPU_ISA too")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--case", type=case, action="append", help="PROMPT,OUTPUT,USERS; may be repeated")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if not args.llama and not args.ik:
+        parser.error("give --llama, --ik or both")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    args.case = args.case or [Case(256, 32, 1), Case(256, 32, 10)]
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", type=Path, nargs="+", metavar="MODEL")
-    parser.add_argument("--llama", type=Path, help="llama.cpp's llama-batched-bench")
-    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-batched-bench")
-    parser.add_argument("--stoker", type=Path, default=Path(__file__).parents[1] / "build/engine_bench")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--prompt", type=int, default=256, help="tokens per user")
-    parser.add_argument("--output", type=int, default=32, help="tokens per user")
-    parser.add_argument("--users", type=lambda text: [int(n) for n in text.split(",")], default=[1, 10])
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-
-    engines: dict[str, Callable[[Work], Speeds]] = {}
+    args = parse_arguments()
+    engines: dict[str, Engine] = {}
     if args.llama:
-        engines["llama.cpp"] = partial(run_peer, args.llama, [])
+        engines["llama.cpp"] = partial(run_peer, [args.llama])
     if args.ik:
-        engines["ik_llama.cpp"] = partial(run_peer, args.ik, ["-rtr"])
-    if not engines:
-        parser.error("give --llama, --ik or both")
-    engines[STOKER] = partial(run_stoker, args.stoker)
+        engines["ik_llama.cpp"] = partial(run_peer, [args.ik, "-rtr"])
+    peers = len(engines)
+    engines["Stoker"] = partial(run_stoker, args.stoker, "")
+    if args.also_isa:
+        engines[f"Stoker with {args.also_isa}"] = partial(run_stoker, args.stoker, args.also_isa)
 
-    print_header("Model", "Work", *engines, "Ratio")
-    for model in args.models:
-        compare(engines, Work(model, args.threads, args.prompt, args.output, args.users), args.rounds)
+    print(f"{' / '.join(engines)}, in tok/s:\n")
+    print_header("Type", *(cell for each in args.case for work in each.works() for cell in (work, "Ratio")))
+    for mix in args.types:
+        with tempfile.TemporaryDirectory() as scratch:
+            model = write_model(args.keep or Path(scratch), args.shape, mix, args.layers)
+            cells = []
+            for speeds in best_speeds(list(engines.values()), model, args):
+                cells.append(" / ".join(f"{speed:.1f}" for speed in speeds))
+                cells.append(" / ".join(f"{ours / max(speeds[:peers]):.2f}" for ours in speeds[peers:]))
+        print_row(mix.upper(), *cells)
 
 
 if __name__ == "__main__":
