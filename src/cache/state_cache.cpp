@@ -64,6 +64,7 @@ PerTier<int> StateCache::match(SequenceState& state, int limit) {
       pool_.release(state.pages.back());
       state.pages.pop_back();
       state.arrived_pages = std::min(state.arrived_pages, i);
+      state.fresh_pages = std::min(state.fresh_pages, i);
     } else {
       change_reservation(state, -1);
     }
@@ -86,6 +87,12 @@ bool StateCache::is_fetching(SequenceState& state) const {
   return arrived < std::ssize(state.pages) || state.fetch.is_waiting;
 }
 
+bool StateCache::is_behind(SequenceState& state) const {
+  int& fresh = state.fresh_pages;
+  while (fresh < std::ssize(state.pages) && !repairs_.is_stale(state.pages[fresh])) ++fresh;
+  return fresh < std::ssize(state.pages);
+}
+
 int StateCache::affordable_length(const SequenceState& state) const {
   if (pool_.ready_count() >= state.reserved_pages || !tiers_.can_save_soon()) {
     return std::numeric_limits<int>::max();
@@ -97,11 +104,11 @@ void StateCache::commit(SequenceState& state, int count) {
   state.computed += count;
   while (std::ssize(state.pages) < pages_for(state.computed)) {
     change_reservation(state, -1);
-    state.pages.push_back(tiers_.take_pool_page());
+    const PageId page = tiers_.take_pool_page();
+    repairs_.note_taken(page, static_cast<int>(state.pages.size()));
+    state.pages.push_back(page);
   }
-  for (int& i = state.published_pages; i < publishable_pages(state); ++i) {
-    pool_.publish(state.pages[i], state.keys[i]);
-  }
+  for (int& i = state.published_pages; i < publishable_pages(state); ++i) publish(state, i);
 }
 
 void StateCache::release(SequenceState& state) {
@@ -110,7 +117,7 @@ void StateCache::release(SequenceState& state) {
   for (int i = static_cast<int>(state.pages.size()) - 1; i >= 0; --i) {
     if (i < keyed) {
       // If the page is a duplicate, its twin must outlast this sequence's later pages, which follow from it.
-      pool_.publish(state.pages[i], state.keys[i]);
+      publish(state, i);
       const PageId twin = *pool_.find(state.keys[i]);
       pool_.hold(twin);
       pool_.release(twin);
@@ -122,6 +129,7 @@ void StateCache::release(SequenceState& state) {
   state.computed = 0;
   state.published_pages = 0;
   state.arrived_pages = 0;
+  state.fresh_pages = 0;
 }
 
 void StateCache::reset() {
@@ -131,6 +139,11 @@ void StateCache::reset() {
 
 int StateCache::publishable_pages(const SequenceState& state) const {
   return state.resets_before == resets_ ? keyed_pages(state, state.computed) : 0;
+}
+
+void StateCache::publish(const SequenceState& state, int index) {
+  pool_.publish(state.pages[index], state.keys[index]);
+  if (index > 0) repairs_.note_parent(state.pages[index], state.keys[index - 1]);
 }
 
 void StateCache::change_reservation(SequenceState& state, int pages) {

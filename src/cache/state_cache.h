@@ -5,6 +5,7 @@
 
 #include "base/ids.h"
 #include "cache/prefix_keys.h"
+#include "cache/repairs.h"
 #include "cache/tiers.h"
 
 namespace stoker {
@@ -17,6 +18,7 @@ struct SequenceState {
   int reserved_pages = 0;   // Promised, and not taken yet.
   int published_pages = 0;  // At the front of `pages`.
   int arrived_pages = 0;    // Likewise: known not to be in transfer.
+  int fresh_pages = 0;      // Likewise: known not to be stale.
   uint64_t resets_before = 0;  // If there has been another since its admission, it publishes nothing.
   Fetch fetch;
 };
@@ -25,11 +27,14 @@ struct SequenceState {
 // from the moment that the step which fills it is scheduled, so a step must run once it has been committed.
 class StateCache {
  public:
-  explicit StateCache(int pages, int step_pages = 0, const TierLimits& limits = {})
-      : tiers_(pages, step_pages, limits), pool_(tiers_.pool()) {}
+  explicit StateCache(int pages, int step_pages = 0, const TierLimits& limits = {},
+                      int exact_layers = kAllLayers)
+      : tiers_(pages, step_pages, limits), pool_(tiers_.pool()), repairs_(pool_, exact_layers) {}
 
   Tiers& tiers() { return tiers_; }
   const Tiers& tiers() const { return tiers_; }
+  Repairs& repairs() { return repairs_; }
+  const Repairs& repairs() const { return repairs_; }
   const PagePool& pool() const { return pool_; }
   int available_pages() const { return pool_.capacity() - pool_.held_count() - reserved_pages_; }
 
@@ -50,6 +55,9 @@ class StateCache {
   // Whether it waits for pages from a lower tier, and so can be in no step.
   bool is_fetching(SequenceState& state) const;
 
+  // Whether it has pages of an earlier stage, and so can be in no step but a repair.
+  bool is_behind(SequenceState& state) const;
+
   // The length to which it can grow now without evicting pages that are about to be saved.
   int affordable_length(const SequenceState& state) const;
 
@@ -64,13 +72,16 @@ class StateCache {
 
   // Nothing that exists now, or follows from it, will be found again. Running sequences keep their pages.
   void reset();
+  void forget_pool() { pool_.forget_all(); }  // While no sequence runs. Lower tiers stay as they are.
 
  private:
   int publishable_pages(const SequenceState& state) const;
+  void publish(const SequenceState& state, int index);
   void change_reservation(SequenceState& state, int pages);
 
   Tiers tiers_;
   PagePool& pool_;
+  Repairs repairs_;
   int reserved_pages_ = 0;
   uint64_t resets_ = 0;
 };

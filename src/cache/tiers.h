@@ -35,6 +35,11 @@ class Tiers {
   PagePool& pool() { return pool_; }
   bool contains(const Digest& key) const { return index_.contains(key); }
 
+  // While they are closed, no mover may be heard. Then nothing leaves the pool, and nobody waits for the
+  // disk.
+  void set_closed(bool is_closed) { is_closed_ = is_closed; }
+  bool is_closed() const { return is_closed_; }
+
   // For a step to write, which must first let `awaited_saves` finish.
   PageId take_pool_page();
   uint64_t awaited_saves() const { return awaited_saves_; }
@@ -68,7 +73,7 @@ class Tiers {
  private:
   uint64_t open_transfers(Route route) const { return planned_count_[route] - finished_count_[route]; }
   bool has_open_transfers() const;
-  bool is_opening_disk() const { return disk_.capacity() < limits_.disk_pages; }
+  bool is_opening_disk() const { return !is_closed_ && disk_.capacity() < limits_.disk_pages; }
   bool has_ram_room() const;
   bool pays(Route route, const Fetch& fetch);
   bool extend(Fetch& fetch, const PrefixKeys& keys, int first, int end);
@@ -82,6 +87,7 @@ class Tiers {
   TierLimits limits_;
   int pool_lead_;  // How many pages of each are kept ready for taking.
   int ram_lead_;
+  bool is_closed_ = false;
   bool is_flushing_ = false;
   bool disk_is_forgotten_ = false;
 

@@ -18,16 +18,6 @@ namespace {
 // In the order of log::Level.
 std::vector<std::string> log_levels() { return {"debug", "info", "warning", "error"}; }
 
-std::unique_ptr<Device> make_device(const ModelOptions& options) {
-  if (options.device == "cuda") return make_cuda_device();
-  if (options.device == "auto") {
-    const std::optional<std::string> obstacle = why_no_cuda();
-    if (!obstacle) return make_cuda_device();
-    log::info("Running on the CPU. {}", *obstacle);
-  }
-  return make_cpu_device(options.threads);
-}
-
 // Asks the driver, since a CUDA context is slow to make and takes memory from a server that is running.
 std::optional<Gpu> card_to_plan_for(const ModelOptions& options) {
   if (options.device == "cpu") return std::nullopt;
@@ -45,6 +35,16 @@ std::optional<Gpu> card_to_plan_for(const ModelOptions& options) {
 }
 
 }  // namespace
+
+std::unique_ptr<Device> make_device(const ModelOptions& options) {
+  if (options.device == "cuda") return make_cuda_device();
+  if (options.device == "auto") {
+    const std::optional<std::string> obstacle = why_no_cuda();
+    if (!obstacle) return make_cuda_device();
+    log::info("Running on the CPU. {}", *obstacle);
+  }
+  return make_cpu_device(options.threads);
+}
 
 void declare_load_guard(Options& options, bool& enforced) {
   const auto set = [&enforced](const std::string& value) {
@@ -77,6 +77,7 @@ void ModelOptions::declare(Options& options) {
                    "The RAM to plan with [default: the host's, or the cgroup's limit if that is less]");
   declare_load_guard(options, plan.load_guard);
   cache.declare(options);
+  start.declare(options);
   options.text("--chat-template", "FILE", text.chat_template,
                "A Jinja file, or Jinja text, in place of the model's own");
   // Checked at once, so that a typing error does not wait for a download.
@@ -100,39 +101,55 @@ void ModelOptions::apply_log_level() const {
   log::set_level(static_cast<log::Level>(std::ranges::find(levels, log_level) - levels.begin()));
 }
 
+PlanOptions ModelOptions::whole_plan() const {
+  PlanOptions whole = cache.added_to(plan);
+  whole.progressive = start.is_progressive();
+  return whole;
+}
+
 Plan preview_plan(const ModelOptions& options) {
   const Checkpoint checkpoint = open_headers(options.model);
   const ModelSpec spec = read_model_spec(checkpoint);
   Machine machine{.ram_bytes = read_ram().total};
   if (const std::optional<Gpu> card = card_to_plan_for(options)) {
     machine.gpu = {card->name, card->free_bytes, card->is_unified};
-    Plan plan = plan_model(spec, cuda_sizes(), machine, options.cache.added_to(options.plan));
+    Plan plan = plan_model(spec, cuda_sizes(), machine, options.whole_plan());
     plan.report.decode->bytes_per_second = card->bytes_per_second;
     if (why_no_cuda()) plan.report.note("No GPU can be used here, so the sizes on it are estimates.");
     return plan;
   }
-  Plan plan =
-      plan_model(spec, *make_cpu_device(options.threads), machine, options.cache.added_to(options.plan));
+  Plan plan = plan_model(spec, *make_cpu_device(options.threads), machine, options.whole_plan());
   if (!options.plan.ram) plan.report.decode->bytes_per_second = measure_ram_bandwidth(usable_threads());
   return plan;
 }
 
 std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, EngineOptions engine_options) {
-  const PlanOptions plan_options = options.cache.added_to(options.plan);
+  const PlanOptions plan_options = options.whole_plan();
   auto model = std::make_unique<api::ServedModel>();
+  Start start;
+  auto coming_device = std::async(std::launch::async, [&] { return make_device(options); });
   model->name = options.model;
   model->checkpoint = std::make_unique<const Checkpoint>(resolve_model(options.model));
   model->spec = read_model_spec(*model->checkpoint);
+  const StartOptions start_options = start.begin_reading(
+      *model->checkpoint, model->spec, options.start.late_layers(*model->checkpoint, model->spec),
+      options.start.bandwidth);
+  start.end_phase("headers");
 
   auto text = std::async(std::launch::async, [&] {
     return std::make_unique<const api::ModelText>(*model->checkpoint, options.text);
   });
-  std::unique_ptr<Device> device = make_device(options);
+  std::unique_ptr<Device> device = coming_device.get();
+  start.end_phase("device");
   log::info("Loading {} ({}, {} layers) on {}.", options.model, model->spec.family, model->spec.layers.size(),
             device->description());
   std::optional<DiskOptions> disk = options.cache.open_disk(*model->checkpoint, model->spec, *device);
-  LoadedModel loaded = load_model(model->spec, std::move(device), plan_options, std::move(disk));
+  LoadedModel loaded =
+      load_model(model->spec, std::move(device), plan_options, std::move(disk), start_options);
   model->text = text.get();
+  start.end_phase("tokenizer");
+  start.finish();
+  engine_options.switches_stages_manually = options.start.is_manual;
   model->engine = std::make_unique<Engine>(std::move(loaded), std::move(engine_options));
   return model;
 }

@@ -5,6 +5,7 @@
 
 #include "cli/cache_options.h"
 #include "cli/options.h"
+#include "cli/start.h"
 #include "server/served_model.h"
 
 namespace stoker::cli {
@@ -16,12 +17,16 @@ struct ModelOptions {
   int threads = 0;  // As many as are usable.
   PlanOptions plan;
   CacheOptions cache;
+  StartFlags start;
   api::TextOptions text;
   std::string log_level = "info";
 
   void declare(Options& options);
   void apply_log_level() const;
+  PlanOptions whole_plan() const;  // `plan`, with what the other flags mean for it.
 };
+
+std::unique_ptr<Device> make_device(const ModelOptions& options);
 
 void declare_load_guard(Options& options, bool& enforced);
 

@@ -118,6 +118,7 @@ class ServeCommand final : public Command {
       server.drain(kTimeToSendErrors);
     }
     server.stop();
+    engine.stop();  // Before the router joins its threads, one of which may wait for a stage.
   }
 
   void throw_if_engine_failed() {

@@ -96,6 +96,10 @@ class Device : public DeviceSizes {
   virtual std::unique_ptr<Fence> make_fence() = 0;
   virtual std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) = 0;
 
+  // Another device on the same processor, so that another thread can load beside this one's work. What it
+  // loads or allocates serves this one once a fence has passed, and may outlive it. Safe from any thread.
+  virtual std::unique_ptr<Device> make_twin() const = 0;
+
   // For a zeroed mapping of its own. Slow on a GPU, and therefore safe from any thread.
   virtual Pin pin(std::span<std::byte> memory) const = 0;
 
@@ -118,6 +122,7 @@ class Device : public DeviceSizes {
   virtual void route(const RouteArgs& args) = 0;
   virtual Sums mix_experts(const MixExpertsArgs& args) = 0;  // A product. On the CPU, one part of floats.
   virtual void rotate_and_store(const RotateAndStoreArgs& args) = 0;
+  virtual void stash(const StashArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
 };

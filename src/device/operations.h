@@ -114,6 +114,16 @@ struct TokenPlace {
   PageId page;  // Negative for padding, which stores nothing.
 };
 
+// Copies rows of the residual stream to their tokens' places in pages, or back. Padding is skipped.
+struct StashArgs {
+  enum Direction { kSave, kRestore };
+
+  Direction direction;
+  View<float> residual;      // [tokens, width]
+  const TokenPlace* places;  // [tokens]
+  float* pages;              // [pages, kPageTokens, width]
+};
+
 // Adds the bias, normalises query and key heads, rotates them, and stores keys and values.
 struct RotateAndStoreArgs {
   Sums qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim]

@@ -25,10 +25,13 @@ class Engine::Loop {
       : model_(std::move(model)),
         options_(std::move(options)),
         scheduler_(model_.executor->limits(), model_.plan.max_prefill_beside_decodes,
-                   model_.mover ? model_.mover->limits() : TierLimits{}),
+                   model_.mover ? model_.mover->limits() : TierLimits{},
+                   model_.stages ? model_.stages->stage() : Stage{}),
         pipeline_(scheduler_, *model_.executor, model_.mover.get(), [this] { report(); }),
-        statistics_(scheduler_.statistics()),
+        progression_(make_progression()),
+        statistics_(gather_statistics()),
         mover_(std::move(model_.mover)),
+        stages_(std::move(model_.stages)),
         thread_([this] { run(); }) {}
 
   const Plan& plan() const { return model_.plan; }
@@ -56,10 +59,23 @@ class Engine::Loop {
 
   std::future<void> reset_prefix_cache() {
     const std::scoped_lock lock(mutex_);
-    if (deadline_) fail("The engine is stopping.");
+    if (deadline_) fail("{}", kStopping);
     wake();
     return inbox_.resets.emplace_back().get_future();
   }
+
+  std::future<StageSwitch> next_stage(bool keeps_cache) {
+    if (!stages_ || !options_.switches_stages_manually) {
+      fail("Stages are switched by request only with --progressive-manual.");
+    }
+    const std::scoped_lock lock(mutex_);
+    if (deadline_) fail("{}", kStopping);
+    wake();
+    inbox_.stage_orders.push_back({.keeps_cache = keeps_cache});
+    return inbox_.stage_orders.back().done.get_future();
+  }
+
+  std::optional<std::string> load_error() const { return stages_ ? stages_->status().error : std::nullopt; }
 
   EngineStatistics statistics() const {
     const std::scoped_lock lock(mutex_);
@@ -77,6 +93,8 @@ class Engine::Loop {
   }
 
  private:
+  static constexpr const char* kStopping = "The engine is stopping.";
+
   using Clock = std::chrono::steady_clock;
   using Deadline = std::chrono::time_point<Clock, Seconds>;
 
@@ -89,9 +107,22 @@ class Engine::Loop {
     std::vector<Arrival> arrivals;
     std::vector<RequestId> cancellations;
     std::vector<std::promise<void>> resets;
-    bool is_empty = true;  // The mover's news count too.
+    std::vector<StageOrder> stage_orders;
+    bool is_empty = true;  // News of the mover and of later stages count too.
     bool out_of_time = false;
   };
+
+  std::optional<Progression> make_progression() {
+    if (!model_.stages) return std::nullopt;
+    return Progression(
+        *model_.stages, scheduler_, pipeline_, [this] { report(); }, options_.switches_stages_manually);
+  }
+
+  EngineStatistics gather_statistics() const {
+    EngineStatistics statistics = scheduler_.statistics();
+    if (progression_) progression_->add_to(statistics);
+    return statistics;
+  }
 
   // With the mutex held.
   void wake() {
@@ -102,16 +133,24 @@ class Engine::Loop {
   void run() {
     std::optional<std::string> failure;
     try {
-      open_tiers();
+      if (stages_) stages_->start(waker());
+      open_tiers_when_due();
       while (auto inbox = wait_for_work()) {
         apply(*inbox);
+        if (progression_) progression_->before_step();
         pipeline_.advance();
+        // Otherwise the first answer would wait while the next step is recorded.
+        if (scheduler_.statistics().generated_tokens == 0) pipeline_.drain();
+        if (progression_) progression_->after_step();
+        open_tiers_when_due();
       }
+      pipeline_.drain();
       flush_to_disk();
     } catch (const std::exception& error) {
       failure = error.what();
       fail_all(*failure);
     }
+    if (progression_) progression_->refuse_order(kStopping);
     {
       const std::scoped_lock lock(mutex_);
       ended_ = true;
@@ -120,18 +159,25 @@ class Engine::Loop {
     if (failure && options_.on_failure) options_.on_failure(*failure);
   }
 
-  void open_tiers() {
-    if (!mover_) return;
-    mover_->open([this] {
+  std::function<void()> waker() {
+    return [this] {
       const std::scoped_lock lock(mutex_);
       wake();
-    });
+    };
+  }
+
+  // Pinning RAM and hashing the weights would also compete with the later stages of a progressive start.
+  void open_tiers_when_due() {
+    if (!mover_ || are_tiers_open_ || scheduler_.tiers().is_closed()) return;
+    mover_->open(waker());
+    are_tiers_open_ = true;
   }
 
   // Nothing if the engine is stopping and all requests are done.
   std::optional<Inbox> wait_for_work() {
     std::unique_lock lock(mutex_);
     const auto is_out_of_time = [&] { return deadline_ && Clock::now() >= *deadline_; };
+    if (deadline_ && open_count_ == 0 && inbox_.is_empty) return std::nullopt;  // Idle repairs may be left.
     while (!pipeline_.is_busy() && inbox_.is_empty) {
       if (!deadline_) {
         changed_.wait(lock);
@@ -148,7 +194,7 @@ class Engine::Loop {
   }
 
   void flush_to_disk() {
-    if (!mover_ || mover_->limits().disk_pages == 0) return;
+    if (!are_tiers_open_ || mover_->limits().disk_pages == 0) return;
     const Clock::time_point start = Clock::now();
     scheduler_.tiers().begin_flush();
     for (pipeline_.advance(); scheduler_.tiers().expects_news(); pipeline_.advance()) {
@@ -169,6 +215,7 @@ class Engine::Loop {
     if (inbox.out_of_time) {
       for (const auto& [id, on_event] : callbacks_) scheduler_.abort(id, FinishReason::kShutdown);
     }
+    for (StageOrder& order : inbox.stage_orders) progression_->take(std::move(order));
     for (std::promise<void>& done : inbox.resets) {
       scheduler_.reset_cache();
       report();
@@ -186,7 +233,7 @@ class Engine::Loop {
         std::ranges::count_if(events, [](auto& sent) { return sent.event.finish.has_value(); });
     {
       const std::scoped_lock lock(mutex_);
-      statistics_ = scheduler_.statistics();
+      statistics_ = gather_statistics();
       open_count_ -= static_cast<int>(finished);
     }
     for (auto& [id, event] : events) {
@@ -203,6 +250,7 @@ class Engine::Loop {
       deadline_ = Clock::now();
       open_count_ = statistics_.running = statistics_.used_pages = 0;
       inbox_.resets.clear();
+      inbox_.stage_orders.clear();
       for (auto& [sequence, on_event] : inbox_.arrivals)
         callbacks_.emplace(sequence->id, std::move(on_event));
     }
@@ -218,6 +266,8 @@ class Engine::Loop {
   // Of the engine's thread alone.
   Scheduler scheduler_;
   Pipeline pipeline_;
+  std::optional<Progression> progression_;
+  bool are_tiers_open_ = false;
   std::map<RequestId, EventCallback> callbacks_;
 
   mutable std::mutex mutex_;  // Guards this group.
@@ -228,8 +278,10 @@ class Engine::Loop {
   std::optional<Deadline> deadline_;  // Set once the engine is stopping.
   bool ended_ = false;
 
-  std::unique_ptr<TierMover> mover_;  // May be null. Its threads use the mutex.
-  std::jthread thread_;               // Last, so that it starts after and ends before all that it uses.
+  // These two may be null. Their threads use the mutex.
+  std::unique_ptr<TierMover> mover_;
+  std::unique_ptr<StageLoader> stages_;
+  std::jthread thread_;  // Last, so that it starts after and ends before all that it uses.
 };
 
 Engine::Engine(LoadedModel model, EngineOptions options)
@@ -248,6 +300,10 @@ void Engine::cancel(RequestId id) { loop_->cancel(id); }
 EngineStatistics Engine::statistics() const { return loop_->statistics(); }
 
 void Engine::reset_prefix_cache() { loop_->reset_prefix_cache().get(); }
+
+StageSwitch Engine::next_stage(bool keeps_cache) { return loop_->next_stage(keeps_cache).get(); }
+
+std::optional<std::string> Engine::load_error() const { return loop_->load_error(); }
 
 void Engine::stop(Seconds grace) { loop_->stop(grace); }
 

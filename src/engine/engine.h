@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/units.h"
+#include "engine/progression.h"
 #include "execute/load.h"
 #include "plan/plan.h"
 #include "schedule/request.h"
@@ -22,6 +23,7 @@ struct EngineOptions {
   // Called once, on the engine's thread, if the device fails. All open requests have ended with kError and
   // this message by then, and no more are accepted.
   std::function<void(const std::string& message)> on_failure;
+  bool switches_stages_manually = false;
 };
 
 enum class Refusal { kQueueFull, kStopped };
@@ -52,6 +54,13 @@ class Engine {
   // Empties every tier, and returns when the disk's files are gone. Open requests go on, and leave nothing
   // cached. Throws Error if files stay, or if the engine has stopped.
   void reset_prefix_cache();
+
+  // Switches to the next stage of a progressive start, waiting for it if it has not been fetched. Throws
+  // Error unless switches are manual and there is such a stage, or if it cannot be read.
+  StageSwitch next_stage(bool keeps_cache);
+
+  // Why a later stage has not arrived, from its first failure until a retry succeeds.
+  std::optional<std::string> load_error() const;
 
   // Refuses new requests, gives the open ones `grace` to finish, and ends the rest with kShutdown. Returns
   // after the last event, and once the cache is on disk. A second call may shorten the wait of the first.

@@ -31,6 +31,7 @@ class DeviceExecutor final : public Executor {
                  const TransformerOptions& options);
 
   PagePools page_pools() const;
+  Station& first_station() { return *stations_.front(); }
 
   const StepLimits& limits() const override { return limits_; }
   bool is_asynchronous() const override {

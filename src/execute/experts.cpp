@@ -30,6 +30,10 @@ int most_host_rows(const ExpertLimits& limits) {
   return kTokensThatPayForAVisit * limits.count / limits.used;
 }
 
+void upload_table(Device& device, ExpertWeights* table, std::span<const ExpertWeights> experts) {
+  device.upload(table, experts.data(), experts.size_bytes());
+}
+
 struct LayerMemory {
   LayerMemory(Arena& arena, const ExpertsSpec& spec, const DeviceSizes& device, int absent)
       : table(arena.take<ExpertWeights>(spec.experts.size())),
@@ -91,16 +95,13 @@ Experts::Experts(const ModelSpec& spec, Device& device, const Share& share, int 
   if (const ExpertLimits most = limits(spec, share); most.streamed_bytes > 0) {
     host_.emplace(device, most_host_rows_, most, host_threads);
   }
-  for_expert_layers(spec, share, [&](int index, const ExpertsSpec& layer, int absent) {
-    load_layer(index, layer, absent);
-  });
 }
 
-void Experts::load_layer(int index, const ExpertsSpec& spec, int absent) {
+Experts::Layer Experts::load_layer(Device& loader, const ExpertsSpec& spec, int absent) {
   const size_t count = spec.experts.size();
-  Buffer buffer = device_.allocate(arena_bytes<LayerMemory>(spec, device_, absent));
-  const auto memory = lay_out<LayerMemory>(buffer.get(), spec, device_, absent);
-  Layer empty{.spec = &spec,
+  Buffer buffer = loader.allocate(arena_bytes<LayerMemory>(spec, loader, absent));
+  const auto memory = lay_out<LayerMemory>(buffer.get(), spec, loader, absent);
+  Layer layer{.spec = &spec,
               .shape = shape_of(spec.experts.front()),
               .memory = std::move(buffer),
               .table = memory.table,
@@ -109,7 +110,6 @@ void Experts::load_layer(int index, const ExpertsSpec& spec, int absent) {
               .places = std::vector<std::byte*>(count),
               .absent = absent,
               .usage = ExpertUsage(count)};
-  Layer& layer = layers_.emplace(index, std::move(empty)).first->second;
 
   std::vector<Arrival> arrivals;
   for (int expert = 0; expert < std::ssize(spec.experts); ++expert) {
@@ -117,33 +117,30 @@ void Experts::load_layer(int index, const ExpertsSpec& spec, int absent) {
       layer.in_ram[expert] = host_->find(spec.experts[expert]);
     } else {
       arrivals.push_back(
-          {&layer, expert, memory.places + arrivals.size() * device_.expert_bytes(layer.shape)});
+          {&layer, expert, memory.places + arrivals.size() * loader.expert_bytes(layer.shape)});
     }
   }
-  settle(arrivals);
+  settle(loader, arrivals);
+  return layer;
 }
 
 // Arrivals of one layer follow each other.
-void Experts::settle(std::span<const Arrival> arrivals) {
+void Experts::settle(Device& device, std::span<const Arrival> arrivals) {
   std::vector<ExpertLoad> loads;
   for (const auto& [layer, expert, place] : arrivals) loads.push_back({&layer->spec->experts[expert], place});
-  const std::vector<ExpertWeights> loaded = device_.load_experts(loads);
+  const std::vector<ExpertWeights> loaded = device.load_experts(loads);
   for (size_t i = 0; i < arrivals.size(); ++i) {
     const auto& [layer, expert, place] = arrivals[i];
     layer->on_device[expert] = loaded[i];
     layer->in_ram[expert] = {};
     layer->places[expert] = place;
     if (i + 1 == arrivals.size() || arrivals[i + 1].layer != layer)
-      upload_table(layer->table, layer->on_device);
+      upload_table(device, layer->table, layer->on_device);
 
     const StoredExpert& stored = *loads[i].stored;
     if (loaded[i].gate == stored.gate.bytes.data()) continue;  // The device reads the file itself.
     for (const StoredTensor* matrix : {&stored.gate, &stored.up, &stored.down}) matrix->release_pages();
   }
-}
-
-void Experts::upload_table(ExpertWeights* table, std::span<const ExpertWeights> experts) {
-  device_.upload(table, experts.data(), experts.size_bytes());
 }
 
 Sums Experts::mix(int layer_index, Activations input, const Matrix& router,
@@ -176,7 +173,7 @@ const ExpertWeights* Experts::bring_visitors(const Layer& layer) {
   const std::vector<ExpertWeights> visitors = device_.load_experts(loads);
   std::vector<ExpertWeights> whole = layer.on_device;
   for (size_t i = 0; i < loads.size(); ++i) whole[loads[i].stored - layer.spec->experts.data()] = visitors[i];
-  upload_table(scratch_.whole_table, whole);
+  upload_table(device_, scratch_.whole_table, whole);
   return scratch_.whole_table;
 }
 
@@ -216,7 +213,7 @@ void Experts::adapt() {
     arrivals.push_back({layer, swap.arriving, layer->places[swap.leaving]});
   }
   std::ranges::sort(arrivals, {}, &Arrival::layer);
-  settle(arrivals);
+  settle(device_, arrivals);
 }
 
 }  // namespace stoker

@@ -20,25 +20,6 @@ namespace stoker {
 // tokens they visit the device, a layer at a time; for a few the CPU computes them.
 class Experts {
  public:
-  static ExpertLimits limits(const ModelSpec& spec, const Share& share);
-  static size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share);
-  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
-                              int tokens);
-
-  // For a share with at least one layer of experts. The spec must outlive this.
-  Experts(const ModelSpec& spec, Device& device, const Share& share, int tokens, int host_threads);
-
-  // If so, `mix` waits for the device, and cannot be recorded.
-  bool some_are_absent() const { return host_.has_value(); }
-
-  // Where the output comes in two parts, `take_part` gets the first and must consume it.
-  Sums mix(int layer_index, Activations input, const Matrix& router,
-           const std::function<void(Sums)>& take_part);
-
-  // Between steps: now and then gives the places of idle experts to busy ones.
-  void adapt();
-
- private:
   struct Layer {
     const ExpertsSpec* spec;
     ExpertShape shape;
@@ -52,6 +33,29 @@ class Experts {
     ExpertUsage usage;
   };
 
+  static ExpertLimits limits(const ModelSpec& spec, const Share& share);
+  static size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share);
+  static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
+                              int tokens);
+
+  // For a share with at least one layer of experts. The spec must outlive this.
+  Experts(const ModelSpec& spec, Device& device, const Share& share, int tokens, int host_threads);
+
+  // `loader` is the device or its twin. With no absent experts, loading is safe beside the steps.
+  Layer load_layer(Device& loader, const ExpertsSpec& spec, int absent);
+  void add(int index, Layer layer) { layers_.emplace(index, std::move(layer)); }
+
+  // If so, `mix` waits for the device, and cannot be recorded.
+  bool some_are_absent() const { return host_.has_value(); }
+
+  // Where the output comes in two parts, `take_part` gets the first and must consume it.
+  Sums mix(int layer_index, Activations input, const Matrix& router,
+           const std::function<void(Sums)>& take_part);
+
+  // Between steps: now and then gives the places of idle experts to busy ones.
+  void adapt();
+
+ private:
   struct Scratch {
     Scratch(Arena& arena, const ModelSpec& spec, const DeviceSizes& device, const Share& share,
             size_t tokens);
@@ -67,9 +71,7 @@ class Experts {
     std::byte* place;
   };
 
-  void load_layer(int index, const ExpertsSpec& spec, int absent);
-  void settle(std::span<const Arrival> arrivals);
-  void upload_table(ExpertWeights* table, std::span<const ExpertWeights> experts);
+  static void settle(Device& device, std::span<const Arrival> arrivals);
   const ExpertWeights* bring_visitors(const Layer& layer);
   Sums mix_beside_host(Layer& layer, const MixExpertsArgs& args, const std::function<void(Sums)>& take_part);
 

@@ -6,6 +6,7 @@
 
 #include "device/cuda/cuda.h"
 #include "execute/device_executor.h"
+#include "execute/start/staged_plan.h"
 #include "host/gpus.h"
 #include "host/resources.h"
 #include "plan/load_guard.h"
@@ -56,18 +57,14 @@ Machine machine_of(const Device& device) {
   return machine;
 }
 
-// A short prompt and a decode, so that the first request does not pay for loading kernels and for the first
-// recording, and a device that cannot run the model fails at start-up.
+// A short prompt, so that a device that cannot run the model fails at start-up. Recordings come later.
 void warm_up(Executor& executor) {
   const std::array<TokenId, kPageTokens> tokens{};
   const std::array<PageId, 1> pages{};
-  const std::array<Draw, 1> draws{Draw{.forced = -1}};
-  const StepLimits& limits = executor.limits();
-  for (const int rows : {std::min({kPageTokens, limits.tokens, limits.sequence_length}), 1}) {
-    executor.run_layers({{Chunk{.tokens = std::span(tokens).first(rows), .pages = pages, .draws = 1}}});
-    executor.sample(draws);
-    executor.collect();
-  }
+  const int rows = std::min({kPageTokens, executor.limits().tokens, executor.limits().sequence_length});
+  executor.run_layers({{Chunk{.tokens = std::span(tokens).first(rows), .pages = pages, .draws = 1}}});
+  executor.sample(std::array{Draw{.forced = -1}});
+  executor.collect();
 }
 
 }  // namespace
@@ -75,6 +72,10 @@ void warm_up(Executor& executor) {
 Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& machine,
                 const PlanOptions& options) {
   const bool is_gpu = machine.gpu.has_value();
+  if (options.progressive) {
+    return plan_stages(spec, options, is_gpu,
+                       [&](const PlanOptions& exact) { return plan_model(spec, sizes, machine, exact); });
+  }
   const bool has_tiers = options.cache_ram_bytes != 0 || options.cache_disk_bytes > 0;
   const size_t copy_bytes = is_gpu && has_tiers ? 2 * CopyQueue::kGpuBufferBytes : 0;
   const Footprint footprint{
@@ -84,7 +85,7 @@ Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& 
       .working_bytes =
           [&](const Plan& plan) {
             return DeviceExecutor::working_bytes(spec, sizes, whole_model(spec), step_limits(spec, plan)) +
-                   copy_bytes;
+                   copy_bytes + options.extra_working_bytes;
           },
       .host_bytes = [&](const Plan& plan) { return host_bytes(spec, step_limits(spec, plan), is_gpu); },
       .loading_bytes = loading_bytes(spec, is_gpu),
@@ -96,24 +97,31 @@ Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& 
 }
 
 LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, const PlanOptions& options,
-                       std::optional<DiskOptions> disk) {
+                       std::optional<DiskOptions> disk, const StartOptions& start) {
   Plan plan = plan_model(spec, *device, machine_of(*device), options);
   throw_if_refused(plan.report);
   log_report(plan.report);
+  start.end_phase("plan");
   auto disk_tier =
       disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes, plan.page_bytes)
            : nullptr;
   const bool is_gpu = device->is_asynchronous();
   std::vector<Assignment> assignments;
   assignments.push_back({std::move(device), whole_model(spec)});
-  auto executor = std::make_unique<DeviceExecutor>(spec, std::move(assignments), step_limits(spec, plan),
-                                                   TransformerOptions{options.kv_type});
+  auto executor =
+      std::make_unique<DeviceExecutor>(spec, std::move(assignments), step_limits(spec, plan),
+                                       TransformerOptions{.kv_type = options.kv_type, .start = start});
   if (is_gpu) warm_up(*executor);
   std::unique_ptr<TierMover> mover;
   if (plan.cache_ram_bytes > 0) {
     mover = std::make_unique<TierMover>(executor->page_pools(), plan, std::move(disk_tier));
   }
-  return {std::move(plan), std::move(executor), std::move(mover)};
+  std::unique_ptr<StageLoader> stages;
+  if (start.late_layers && start.late_layers->count > 0) {
+    stages = std::make_unique<StageLoader>(spec, executor->first_station(), start);
+  }
+  start.end_phase("warm-up");
+  return {std::move(plan), std::move(executor), std::move(mover), std::move(stages)};
 }
 
 }  // namespace stoker

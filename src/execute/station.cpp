@@ -29,9 +29,14 @@ Station::Station(const ModelSpec& spec, std::unique_ptr<Device> device, const Sh
       transformer_(spec, *device_, share, limits, options),
       uploader_(*device_, limits) {}
 
+void Station::skip(std::optional<LayerRange> layers) {
+  recorded_.clear();
+  transformer_.skip(layers);
+}
+
 Sums Station::run(const Step& step, const TokenId* last_tokens) {
   const StepShape shape = exact_shape(step);
-  if (is_asynchronous() && shape.most_rows == 1) return replay(step, last_tokens);
+  if (is_asynchronous() && shape.most_rows == 1 && step.first_layer == 0) return replay(step, last_tokens);
   return transformer_.run(shape, uploader_.upload(step, shape), last_tokens);
 }
 

@@ -24,6 +24,9 @@ class Station {
   Device& device() const { return *device_; }
   Transformer& transformer() { return transformer_; }
 
+  // As Transformer::skip, with no step in flight.
+  void skip(std::optional<LayerRange> layers);
+
   // Whether `run` only queues work.
   bool is_asynchronous() const { return device_->is_asynchronous() && !transformer_.needs_host(); }
 

@@ -53,7 +53,7 @@ void write_chunks(const Step& step, const StepShape& shape, const StepArrays& ar
 }  // namespace
 
 StepShape exact_shape(const Step& step) {
-  StepShape shape{.sequences = static_cast<int>(step.chunks.size())};
+  StepShape shape{.sequences = static_cast<int>(step.chunks.size()), .first_layer = step.first_layer};
   RowRange& drawn = shape.drawn_rows;
   int drawn_end = 0;
   place_chunks(step, [&](const Chunk& chunk, int /*sequence*/, int first_row) {

@@ -24,6 +24,7 @@ struct StepShape {
   int most_rows = 0;
   int draws = 0;
   RowRange drawn_rows;  // Covers all rows whose logits are needed.
+  int first_layer = 0;
 };
 
 StepShape exact_shape(const Step& step);

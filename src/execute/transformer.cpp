@@ -1,6 +1,8 @@
 #include "execute/transformer.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "base/error.h"
 
@@ -86,10 +88,12 @@ size_t Transformer::working_bytes(const ModelSpec& spec, const DeviceSizes& devi
 
 Transformer::Transformer(const ModelSpec& spec, Device& device, const Share& share, const StepLimits& limits,
                          const TransformerOptions& options)
-    : device_(device),
+    : spec_(spec),
+      device_(device),
+      share_(share),
       width_(spec.width),
-      first_layer_(share.layers.first),
-      weights_(load_weights(spec, device, share)),
+      layers_(share.layers.count),
+      skipped_(options.start.late_layers),
       scratch_memory_(device.allocate(arena_bytes<Scratch>(spec, device.activation_type(), limits.tokens))),
       scratch_(lay_out<Scratch>(scratch_memory_.get(), spec, device.activation_type(), limits.tokens)),
       pool_memory_(device.allocate(limits.pages * page_bytes(spec, share.layers, options.kv_type))) {
@@ -102,6 +106,46 @@ Transformer::Transformer(const ModelSpec& spec, Device& device, const Share& sha
         {.data = next, .page_stride = layer_page_bytes(layer, options.kv_type), .type = options.kv_type});
     next += limits.pages * layer_pages_.back().page_stride;
   }
+  if (skipped_) {
+    const size_t bytes = limits.pages * saved_input_bytes(spec);
+    saved_input_memory_ = device.allocate(bytes);
+    saved_inputs_ = {reinterpret_cast<float*>(saved_input_memory_.get()), bytes / sizeof(float)};
+  }
+  options.start.end_phase("buffers");
+  load(options.start);
+  options.start.end_phase("weights");
+}
+
+void Transformer::load(const StartOptions& start) {
+  if (share_.layers.first == 0) start.await({&spec_.embedding, 1});
+  input_ = load_input(spec_, device_, share_);
+  for (int index = share_.layers.first; index < share_.layers.end(); ++index) {
+    if (skipped_ && index == skipped_->first) index = skipped_->end();
+    start.await(weights_of(spec_.layers[index]));
+    join(load_layer(index, device_));
+  }
+  if (share_.layers.end() < std::ssize(spec_.layers)) return;
+  start.await(std::array{spec_.output_norm, spec_.output});
+  output_ = load_output(spec_, device_, share_, input_);
+}
+
+LoadedLayer Transformer::load_layer(int index, Device& loader) {
+  LoadedLayer layer{index, stoker::load_layer(spec_.layers[index], loader)};
+  if (const auto* routed = std::get_if<ExpertsSpec>(&spec_.layers[index].feed_forward)) {
+    layer.experts = experts_->load_layer(loader, *routed,
+                                         share_.absent_experts.empty() ? 0 : share_.absent_experts[index]);
+  }
+  return layer;
+}
+
+void Transformer::join(LoadedLayer layer) {
+  layers_[layer.index - share_.layers.first] = std::move(layer.weights);
+  if (layer.experts) experts_->add(layer.index, std::move(*layer.experts));
+}
+
+void Transformer::free_saved_inputs() {
+  saved_inputs_ = {};
+  saved_input_memory_.reset();
 }
 
 std::vector<PageRegion> Transformer::page_regions() const {
@@ -114,27 +158,39 @@ std::vector<PageRegion> Transformer::page_regions() const {
 Sums Transformer::run(const StepShape& shape, const StepArrays& input, const TokenId* last_tokens) {
   const RowRange all{0, shape.rows};
   if (experts_) experts_->adapt();
-  if (weights_.embedding) {
-    device_.embed({.table = weights_.embedding,
+  if (shape.first_layer > 0) {
+    stash(StashArgs::kRestore, all, input);
+  } else if (input_.embedding) {
+    device_.embed({.table = input_.embedding,
                    .tokens = input.tokens,
                    .last_tokens = last_tokens,
                    .residual = residual(all)});
   }
   Sums addend;
-  for (int i = 0; i < std::ssize(weights_.layers); ++i) {
-    const LayerWeights& layer = weights_.layers[i];
+  for (int i = shape.first_layer; i < std::ssize(layers_); ++i) {
+    const bool is_gap = skipped_ && i == skipped_->first;
+    if (is_gap) i = skipped_->end();
+    const LayerWeights& layer = layers_[i];
     const Activations x = add_and_normalize(all, addend, layer.mixer_norm);
+    if (is_gap) stash(StashArgs::kSave, all, input);
     const Activations query = project_and_store(layer.attention, layer_pages_[i], x, input);
 
     // Once the last layer has stored its keys and values, only the rows with a draw still matter.
-    const RowRange wanted = weights_.output && i + 1 == std::ssize(weights_.layers) ? shape.drawn_rows : all;
+    const RowRange wanted = output_.matrix && i + 1 == std::ssize(layers_) ? shape.drawn_rows : all;
     if (wanted.count == 0) return {};
     addend = attend(layer.attention, layer_pages_[i], query, shape, input, wanted);
     addend = feed_forward(i, wanted, add_and_normalize(wanted, addend, layer.feed_forward_norm));
   }
-  if (weights_.output) return logits(addend, shape, input);
+  if (output_.matrix) return logits(addend, shape, input);
   add(all, addend);
   return {};
+}
+
+void Transformer::stash(StashArgs::Direction direction, RowRange rows, const StepArrays& input) {
+  device_.stash({.direction = direction,
+                 .residual = residual(rows),
+                 .places = input.places,
+                 .pages = saved_inputs_.data()});
 }
 
 Activations Transformer::activations(std::byte* buffer, RowRange rows, int columns) const {
@@ -147,7 +203,7 @@ View<float> Transformer::residual(RowRange rows) const {
 
 // Too rare to deserve an operation of its own.
 void Transformer::add(RowRange rows, Sums addend) {
-  add_and_normalize(rows, addend, weights_.layers.front().mixer_norm);
+  add_and_normalize(rows, addend, layers_.front().mixer_norm);
 }
 
 Activations Transformer::add_and_normalize(RowRange rows, Sums addend, const float* weight) {
@@ -155,7 +211,7 @@ Activations Transformer::add_and_normalize(RowRange rows, Sums addend, const flo
   device_.normalize({.residual = residual(rows),
                      .addend = addend,
                      .weight = weight,
-                     .epsilon = weights_.norm_epsilon,
+                     .epsilon = spec_.norm_epsilon,
                      .out = out});
   return out;
 }
@@ -169,11 +225,11 @@ Activations Transformer::project_and_store(const AttentionWeights& attention, Kv
                             .bias = attention.bias,
                             .query_norm = attention.query_norm,
                             .key_norm = attention.key_norm,
-                            .epsilon = weights_.norm_epsilon,
-                            .frequencies = weights_.rope_frequencies,
-                            .rotated_pairs = static_cast<int>(weights_.rope.frequencies.size()),
-                            .magnitude = weights_.rope.magnitude,
-                            .pairing = weights_.rope.pairing,
+                            .epsilon = spec_.norm_epsilon,
+                            .frequencies = input_.rope_frequencies,
+                            .rotated_pairs = static_cast<int>(spec_.rope.frequencies.size()),
+                            .magnitude = spec_.rope.magnitude,
+                            .pairing = spec_.rope.pairing,
                             .places = input.places,
                             .pages = pages,
                             .query = query});
@@ -196,9 +252,10 @@ Sums Transformer::attend(const AttentionWeights& attention, KvPages pages, Activ
 }
 
 Sums Transformer::feed_forward(int layer, RowRange rows, Activations x) {
-  const FeedForwardWeights& block = weights_.layers[layer].feed_forward;
+  const FeedForwardWeights& block = layers_[layer].feed_forward;
   if (const auto* routed = std::get_if<RouterWeights>(&block)) {
-    return experts_->mix(first_layer_ + layer, x, *routed->router, [&](Sums part) { add(rows, part); });
+    return experts_->mix(share_.layers.first + layer, x, *routed->router,
+                         [&](Sums part) { add(rows, part); });
   }
   const auto& weights = std::get<DenseWeights>(block);
   const Activations hidden = activations(scratch_.block_output, {0, x.rows}, weights.down->inputs());
@@ -210,11 +267,11 @@ Sums Transformer::logits(Sums addend, const StepShape& shape, const StepArrays& 
   const Activations out = activations(scratch_.normalized, {0, shape.draws}, width_);
   device_.normalize({.residual = residual(shape.drawn_rows),
                      .addend = addend,
-                     .weight = weights_.output_norm,
-                     .epsilon = weights_.norm_epsilon,
+                     .weight = output_.norm,
+                     .epsilon = spec_.norm_epsilon,
                      .picked_rows = input.picked_rows,
                      .out = out});
-  return device_.multiply(out, *weights_.output);
+  return device_.multiply(out, *output_.matrix);
 }
 
 }  // namespace stoker

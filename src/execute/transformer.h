@@ -2,11 +2,13 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/arena.h"
 #include "device/device.h"
 #include "execute/experts.h"
+#include "execute/start/start_options.h"
 #include "execute/step_input.h"
 #include "execute/weights.h"
 #include "model/spec.h"
@@ -17,6 +19,13 @@ namespace stoker {
 struct TransformerOptions {
   KvType kv_type = KvType::kHalf;
   int host_threads = 0;  // For experts that stay in RAM; 0 for all that are usable.
+  StartOptions start;    // Late layers are for a whole model with no absent experts.
+};
+
+struct LoadedLayer {
+  int index;
+  LayerWeights weights;
+  std::optional<Experts::Layer> experts;
 };
 
 // The one forward pass, for every family and device, over a share of the layers, with the weights,
@@ -28,15 +37,26 @@ class Transformer {
   static size_t page_bytes(const ModelSpec& spec, KvType type = KvType::kHalf) {
     return page_bytes(spec, whole_model(spec).layers, type);
   }
+  static size_t saved_input_bytes(const ModelSpec& spec) { return sizeof(float) * kPageTokens * spec.width; }
   // Activations and the device's own workspace.
   static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
                               const StepLimits& limits);
 
+  // The spec must outlive this.
   Transformer(const ModelSpec& spec, Device& device, const Share& share, const StepLimits& limits,
               const TransformerOptions& options = {});
 
   std::vector<PageRegion> page_regions() const;
   View<float> residual(RowRange rows) const;
+
+  // With the device's twin as `loader`, this may run beside the steps.
+  LoadedLayer load_layer(int index, Device& loader);
+  void join(LoadedLayer layer);
+
+  // From now on steps leave these layers out, and save what would have been the input of the first.
+  void skip(std::optional<LayerRange> layers) { skipped_ = layers; }
+  std::span<float> saved_inputs() const { return saved_inputs_; }  // [page][token][width], on the device
+  void free_saved_inputs();
 
   // If not, `run` queues a step's operations and does nothing else, so it can be recorded.
   bool needs_host() const { return experts_ && experts_->some_are_absent(); }
@@ -55,6 +75,8 @@ class Transformer {
     std::byte* block_output;  // Of attention or of the gate: what the block's last product reads.
   };
 
+  void load(const StartOptions& start);
+  void stash(StashArgs::Direction direction, RowRange rows, const StepArrays& input);
   Activations activations(std::byte* buffer, RowRange rows, int columns) const;
   void add(RowRange rows, Sums addend);
   Activations add_and_normalize(RowRange rows, Sums addend, const float* weight);
@@ -65,15 +87,21 @@ class Transformer {
   Sums feed_forward(int layer, RowRange rows, Activations x);
   Sums logits(Sums addend, const StepShape& shape, const StepArrays& input);
 
+  const ModelSpec& spec_;
   Device& device_;
+  Share share_;
   int width_;
-  int first_layer_;
-  Weights weights_;
+  InputWeights input_{};
+  std::vector<LayerWeights> layers_;  // From the share's first.
+  OutputWeights output_{};            // Null unless the share has the last layer.
+  std::optional<LayerRange> skipped_;
   std::optional<Experts> experts_;
   Buffer scratch_memory_;
   Scratch scratch_;
   Buffer pool_memory_;  // [layer][page]
   std::vector<KvPages> layer_pages_;
+  Buffer saved_input_memory_;
+  std::span<float> saved_inputs_;
 };
 
 }  // namespace stoker

@@ -1,6 +1,8 @@
 #include "execute/weights.h"
 
+#include <algorithm>
 #include <initializer_list>
+#include <iterator>
 #include <span>
 #include <utility>
 
@@ -12,7 +14,18 @@ namespace {
 
 using Parts = std::initializer_list<Weight>;
 
-// Sizing and loading are the same walk over the spec, with one of these two.
+// Listing, sizing and loading are the same walk over the spec, with one of these three.
+struct WeightLister {
+  std::nullptr_t matrix(Parts parts) {
+    std::ranges::copy_if(parts, std::back_inserter(weights), std::identity{});
+    return nullptr;
+  }
+
+  std::nullptr_t vector(Parts parts) { return matrix(parts); }
+
+  std::vector<Weight> weights;
+};
+
 struct WeightCounter {
   const Matrix* matrix(Parts parts) {
     matrix_bytes += device.matrix_bytes(parts);
@@ -75,45 +88,80 @@ FeedForwardWeights place_block(const ExpertsSpec& spec, auto& placer) {
   return RouterWeights{placer.matrix({spec.router})};
 }
 
-Weights place_model(const ModelSpec& spec, LayerRange layers, auto& placer) {
-  const auto place = [&](const auto& block) { return place_block(block, placer); };
-  Weights weights{.norm_epsilon = spec.norm_epsilon,
-                  .rope = spec.rope,
-                  .rope_frequencies = placer.numbers(spec.rope.frequencies),
-                  .embedding = layers.first == 0 ? placer.matrix({spec.embedding}) : nullptr};
-  for (const LayerSpec& layer : std::span(spec.layers).subspan(layers.first, layers.count)) {
-    weights.layers.push_back({.mixer_norm = placer.vector({layer.mixer_norm}),
-                              .attention = std::visit(place, layer.mixer),
-                              .feed_forward_norm = placer.vector({layer.feed_forward_norm}),
-                              .feed_forward = std::visit(place, layer.feed_forward)});
-  }
-  if (layers.end() < std::ssize(spec.layers)) return weights;
-  weights.output_norm = placer.vector({spec.output_norm});
-  const bool is_tied = spec.output == spec.embedding && weights.embedding;
-  weights.output = is_tied ? weights.embedding : placer.matrix({spec.output});
-  return weights;
+InputWeights place_input(const ModelSpec& spec, const Share& share, auto& placer) {
+  return {.rope_frequencies = placer.numbers(spec.rope.frequencies),
+          .embedding = share.layers.first == 0 ? placer.matrix({spec.embedding}) : nullptr};
 }
 
-WeightCounter count_weights(const ModelSpec& spec, const DeviceSizes& device, LayerRange layers) {
+LayerWeights place_layer(const LayerSpec& layer, auto& placer) {
+  const auto place = [&](const auto& block) { return place_block(block, placer); };
+  return {.mixer_norm = placer.vector({layer.mixer_norm}),
+          .attention = std::visit(place, layer.mixer),
+          .feed_forward_norm = placer.vector({layer.feed_forward_norm}),
+          .feed_forward = std::visit(place, layer.feed_forward)};
+}
+
+OutputWeights place_output(const ModelSpec& spec, const Share& share, const Matrix* embedding, auto& placer) {
+  const bool is_tied = spec.output == spec.embedding && share.layers.first == 0;
+  return {.norm = placer.vector({spec.output_norm}),
+          .matrix = is_tied ? embedding : placer.matrix({spec.output})};
+}
+
+// `place` walks over one part of the model with the placer that it is given.
+WeightCounter count_part(const DeviceSizes& device, auto place) {
   WeightCounter counter{.device = device};
-  place_model(spec, layers, counter);
+  place(counter);
   return counter;
+}
+
+auto load_part(Device& device, auto place) {
+  Buffer vectors = device.allocate(count_part(device, place).vectors.bytes());
+  WeightLoader loader{.device = device, .vectors = Arena(vectors.get())};
+  auto part = place(loader);
+  part.memory = {std::move(loader.matrices), std::move(vectors)};
+  return part;
 }
 
 }  // namespace
 
 size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share) {
-  const WeightCounter counter = count_weights(spec, device, share.layers);
-  return counter.matrix_bytes + counter.vectors.bytes() + Experts::weight_bytes(spec, device, share);
+  size_t bytes = Experts::weight_bytes(spec, device, share);
+  const auto add = [&](auto place) {
+    const WeightCounter counter = count_part(device, place);
+    bytes += counter.matrix_bytes + counter.vectors.bytes();
+  };
+  add([&](auto& placer) { place_input(spec, share, placer); });
+  for (const LayerSpec& layer : std::span(spec.layers).subspan(share.layers.first, share.layers.count)) {
+    add([&](auto& placer) { place_layer(layer, placer); });
+  }
+  if (share.layers.end() == std::ssize(spec.layers)) {
+    add([&](auto& placer) { place_output(spec, share, nullptr, placer); });
+  }
+  return bytes;
 }
 
-Weights load_weights(const ModelSpec& spec, Device& device, const Share& share) {
-  Buffer vectors = device.allocate(count_weights(spec, device, share.layers).vectors.bytes());
-  WeightLoader loader{.device = device, .vectors = Arena(vectors.get())};
-  Weights weights = place_model(spec, share.layers, loader);
-  weights.matrices = std::move(loader.matrices);
-  weights.vectors = std::move(vectors);
-  return weights;
+std::vector<Weight> weights_of(const LayerSpec& layer) {
+  WeightLister lister;
+  place_layer(layer, lister);
+  if (const auto* routed = std::get_if<ExpertsSpec>(&layer.feed_forward)) {
+    for (const auto matrix : {&StoredExpert::gate, &StoredExpert::up, &StoredExpert::down}) {
+      for (const StoredExpert& expert : routed->experts) lister.weights.push_back(&(expert.*matrix));
+    }
+  }
+  return lister.weights;
+}
+
+InputWeights load_input(const ModelSpec& spec, Device& device, const Share& share) {
+  return load_part(device, [&](auto& placer) { return place_input(spec, share, placer); });
+}
+
+LayerWeights load_layer(const LayerSpec& layer, Device& device) {
+  return load_part(device, [&](auto& placer) { return place_layer(layer, placer); });
+}
+
+OutputWeights load_output(const ModelSpec& spec, Device& device, const Share& share,
+                          const InputWeights& input) {
+  return load_part(device, [&](auto& placer) { return place_output(spec, share, input.embedding, placer); });
 }
 
 }  // namespace stoker

@@ -33,26 +33,30 @@ struct RouterWeights {
 
 using FeedForwardWeights = std::variant<DenseWeights, RouterWeights>;
 
+// What the pointers of one part of a model point into.
+struct WeightMemory {
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  Buffer vectors;
+};
+
+struct InputWeights {
+  const float* rope_frequencies;
+  const Matrix* embedding;  // Null unless the share has the first layer.
+  WeightMemory memory;
+};
+
 struct LayerWeights {
   const float* mixer_norm;
   AttentionWeights attention;
   const float* feed_forward_norm;
   FeedForwardWeights feed_forward;
+  WeightMemory memory;
 };
 
-// A share of a model in a device's memory. What belongs to other shares is null.
-struct Weights {
-  float norm_epsilon;
-  RopeSpec rope;
-  const float* rope_frequencies;
-  const Matrix* embedding;
-  std::vector<LayerWeights> layers;  // From the share's first.
-  const float* output_norm;
-  const Matrix* output;
-
-  // What the pointers point into.
-  std::vector<std::unique_ptr<Matrix>> matrices;
-  Buffer vectors;
+struct OutputWeights {
+  const float* norm;
+  const Matrix* matrix;
+  WeightMemory memory;
 };
 
 // The whole model, for one device.
@@ -63,6 +67,12 @@ inline Share whole_model(const ModelSpec& spec) {
 // Experts included. Reads no weights.
 size_t weight_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share);
 
-Weights load_weights(const ModelSpec& spec, Device& device, const Share& share);
+// All of them, in the order of loading.
+std::vector<Weight> weights_of(const LayerSpec& layer);
+
+InputWeights load_input(const ModelSpec& spec, Device& device, const Share& share);
+LayerWeights load_layer(const LayerSpec& layer, Device& device);  // Without its experts.
+OutputWeights load_output(const ModelSpec& spec, Device& device, const Share& share,
+                          const InputWeights& input);
 
 }  // namespace stoker

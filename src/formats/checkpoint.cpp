@@ -173,6 +173,7 @@ Checkpoint::~Checkpoint() = default;
 Checkpoint::Format Checkpoint::format() const { return content_->format; }
 const fs::path& Checkpoint::path() const { return content_->path; }
 const nlohmann::json& Checkpoint::metadata() const { return content_->metadata; }
+std::span<const ModelFile> Checkpoint::files() const { return content_->files; }
 std::span<const StoredTensor> Checkpoint::tensors() const { return content_->tensors; }
 
 std::optional<std::string> Checkpoint::read_side_file(std::string_view name) const {

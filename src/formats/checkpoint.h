@@ -13,6 +13,8 @@
 
 namespace stoker {
 
+class ModelFile;
+
 // A model on disk: a GGUF file with its splits, or a Hugging Face folder with its safetensors shards.
 // Immutable, so any thread may read it.
 class Checkpoint {
@@ -35,6 +37,7 @@ class Checkpoint {
   // A leading byte order mark is dropped. Throws Error for an unreadable file or a Git LFS pointer.
   std::optional<std::string> read_side_file(std::string_view name) const;
 
+  std::span<const ModelFile> files() const;  // Those that hold the tensors.
   std::span<const StoredTensor> tensors() const;
   const StoredTensor* find(std::string_view name) const;  // Null if absent.
 

@@ -150,8 +150,12 @@ class BlobDownload {
   }
 
   void receive_rest() {
-    std::optional<DownloadProgress> progress;
-    if (show_progress_) progress.emplace(label(), file_.size, partial_.size());
+    std::optional<Progress> progress;
+    if (show_progress_) {
+      log::info("downloading {}{}{}", label(), file_.size ? ", " + format_size(*file_.size) : "",
+                partial_.size() > 0 ? ", resuming after " + format_size(partial_.size()) : "");
+      progress.emplace(label(), file_.size, partial_.size());
+    }
     bool first_piece = true;
     remote_.download(file_.name, partial_.size(),
                      [&](const ClientResponse& response, std::string_view piece) {

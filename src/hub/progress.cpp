@@ -17,21 +17,17 @@ constexpr Seconds kLogInterval{10};
 
 }  // namespace
 
-DownloadProgress::DownloadProgress(std::string name, std::optional<uint64_t> total_bytes,
-                                   uint64_t present_bytes)
+Progress::Progress(std::string name, std::optional<uint64_t> total_bytes, uint64_t present_bytes)
     : name_(std::move(name)),
       total_bytes_(total_bytes),
       initial_bytes_(present_bytes),
-      on_terminal_(isatty(STDERR_FILENO) != 0) {
-  log::info("downloading {}{}{}", name_, total_bytes_ ? ", " + format_size(*total_bytes_) : "",
-            present_bytes > 0 ? ", resuming after " + format_size(present_bytes) : "");
-}
+      on_terminal_(isatty(STDERR_FILENO) != 0) {}
 
-DownloadProgress::~DownloadProgress() {
+Progress::~Progress() {
   if (on_terminal_) std::fputs(kClearLine, stderr);
 }
 
-void DownloadProgress::update(uint64_t present_bytes) {
+void Progress::update(uint64_t present_bytes) {
   const Clock::time_point now = Clock::now();
   if (now - shown_ < (on_terminal_ ? kTerminalInterval : kLogInterval)) return;
   shown_ = now;

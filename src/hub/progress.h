@@ -7,13 +7,13 @@
 
 namespace stoker {
 
-// Shows a download on standard error: as one line that is redrawn on a terminal, and otherwise as a log line
-// now and then.
-class DownloadProgress {
+// Shows a download or a load on standard error: as one line that is redrawn on a terminal, and otherwise as a
+// log line now and then.
+class Progress {
  public:
-  DownloadProgress(std::string name, std::optional<uint64_t> total_bytes, uint64_t present_bytes);
-  DownloadProgress(const DownloadProgress&) = delete;
-  ~DownloadProgress();
+  Progress(std::string name, std::optional<uint64_t> total_bytes, uint64_t present_bytes);
+  Progress(const Progress&) = delete;
+  ~Progress();
 
   void update(uint64_t present_bytes);
 

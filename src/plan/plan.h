@@ -22,6 +22,8 @@ struct PlanOptions {
   KvType kv_type = KvType::kHalf;
   std::optional<uint64_t> cache_ram_bytes;  // 0 for none.
   uint64_t cache_disk_bytes = 0;
+  bool progressive = false;
+  uint64_t extra_working_bytes = 0;  // What a progressive start adds to the only device.
 };
 
 struct Plan {

@@ -9,10 +9,10 @@ namespace stoker {
 // Transfers and steps run in no order with each other. But the transfers that are planned with a step never
 // touch its pages, so they only have to wait for the step before.
 void Pipeline::advance() {
-  if (mover_) scheduler_.hear(mover_->poll());
+  if (mover_ && !scheduler_.tiers().is_closed()) scheduler_.hear(mover_->poll());
   const Step& step = scheduler_.schedule();
   is_busy_ = !step.chunks.empty() || in_flight_;
-  STOKER_CHECK(is_busy_ || !scheduler_.has_requests() || scheduler_.tiers().expects_news());
+  STOKER_CHECK(is_busy_ || !scheduler_.has_work() || scheduler_.tiers().expects_news());
   report_();
 
   if (!in_flight_) start_transfers();
@@ -27,6 +27,10 @@ void Pipeline::advance() {
   executor_.sample(scheduler_.draws());
   in_flight_ = started;
   if (!executor_.is_asynchronous()) collect();
+}
+
+void Pipeline::drain() {
+  if (in_flight_) collect();
 }
 
 Pipeline::RunningStep Pipeline::run_layers(const Step& step) {

@@ -25,6 +25,9 @@ class Pipeline {
   // Starts a step and ends a step, as far as there are any.
   void advance();
 
+  // Ends the step in flight, if there is one.
+  void drain();
+
  private:
   using Clock = std::chrono::steady_clock;
 

@@ -28,6 +28,7 @@ struct GenerationRequest {
   std::optional<int> prompt_logprobs;  // The same for the prompt, which then cannot come from the cache.
   std::string cache_salt;              // Only requests with equal salts share cached state.
   std::shared_ptr<TokenConstraint> constraint;
+  bool needs_whole_model = false;  // It waits for the end of a progressive start.
 };
 
 enum class FinishReason {
@@ -43,7 +44,8 @@ struct GenerationEvent {
   // Scores of the prompt from its second token on, in order, spread over the events up to the first `token`.
   std::vector<ScoredToken> prompt_scores;
   std::optional<ScoredToken> token;
-  int cached_tokens = 0;  // Of the prompt. Final from the first `token` on.
+  int cached_tokens = 0;          // Of the prompt. Final from the first `token` on.
+  std::optional<int> load_stage;  // The lowest so far, if a partial model has chosen or scored a token.
   std::optional<FinishReason> finish;
   std::string error;  // With kError.
 };

@@ -13,15 +13,22 @@ namespace {
 // Only this many at the front of the queue compete for a slot, which bounds the cost of choosing.
 constexpr size_t kAdmissionWindow = 64;
 
+// A busy server repairs its idle conversations too, or it could never free their saved inputs.
+constexpr int kStepsBetweenIdleRepairs = 8;
+
 }  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers)
+Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers,
+                     Stage stage)
     : limits_(limits),
       max_prefill_beside_decodes_(max_prefill_beside_decodes),
-      cache_(limits.pages, divide_up(limits.tokens, kPageTokens), tiers) {
+      cache_(limits.pages, divide_up(limits.tokens, kPageTokens), tiers, stage.exact_layers),
+      stage_(stage) {
+  STOKER_CHECK(stage.is_whole() || std::min(limits.tokens, max_prefill_beside_decodes) >= kPageTokens);
   STOKER_CHECK(limits.tokens >= limits.sequences && limits.draws >= limits.sequences);
   STOKER_CHECK(limits.pages >= divide_up(limits.sequence_length, kPageTokens));
   for (int slot = limits.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
+  cache_.tiers().set_closed(!stage.is_whole());
 }
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
@@ -29,8 +36,13 @@ void Scheduler::add(std::shared_ptr<Sequence> sequence) {
     events_.push_back({sequence->id, {.finish = FinishReason::kLength}});
     return;
   }
-  waiting_.push_back(std::move(sequence));
+  auto& queue = queue_of(*sequence);
+  queue.push_back(std::move(sequence));
   may_admit_ = true;
+}
+
+std::deque<Scheduler::SequencePtr>& Scheduler::queue_of(const Sequence& sequence) {
+  return sequence.request.needs_whole_model && !stage_.is_whole() ? deferred_ : waiting_;
 }
 
 void Scheduler::abort(RequestId id, FinishReason reason) {
@@ -40,6 +52,25 @@ void Scheduler::abort(RequestId id, FinishReason reason) {
   };
   abort_in(running_);
   abort_in(waiting_);
+  abort_in(deferred_);
+}
+
+void Scheduler::enter_stage(Stage stage, bool keeps_cache) {
+  STOKER_CHECK(in_flight_.empty());
+  if (!keeps_cache) {
+    while (!running_.empty()) pause_youngest();
+    cache_.forget_pool();
+  }
+  stage_ = stage;
+  cache_.repairs().raise_to(stage.exact_layers);
+  cache_.tiers().set_closed(!cache_.repairs().is_finished());
+  for (const SequencePtr& sequence : running_) sequence->state.fresh_pages = 0;
+  if (stage.is_whole()) std::ranges::move(std::exchange(deferred_, {}), std::back_inserter(waiting_));
+  may_admit_ = true;
+}
+
+void Scheduler::fail_deferred(const std::string& message) {
+  while (!deferred_.empty()) emit(*deferred_.front(), {.finish = FinishReason::kError, .error = message});
 }
 
 const Step& Scheduler::schedule() {
@@ -47,6 +78,38 @@ const Step& Scheduler::schedule() {
 
   step_.chunks.clear();
   in_flight_.emplace_back();
+  if (is_catching_up()) schedule_repairs(true);
+  if (step_.chunks.empty()) schedule_tokens();
+  if (step_.chunks.empty() && is_catching_up()) schedule_repairs(false);
+
+  if (step_.chunks.empty()) in_flight_.pop_back();
+  return step_;
+}
+
+// Repairs start at a later layer than tokens do, so the two take turns. Running requests come first, and the
+// shortest of them, whose streams go on soonest.
+void Scheduler::schedule_repairs(bool yields_to_tokens) {
+  std::vector<SequenceState*> behind;
+  for (const SequencePtr& sequence : running_) {
+    if (cache_.is_behind(sequence->state)) behind.push_back(&sequence->state);
+  }
+  if (yields_to_tokens && steps_since_repair_ < (behind.empty() ? kStepsBetweenIdleRepairs : 1)) return;
+
+  const bool holds_up_nobody = !behind.empty() && behind.size() == running_.size();
+  int budget = holds_up_nobody ? limits_.tokens : std::min(limits_.tokens, max_prefill_beside_decodes_);
+  std::ranges::stable_sort(behind, {}, &SequenceState::computed);
+  for (const SequenceState* state : behind)
+    cache_.repairs().plan(state->pages, state->computed, step_, budget);
+  if (behind.empty()) cache_.repairs().plan_idle(step_, budget, limits_.sequences);
+
+  steps_since_repair_ = 0;
+  for (const Chunk& chunk : step_.chunks) totals_.repaired_tokens += chunk.rows();
+  cache_.tiers().set_closed(!cache_.repairs().is_finished());  // Nothing inexact may leave the pool.
+}
+
+void Scheduler::schedule_tokens() {
+  step_.first_layer = 0;
+  steps_since_repair_ = std::min(steps_since_repair_ + 1, kStepsBetweenIdleRepairs);
   budget_ = {.tokens = limits_.tokens,
              .extra_draws = limits_.draws - static_cast<int>(running_.size()),
              .histories = limits_.histories};
@@ -54,9 +117,6 @@ const Step& Scheduler::schedule() {
   if (!step_.chunks.empty()) budget_.tokens = std::min(budget_.tokens, max_prefill_beside_decodes_);
   if (!prefills.empty()) schedule_prefills(std::move(prefills));
   cache_.write_ahead();
-
-  if (step_.chunks.empty()) in_flight_.pop_back();
-  return step_;
 }
 
 void Scheduler::hear(const MoverNews& news) {
@@ -107,7 +167,11 @@ bool Scheduler::match_prefix(Sequence& sequence) {
     sequence.cached_tokens[tier] += tokens;
     new_tokens -= tokens;
   }
-  return !cache_.is_fetching(sequence.state);
+  return can_compute(sequence);
+}
+
+bool Scheduler::can_compute(Sequence& sequence) {
+  return !cache_.is_fetching(sequence.state) && !cache_.is_behind(sequence.state);
 }
 
 // Returns the sequences that have more to do than decode, oldest first.
@@ -116,7 +180,7 @@ std::vector<Scheduler::SequencePtr> Scheduler::schedule_decodes() {
   for (size_t i = 0; i < running_.size(); ++i) {  // NOLINT(modernize-loop-convert): pausing shortens it.
     Sequence& sequence = *running_[i];
     if (sequence.is_decoding()) {
-      if (!cache_.is_fetching(sequence.state) && make_room(sequence)) schedule_chunk(running_[i], 1);
+      if (can_compute(sequence) && make_room(sequence)) schedule_chunk(running_[i], 1);
     } else if (sequence.remaining() > 0 && match_prefix(sequence)) {
       prefills.push_back(running_[i]);
     }
@@ -127,7 +191,10 @@ std::vector<Scheduler::SequencePtr> Scheduler::schedule_decodes() {
 // Only younger sequences give way, or at last this one. So the oldest always gets on, and no chunk that is
 // in the step already is taken back.
 bool Scheduler::make_room(Sequence& sequence) {
-  while (sequence.slot >= 0 && !cache_.reserve(sequence.state, sequence.target())) pause_youngest();
+  while (sequence.slot >= 0 && !cache_.reserve(sequence.state, sequence.target())) {
+    pause_youngest();
+    ++totals_.preemptions;
+  }
   return sequence.slot >= 0;
 }
 
@@ -197,6 +264,7 @@ void Scheduler::update(StepResult result) {
 
 void Scheduler::receive(const PendingDraws& pending, std::span<ScoredToken> tokens) {
   Sequence& sequence = *pending.sequence;
+  if (!stage_.is_whole() && !sequence.load_stage) sequence.load_stage = stage_.number;
   GenerationEvent event;
   try {
     for (int i = 0; i < pending.count; ++i) {
@@ -225,7 +293,6 @@ void Scheduler::pause_youngest() {
   release(sequence);
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
-  ++totals_.preemptions;
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -237,6 +304,7 @@ void Scheduler::release(Sequence& sequence) {
 void Scheduler::emit(Sequence& sequence, GenerationEvent event) {
   sequence.finished = event.finish.has_value();
   event.cached_tokens = sequence.all_cached_tokens();
+  event.load_stage = sequence.load_stage;
   events_.push_back({sequence.id, std::move(event)});
   if (!sequence.finished) return;
 
@@ -245,7 +313,8 @@ void Scheduler::emit(Sequence& sequence, GenerationEvent event) {
     release(sequence);
     running_.erase(std::ranges::find(running_, sequence.id, &Sequence::id));
   } else {
-    waiting_.erase(std::ranges::find(waiting_, sequence.id, &Sequence::id));
+    auto& queue = queue_of(sequence);
+    queue.erase(std::ranges::find(queue, sequence.id, &Sequence::id));
   }
 }
 
@@ -254,7 +323,8 @@ std::vector<AddressedEvent> Scheduler::take_events() { return std::exchange(even
 EngineStatistics Scheduler::statistics() const {
   EngineStatistics statistics = totals_;
   statistics.running = static_cast<int>(running_.size());
-  statistics.waiting = static_cast<int>(waiting_.size());
+  statistics.waiting = static_cast<int>(waiting_.size() + deferred_.size());
+  statistics.load_stage = stage_.number;
   statistics.pages = limits_.pages;
   statistics.used_pages = cache_.pool().held_count();
   for (const Tier tier : kTiers) {

@@ -25,14 +25,16 @@ class Scheduler {
   // Requests with a longer cached prefix may start before one that came earlier, this many times.
   static constexpr int kMostOvertakes = 16;
 
-  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers = {});
+  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers = {},
+            Stage stage = {});
 
   void add(std::shared_ptr<Sequence> sequence);
 
   // Ends an open request, and frees its slot and pages at once.
   void abort(RequestId id, FinishReason reason);
 
-  bool has_requests() const { return !running_.empty() || !waiting_.empty(); }
+  bool has_requests() const { return has_work() || !deferred_.empty(); }
+  bool has_work() const { return !running_.empty() || !waiting_.empty(); }
 
   // The step must be run. It is valid until sequences are next added, aborted, scheduled or updated.
   const Step& schedule();
@@ -45,6 +47,14 @@ class Scheduler {
 
   void hear(const MoverNews& news);
   void reset_cache() { cache_.reset(); }
+
+  // No step may be in flight. Running requests go on once their pages are repaired, or else computed again.
+  void enter_stage(Stage stage, bool keeps_cache);
+  const Stage& stage() const { return stage_; }
+  bool is_catching_up() const { return cache_.repairs().has_backlog(); }
+
+  // Ends the requests that wait for the whole model.
+  void fail_deferred(const std::string& message);
 
   std::vector<AddressedEvent> take_events();
   EngineStatistics statistics() const;
@@ -69,9 +79,13 @@ class Scheduler {
     int histories;
   };
 
+  std::deque<SequencePtr>& queue_of(const Sequence& sequence);
   void admit_waiting();
   size_t choose_waiting() const;
   bool match_prefix(Sequence& sequence);
+  bool can_compute(Sequence& sequence);
+  void schedule_repairs(bool yields_to_tokens);
+  void schedule_tokens();
   std::vector<SequencePtr> schedule_decodes();
   bool make_room(Sequence& sequence);
   void schedule_prefills(std::vector<SequencePtr> prefills);
@@ -86,9 +100,13 @@ class Scheduler {
   int max_prefill_beside_decodes_;
   StateCache cache_;
   std::vector<int> free_slots_;
+  std::deque<SequencePtr> deferred_;  // Until the model is whole.
   std::deque<SequencePtr> waiting_;
   std::vector<SequencePtr> running_;  // Oldest first.
   bool may_admit_ = false;            // Something has changed since admission last stopped.
+
+  Stage stage_;
+  int steps_since_repair_ = 0;
 
   Step step_;
   Budget budget_{};

@@ -44,6 +44,7 @@ struct Sequence {
   bool needs_history = false;  // It has penalties, and its slot does not know its tokens yet.
   bool finished = false;
   int times_overtaken = 0;
+  std::optional<int> load_stage;
   PerTier<int> cached_tokens{};
   int computed_before_pause = 0;  // Finding these again is no cache hit.
 };

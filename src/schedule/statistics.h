@@ -4,6 +4,7 @@
 
 #include "base/ids.h"
 #include "step/mover.h"
+#include "step/stage.h"
 
 namespace stoker {
 
@@ -22,6 +23,11 @@ struct EngineStatistics {
   uint64_t page_bytes = 0;
   PerTier<TierStatistics> tiers{};
 
+  int load_stage = kWholeStage;
+  int fetched_stage = kWholeStage;
+  bool is_catching_up = false;  // Pages of an earlier stage are left.
+  uint64_t residual_bytes = 0;  // Of the inputs that repairs start from.
+
   // Totals since the start. A prompt counts once, when it has been read.
   uint64_t steps = 0;
   uint64_t prompt_tokens = 0;  // Cached ones included.
@@ -29,6 +35,7 @@ struct EngineStatistics {
   uint64_t prefix_queries = 0;  // Tokens.
   uint64_t prefix_hits = 0;     // Tokens.
   uint64_t preemptions = 0;
+  uint64_t repaired_tokens = 0;
 
   double kv_usage() const { return static_cast<double>(used_pages) / pages; }
 };

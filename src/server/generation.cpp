@@ -80,6 +80,7 @@ void Generation::advance(int index, GenerationEvent event) {
   const bool speaks_for_prompt = index % order_.job->samples == 0 && choice.generated_tokens == 0;
   if (speaks_for_prompt && (event.token || event.finish)) usage_.cached_tokens += event.cached_tokens;
   if (event.token) count_token(choice);
+  if (event.load_stage) order_.encoder->note_load_stage(*event.load_stage);
   const bool engine_has_ended = event.finish.has_value();
   ChoiceDelta delta = choice.decoder.decode(std::move(event));
   if (delta.ending && !engine_has_ended) context_.model.engine->cancel(choice.id);

@@ -93,6 +93,7 @@ Job read_job(const Field& body, const ServedModel& model) {
   job.settings.sampling = read_sampling(body, model.text->defaults());
   job.settings.biases = read_biases(body["logit_bias"], model.spec.vocab_size);
   job.settings.stop_tokens = read_stop_tokens(body, model);
+  job.settings.needs_whole_model = body["full_model"].boolean_or(false);
   job.settings.cache_salt = body["cache_salt"].text_or("");
   if (job.settings.cache_salt.size() > kMaxSaltBytes) {
     body["cache_salt"].refuse(fmt::format("is longer than {} bytes", kMaxSaltBytes));

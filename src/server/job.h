@@ -34,7 +34,7 @@ struct Job {
 };
 
 // Reads the fields that all wire formats spell alike: sampling, `seed`, `logit_bias`, `ignore_eos`,
-// `stop_token_ids` and `cache_salt`. What is absent comes from the model's generation config.
+// `stop_token_ids`, `cache_salt` and `full_model`. What is absent comes from the model's generation config.
 Job read_job(const Field& body, const ServedModel& model);
 
 // From one string or a list.

@@ -99,6 +99,17 @@ void add_tier_metrics(const EngineStatistics& engine, MetricsPage& page) {
   }
 }
 
+void add_stage_metrics(const EngineStatistics& engine, MetricsPage& page) {
+  page.gauge("stoker:load_stage", "The stage that serves; 3 is the whole model.", engine.load_stage);
+  page.gauge("stoker:load_fetched_stage", "The last stage whose layers have arrived.", engine.fetched_stage);
+  page.gauge("stoker:load_catching_up", "1 while the cache has pages of an earlier stage.",
+             engine.is_catching_up ? 1 : 0);
+  page.gauge("stoker:load_residual_bytes", "Memory for the inputs that repairs start from.",
+             engine.residual_bytes);
+  page.counter("stoker:load_repaired_tokens_total", "Tokens whose later layers were computed again.",
+               engine.repaired_tokens);
+}
+
 }  // namespace
 
 struct Metrics::Histograms {
@@ -136,6 +147,7 @@ std::string Metrics::render(const std::string& model_name, const EngineStatistic
   MetricsPage page(model_name);
   add_engine_metrics(engine, page);
   add_tier_metrics(engine, page);
+  add_stage_metrics(engine, page);
   for (const auto& [reason, count] : finished_) {
     page.counter("vllm:request_success_total", "Requests that have ended.", count,
                  {{"finished_reason", std::string(reason)}});

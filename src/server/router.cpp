@@ -7,6 +7,7 @@
 
 #include "server/anthropic/routes.h"
 #include "server/openai/routes.h"
+#include "server/stage_routes.h"
 
 namespace stoker::api {
 namespace {
@@ -22,6 +23,7 @@ struct Route {
 };
 
 constexpr std::string_view kResetPath = "/reset_prefix_cache";  // Takes no body.
+constexpr std::string_view kNextStagePath = "/stages/next";     // Needs none.
 
 Outcome reset_prefix_cache(const Field& /*body*/, const ServedModel& model) {
   try {
@@ -41,6 +43,7 @@ constexpr std::array kRoutes{
     Route{"/tokenize", openai::tokenize},
     Route{"/detokenize", openai::detokenize},
     Route{kResetPath, reset_prefix_cache},
+    Route{kNextStagePath, next_stage},
     Route{"/v1/models"},
     Route{"/metrics"},
     Route{"/health"},
@@ -130,7 +133,7 @@ HttpResponse Router::refusal(const HttpRequest& head, int status, std::string_vi
 }
 
 HttpResponse Router::health(ErrorEncoder encode_error) const {
-  if (model_ != nullptr) return json_response(R"({"status":"ok"})");
+  if (model_ != nullptr) return json_response(describe_health(*model_->engine));
   return error_response(ApiError(503, why_gave_up_.value_or("The model is loading.")), encode_error);
 }
 
@@ -181,7 +184,9 @@ void Router::read_body(const Arrival& arrival, BodyRoute route) {
     server_.post([request, response = std::move(response)] { request->respond(response); });
   };
   try {
-    const Json json = parse_json(arrival.path == kResetPath ? "{}" : arrival.body);
+    const bool has_no_body =
+        arrival.path == kResetPath || (arrival.path == kNextStagePath && arrival.body.empty());
+    const Json json = parse_json(has_no_body ? "{}" : arrival.body);
     const Field body(json);
     body.object();
     Outcome outcome = route(body, *model_);

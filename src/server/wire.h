@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -8,6 +10,7 @@
 #include "net/http_server.h"
 #include "server/api_error.h"
 #include "server/choice.h"
+#include "server/json/writer.h"
 
 // What a wire format provides.
 namespace stoker::api {
@@ -35,6 +38,17 @@ class ReplyEncoder {
   virtual void end_stream(const Usage& usage, std::string& out) = 0;
   virtual void fail_stream(const ApiError& error, std::string& out) = 0;
   virtual Ping ping() const = 0;
+
+  // A partial model has had a part in the reply.
+  void note_load_stage(int stage) { load_stage_ = std::min(load_stage_.value_or(stage), stage); }
+
+ protected:
+  void write_load_stage(JsonWriter& json) const {
+    if (load_stage_) json.field("load_stage", *load_stage_);
+  }
+
+ private:
+  std::optional<int> load_stage_;
 };
 
 // A request that needs the engine.

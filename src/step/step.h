@@ -23,19 +23,22 @@ struct StepLimits {
 
 // Consecutive tokens of one sequence.
 struct Chunk {
-  // Empty for a single token that the host has not seen yet: the one last drawn in `slot`.
+  // Empty for a single token that the host has not seen yet, the one last drawn in `slot`, and in a repair.
   std::span<const TokenId> tokens;
   int slot = 0;
   int start = 0;                  // Position of the first token.
   std::span<const PageId> pages;  // Of the whole sequence, up to the end of this chunk.
   int draws = 0;                  // This many tokens at the end need their logits.
+  int unlisted_rows = 1;          // Counts where `tokens` is empty.
 
-  int rows() const { return tokens.empty() ? 1 : static_cast<int>(tokens.size()); }
+  int rows() const { return tokens.empty() ? unlisted_rows : static_cast<int>(tokens.size()); }
 };
 
 // One pass through the layers. A chunk may read pages that another chunk of the same step fills.
 struct Step {
   std::vector<Chunk> chunks;
+  // Above 0 the step is a repair: its rows start from that layer's input, which their pages have saved.
+  int first_layer = 0;
 };
 
 // The choice of one token from one row of logits. The default is a row whose result nobody wants.

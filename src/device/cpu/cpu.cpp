@@ -70,6 +70,9 @@ class CpuDevice final : public Device {
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
     return std::make_unique<ImmediateCopyQueue>(regions);
   }
+  std::unique_ptr<Device> make_twin() const override {
+    return std::make_unique<CpuDevice>(divide_up(pool_.threads(), 2), level_);
+  }
   Pin pin(std::span<std::byte> /*memory*/) const override { return nullptr; }
 
   std::unique_ptr<Recording> record(const std::function<void()>& /*queue*/) override {
@@ -120,6 +123,18 @@ class CpuDevice final : public Device {
     STOKER_CHECK(args.shape.head_dim <= limits_.heads.head_dim);
     for_rows(args.qkv.rows, args.qkv.columns,
              [&](int row, int thread) { kernels_.rows.rotate_and_store(args, row, scratch(thread)); });
+  }
+
+  void stash(const StashArgs& args) override {
+    const size_t width = args.residual.columns;
+    for_rows(args.residual.rows, args.residual.columns, [&](int row, int /*thread*/) {
+      const auto [position, page] = args.places[row];
+      if (page < 0) return;
+      float* from = args.residual.row(row);
+      float* to = args.pages + (static_cast<size_t>(page) * kPageTokens + position % kPageTokens) * width;
+      if (args.direction == StashArgs::kRestore) std::swap(from, to);
+      std::copy_n(from, width, to);
+    });
   }
 
   void attend(const AttendArgs& args) override { attention_.value().run(args); }

@@ -16,6 +16,8 @@ constexpr uint64_t kCudaLateBytes = 160 * kMiB;  // Later: kernels, cuBLASLt's h
 constexpr uint64_t kCudaHostBytes =
     (400 + 48) * kMiB;  // In RAM: the driver's libraries, and the uploader's ring.
 
+constexpr uint64_t kCudaTwinBytes = 64 * kMiB;  // On the card: its own weight staging.
+
 // Why no GPU can be used here (not built in, no driver, no card), or nothing if one can.
 std::optional<std::string> why_no_cuda();
 

@@ -6,6 +6,7 @@
 #include "device/cuda/experts.h"
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/build.h"
+#include "device/cuda/kernels/pages.h"
 #include "device/cuda/kernels/routing.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampling.h"
@@ -131,6 +132,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
     return cuda::make_copy_queue(queue(), regions);
   }
+  std::unique_ptr<Device> make_twin() const override { return std::make_unique<CudaDevice>(ordinal_); }
   Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(ordinal_, memory); }
 
   std::unique_ptr<Recording> record(const std::function<void()>& calls) override {
@@ -165,6 +167,7 @@ class CudaDevice final : public Device {
   void normalize(const NormalizeArgs& args) override { cuda::normalize(queue(), args); }
   void gate(const GateArgs& args) override { cuda::gate(queue(), args); }
   void rotate_and_store(const RotateAndStoreArgs& args) override { cuda::rotate_and_store(queue(), args); }
+  void stash(const StashArgs& args) override { cuda::stash(queue(), args); }
   void attend(const AttendArgs& args) override {
     cuda::attend(queue(), args, attention_workspace_.get(), limits_.tokens);
   }

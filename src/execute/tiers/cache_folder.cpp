@@ -100,12 +100,6 @@ std::vector<Shelf> read_shelves(const fs::path& folder) try {
        error.code().message());
 }
 
-Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 CacheFolder::CacheFolder(fs::path path) : path_(std::move(path)), lock_(lock_folder(path_)) {}
 
 std::vector<Shelf> CacheFolder::clear() const {

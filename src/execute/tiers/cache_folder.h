@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/descriptor.h"
 #include "base/sha256.h"
 
 // The folder of --cache-dir. Each binding (weights, settings, device) has a shelf in it, with a file for each
@@ -39,19 +40,6 @@ struct Shelf {
 
 // In the order of their names. Throws Error if the folder cannot be read.
 std::vector<Shelf> read_shelves(const std::filesystem::path& folder);
-
-// Closes its file when it dies.
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept;
-  ~Descriptor();
-
-  int number() const { return number_; }  // Negative if opening failed.
-
- private:
-  int number_;
-};
 
 // A folder that no other Stoker changes while this lives.
 class CacheFolder {

@@ -19,6 +19,8 @@ constexpr size_t kMostTransferPages = 512;
 
 // The driver holds up launches while it pins one.
 constexpr size_t kSlabBytes = 128 * kMiB;
+// So the requests that have waited for the start go first.
+constexpr Seconds kPinningDelay{0.25};
 
 // The plan knows the machine's RAM, but not what other programs have taken of it.
 void check_ram_is_left() {
@@ -60,6 +62,10 @@ void TierMover::open(std::function<void()> on_news) {
 }
 
 void TierMover::pin_ram(const std::stop_token& stop) {
+  if (device_.is_asynchronous()) {
+    std::unique_lock lock(mutex_);
+    std::condition_variable_any().wait_for(lock, stop, kPinningDelay, [] { return false; });
+  }
   int pinned = 0;
   try {
     for (Slab& slab : slabs_) {

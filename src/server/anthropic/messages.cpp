@@ -96,6 +96,7 @@ class MessageEncoder final : public ReplyEncoder {
     write_typed_event(out, "message_delta", [&](JsonWriter& json) {
       write_stop(json.key("delta").begin_object(), last_, usage);
       write_usage(json.end_object(), usage);
+      write_load_stage(json);
     });
     write_typed_event(out, "message_stop", [](JsonWriter&) {});
   }
@@ -112,6 +113,7 @@ class MessageEncoder final : public ReplyEncoder {
     write_blocks(json.key("content").begin_list(), reply.pieces);
     write_stop(json.end_list(), reply, usage);
     write_usage(json, usage);
+    write_load_stage(json);
   }
 
   void write_stop(JsonWriter& json, const ChoiceDelta& reply, const Usage& usage) const {

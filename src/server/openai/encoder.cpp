@@ -108,6 +108,7 @@ float Encoder::finite(float logprob) { return logprob > -9999 ? std::min(logprob
 
 void Encoder::write_head(JsonWriter& json, const char* object) const {
   json.field("id", id_).field("object", object).field("created", created_).field("model", model_name_);
+  write_load_stage(json);
 }
 
 void Encoder::write_choice(JsonWriter& json, int index, const ChoiceDelta& delta, Part part) const {

@@ -153,6 +153,38 @@ TEST_P(DeviceTest, ReplaysARecordingOnNewData) {
   }
 }
 
+TEST_P(DeviceTest, StashesRowsInPagesAndBringsThemBack) {
+  start(kSmallLimits);
+  const Table rows = random_.normal(3, 264);
+  const View<float> pages = put_floats(Table(2 * kPageTokens, 264));
+  const TokenPlace* places = put(std::vector<TokenPlace>{{37, 1}, {0, -1}, {2, 0}});
+  device().stash({StashArgs::kSave, put_floats(rows), places, pages.data});
+  const View<float> back = put_floats(Table(3, 264));
+  device().stash({StashArgs::kRestore, back, places, pages.data});
+
+  Table expected = rows;
+  std::fill_n(&expected.numbers[264], 264, 0);
+  EXPECT_TRUE(get(back) == expected);
+  EXPECT_EQ(get(pages).numbers[(kPageTokens + 5) * 264], rows.numbers[0]);
+}
+
+TEST_P(DeviceTest, MultipliesByWhatItsTwinHasLoadedOnAnotherThread) {
+  start(kSmallLimits);
+  const reference::Weights weights[] = {random_.weights(DType::kQ4_K, 512, 256)};
+  std::unique_ptr<Matrix> matrix;
+  std::jthread([&] {
+    const std::unique_ptr<Device> twin = device().make_twin();
+    const StoredTensor* parts[] = {&weights[0].tensor};
+    matrix = twin->load_matrix(parts);
+    const std::unique_ptr<Fence> fence = twin->make_fence();
+    fence->place();
+    fence->wait();
+  }).join();
+  const Activations input = put_activations(random_.normal(8, 256));
+  const Table by_twin = get(device().multiply(input, *matrix));
+  EXPECT_TRUE(by_twin == get(device().multiply(input, put_matrix(weights))));
+}
+
 TEST(ThreadPool, RunsEachIndexOnceWithMoreThreadsThanCores) {
   cpu::ThreadPool pool(static_cast<int>(2 * std::thread::hardware_concurrency() + 1));
   for (int round = 0; round < 3000; ++round) {

@@ -64,6 +64,7 @@ class DeferredDevice final : public Device {
     probe_.allocated_bytes += CopyQueue::kGpuBufferBytes;
     return std::make_unique<DeferredCopies>(probe_, cpu_->make_copy_queue(regions));
   }
+  std::unique_ptr<Device> make_twin() const override { return std::make_unique<DeferredDevice>(probe_); }
   Pin pin(std::span<std::byte> memory) const override { return cpu_->pin(memory); }
 
   std::unique_ptr<Recording> record(const std::function<void()>& queue) override {
@@ -99,6 +100,9 @@ class DeferredDevice final : public Device {
   void route(const RouteArgs& args) override { defer(&Device::route, args, &RouteArgs::scores); }
   void embed(const EmbedArgs& args) override {
     queue_.emplace_back([this, args] { cpu_->embed(args); });
+  }
+  void stash(const StashArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->stash(args); });
   }
   void attend(const AttendArgs& args) override {
     queue_.emplace_back([this, args] {

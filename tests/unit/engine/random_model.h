@@ -10,20 +10,20 @@
 
 namespace stoker {
 
-// A small model in memory. Its first layer has biases; its second has head norms and a window. Any further
-// layers have experts.
+// A small model in memory. Its first layer has biases; the others have head norms and a window. Layers with
+// experts come last.
 class RandomModel {
  public:
   static constexpr int kVocabSize = 250;
   static constexpr int kExperts = 8;
 
-  explicit RandomModel(int expert_layers = 0) {
+  explicit RandomModel(int expert_layers = 0, int dense_layers = 2) {
     spec_ = {.width = kWidth, .vocab_size = kVocabSize, .context_length = 256, .norm_epsilon = 1e-5F};
     for (int i = 0; i < kHeadDim / 2; ++i)
       spec_.rope.frequencies.push_back(std::pow(1e4F, -2.F * i / kHeadDim));
     spec_.embedding = spec_.output = matrix(kVocabSize, kWidth);
     spec_.output_norm = vector(kWidth);
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < dense_layers; ++i) {
       spec_.layers.push_back(
           {vector(kWidth), attention(i == 0), vector(kWidth),
            DenseFeedForwardSpec{matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)}});

@@ -16,6 +16,7 @@ struct Reply {
   std::vector<TokenId> tokens;
   std::vector<float> scores;  // Of the prompt, then of the output; each followed by its alternatives.
   int cached_tokens = 0;
+  std::optional<int> load_stage;
   std::optional<FinishReason> finish;
   std::string error;
 
@@ -34,6 +35,7 @@ struct Reply {
       add(*event.token);
     }
     cached_tokens = event.cached_tokens;
+    load_stage = event.load_stage;
     finish = event.finish;
     error = event.error;
   }

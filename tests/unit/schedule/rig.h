@@ -59,11 +59,19 @@ inline Reply expected_reply(const GenerationRequest& request, int context) {
 class Rig {
  public:
   Rig(const StepLimits& limits, bool asynchronous, int max_prefill_beside_decodes = 1 << 20,
-      const TierLimits& tiers = {}, unsigned seed = 0)
+      const TierLimits& tiers = {}, unsigned seed = 0, Stage stage = {})
       : executor(limits, asynchronous),
         mover(executor, tiers, seed),
-        scheduler(limits, max_prefill_beside_decodes, tiers),
-        pipeline_(scheduler, executor, &mover, [this] { take_events(); }) {}
+        scheduler(limits, max_prefill_beside_decodes, tiers, stage),
+        pipeline_(scheduler, executor, &mover, [this] { take_events(); }) {
+    executor.exact_layers = stage.exact_layers;
+  }
+
+  void enter_stage(Stage stage, bool keeps_cache = true) {
+    pipeline_.drain();
+    executor.exact_layers = stage.exact_layers;
+    scheduler.enter_stage(stage, keeps_cache);
+  }
 
   RequestId add(const GenerationRequest& request) {
     const RequestId id = sequences_.size();

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "step/executor.h"
+#include "step/stage.h"
 
 // A model made of hashes. Its choice depends on every earlier token as read through the page table, so any
 // wrong page, slot or position changes the output.
@@ -53,6 +54,7 @@ class SimulatedExecutor final : public Executor {
   struct Cell {
     TokenId token = 0;    // The first layer's state.
     uint64_t prefix = 0;  // The second's.
+    int exact_layers = 0;
   };
   using Page = std::array<Cell, kPageTokens>;
 
@@ -64,17 +66,24 @@ class SimulatedExecutor final : public Executor {
 
   // As in a real model, all chunks store a layer's state before any reads it.
   void run_layers(const Step& step) override {
+    const bool is_repair = step.first_layer > 0;
     int rows = 0;
     for (const Chunk& chunk : step.chunks) {
       rows += chunk.rows();
       for (int i = 0; i < chunk.rows(); ++i) {
-        cell(chunk, chunk.start + i).token = chunk.tokens.empty() ? slots_[chunk.slot].last : chunk.tokens[i];
+        Cell& stored = cell(chunk, chunk.start + i);
+        STOKER_CHECK(!is_repair ||
+                     (stored.exact_layers == step.first_layer && step.first_layer < exact_layers));
+        if (!is_repair) stored.token = chunk.tokens.empty() ? slots_[chunk.slot].last : chunk.tokens[i];
+        stored.exact_layers = exact_layers;
       }
     }
     for (const Chunk& chunk : step.chunks) {
       uint64_t prefix = 0;
       for (int i = 0; i < chunk.start + chunk.rows(); ++i) {
         prefix = mix(prefix, cell(chunk, i).token);
+        STOKER_CHECK(cell(chunk, i).exact_layers == exact_layers);
+        STOKER_CHECK(!is_repair || cell(chunk, i).prefix == prefix);
         if (i >= chunk.start) cell(chunk, i).prefix = prefix;
       }
     }
@@ -89,7 +98,8 @@ class SimulatedExecutor final : public Executor {
     }
     EXPECT_LE(rows, limits_.tokens);
     EXPECT_LE(std::ssize(logits_), limits_.draws);
-    step_rows.push_back(rows);
+    EXPECT_LE(std::ssize(step.chunks), limits_.sequences);
+    if (!is_repair) step_rows.push_back(rows);
   }
 
   void sample(std::span<const Draw> draws) override {
@@ -113,7 +123,8 @@ class SimulatedExecutor final : public Executor {
 
   Page& page(PageId id) { return pages_.at(id); }
 
-  std::vector<int> step_rows;
+  std::vector<int> step_rows;  // Repairs aside.
+  int exact_layers = kAllLayers;
 
  private:
   struct Slot {

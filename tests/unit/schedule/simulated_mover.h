@@ -73,7 +73,9 @@ class SimulatedMover final : public Mover {
 
   void run(Route route, Move& move) {
     if (route == Route::kSave) {
-      if (!move.is_refresh) ram_.at(move.to) = executor_.page(*move.from);
+      if (move.is_refresh) return;
+      ram_.at(move.to) = executor_.page(*move.from);
+      EXPECT_EQ(ram_[move.to].back().exact_layers, kAllLayers);
     } else if (route == Route::kRestore) {
       executor_.page(move.to) = ram_.at(*move.from);
     } else if (route == Route::kWrite) {

@@ -28,4 +28,6 @@ struct PagePacking {
 void pack_pages(const Queue& queue, const PagePacking& packing, const PageList& list);
 void unpack_pages(const Queue& queue, const PagePacking& packing, const PageList& list);
 
+void stash(const Queue& queue, const StashArgs& args);  // The width is a multiple of 4.
+
 }  // namespace stoker::cuda

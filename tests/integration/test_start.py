@@ -1,0 +1,219 @@
+"""The exact start, the progressive start with its faults, and `stoker stages`."""
+
+import json
+import math
+import os
+import pty
+import random
+import re
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gguf
+import pytest
+from support.server import DEVICE, STOKER, Server, run_stoker, wait_until
+
+TEXT = "The kettle is on, and the ferry leaves at nine.\nNobody has seen the café's cat.\n" * 3
+
+
+def prompt(user, length):
+    return random.Random(user).choices(range(300, 4000), k=length)
+
+
+def scores_of(reply):
+    return reply["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def same(scores):
+    return scores if DEVICE == "cpu" else pytest.approx(scores, abs=0.05)
+
+
+def ask(server, user, length, **fields):
+    """The forced token keeps a near tie from parting two servers."""
+    return server.complete(prompt(user, length), max_tokens=3, logprobs=0, logit_bias={400: 100}, **fields)
+
+
+def test_reading_keeps_to_the_bandwidth_while_early_requests_wait(tiny_model):
+    size = sum(tensor.n_bytes for tensor in gguf.GGUFReader(tiny_model).tensors)
+    start = time.monotonic()
+    with Server(tiny_model, "--load-bandwidth", f"{size}/s", wait=False) as server:
+        assert server.http.get("/health").status_code == 503
+        assert "load_stage" not in ask(server, 0, 5, full_model=True)
+        assert time.monotonic() - start >= 1
+        assert re.search(r"The start took \S+ s: headers .* weights .* waiting for storage", server.log)
+        assert server.metric("stoker:load_stage") == 3
+        assert server.http.post("/stages/next").status_code == 409
+
+
+def test_a_terminal_shows_progress(tiny_model):
+    screen, terminal = pty.openpty()
+    command = [STOKER, "chat", tiny_model, "--load-bandwidth", "8MB", "-p", "Hi", "--max-tokens", "1"]
+    subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    shown = os.read(screen, 4096).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert re.search(r"\r\x1b\[K *\d+%, .* at .*/s", shown)
+
+
+def test_conversations_cross_both_stage_changes_and_end_as_on_a_whole_model(tiny_model, tiny):
+    with Server(tiny_model, "--progressive-manual") as server, ThreadPoolExecutor() as pool:
+        assert "no stage file" in server.log
+        waiting = pool.submit(ask, server, 9, 20, full_model=True)
+        endless = {"max_tokens": 100000, "ignore_eos": True, "logprobs": 0}
+        with server.stream("/v1/completions", prompt=prompt(8, 20), **endless) as events:
+            assert next(events)["load_stage"] == 1
+            for stage in (1, 2):
+                assert server.http.get("/health").json() == {"status": "ok", "load_stage": stage}
+                assert server.metric("stoker:load_stage") == stage
+                assert server.metric("stoker:load_residual_bytes") > 0
+                for user in range(3):
+                    reply = ask(server, user, 100 * stage)
+                    assert reply["load_stage"] == stage
+                    assert scores_of(reply) != scores_of(ask(tiny, user, 100 * stage))
+                assert not waiting.done()
+                assert server.http.post("/stages/next").json()["stage"] == stage + 1
+            tokens = server.metric("vllm:generation_tokens_total")
+            assert all(next(events)["load_stage"] == 1 for _ in range(int(tokens) + 10))
+
+        assert scores_of(waiting.result()) == same(scores_of(ask(tiny, 9, 20)))
+        for user in range(3):
+            reply = ask(server, user, 300)
+            assert "load_stage" not in reply
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 192
+            assert scores_of(reply) == same(scores_of(ask(tiny, user, 300)))
+        wait_until(lambda: server.metric("stoker:load_residual_bytes") == 0)
+        assert server.http.get("/health").json() == {"status": "ok"}
+        assert "whole already" in server.http.post("/stages/next").text
+
+
+def test_every_format_names_the_stage_and_a_switch_needs_the_key_and_may_clear_the_cache(tiny_model):
+    with Server(tiny_model, "--progressive-manual", "--api-key", "key") as server:
+        assert server.http.post("/stages/next").status_code == 401
+        server.http.headers["Authorization"] = "Bearer key"
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        for path in ("/v1/chat/completions", "/v1/messages"):
+            assert server.post(path, **chat)["load_stage"] == 1
+            with server.stream(path, **chat) as events:
+                assert any(event.get("load_stage") == 1 for event in events)
+            assert server.http.post(path, json=chat | {"full_model": "yes"}).status_code == 400
+
+        ask(server, 0, 100)
+        assert server.http.post("/stages/next", json={"keep_cache": "no"}).status_code == 400
+        assert server.post("/stages/next", keep_cache=False)["stage"] == 2
+        assert ask(server, 0, 100)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_nothing_inexact_reaches_the_disk(tiny_model, tiny, tmp_path):
+    flags = ("--cache-dir", tmp_path, "--cache-ram", 0, "--progressive-manual")
+    with Server(tiny_model, *flags) as server:
+        ask(server, 0, 100)
+    assert not list(tmp_path.rglob("*.kv"))
+    with Server(tiny_model, *flags) as server:
+        ask(server, 0, 100)
+        for _ in range(2):
+            server.post("/stages/next")
+        wait_until(lambda: "of this model" in server.log)
+    with Server(tiny_model, *flags[:-1]) as server:
+        wait_until(lambda: "of this model" in server.log)
+        reply = ask(server, 0, 100)
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+    assert scores_of(reply) == same(scores_of(ask(tiny, 0, 100)))
+
+
+def cut_off_layer(model, layer):
+    """Truncates the file, and returns what it has lost."""
+    tensors = gguf.GGUFReader(model).tensors
+    start = min(tensor.data_offset for tensor in tensors if tensor.name.startswith(f"blk.{layer}.ffn_down"))
+    lost = Path(model).read_bytes()[start:]
+    os.truncate(model, start)
+    return lost
+
+
+def test_a_read_error_in_a_later_stage_is_shown_fails_waiters_and_is_retried(tiny_model, tiny, tmp_path):
+    model = shutil.copy(tiny_model, tmp_path)
+    with Server(model, "--progressive", "--load-bandwidth", "1.5MB") as server:
+        lost = cut_off_layer(model, 2)
+        refused = server.http.post("/v1/completions", json={"prompt": [5], "full_model": True})
+        assert refused.status_code == 500
+        assert "cut short" in refused.text
+        health = server.http.get("/health").json()
+        assert (health["status"], health["load_stage"]) == ("degraded", 2)
+        assert "cut short" in health["load_error"]
+        assert "Trying again" in server.log
+        assert ask(server, 0, 50)["load_stage"] == 2
+
+        with open(model, "ab") as file:
+            file.write(lost)
+        wait_until(lambda: server.http.get("/health").json() == {"status": "ok"})
+        assert scores_of(ask(server, 0, 60)) == same(scores_of(ask(tiny, 0, 60)))
+
+
+def test_a_read_error_in_an_exact_start_is_a_message(tiny_model, tmp_path):
+    model = shutil.copy(tiny_model, tmp_path)
+    with Server(model, "--load-bandwidth", "3MB", wait=False) as server:
+        wait_until(lambda: "Loading" in server.log)
+        cut_off_layer(model, 3)
+        assert server.process.wait(30) == 1
+        assert "cannot read tiny.gguf at byte" in server.log
+
+
+def run_stages(model, text, *args):
+    Path(f"{model}.txt").write_bytes(text)
+    return run_stoker("stages", model, "--device", DEVICE, "--text", f"{model}.txt", *args)
+
+
+def test_stages_prints_what_a_server_scores_and_its_file_is_obeyed(tiny_model, tmp_path):
+    model = shutil.copy(tiny_model, tmp_path)
+    printed = run_stages(model, TEXT.encode()).stdout
+    assert run_stages(model, TEXT.replace("\n", "\r\n").encode("utf-8-sig")).stdout == printed
+    rows = re.findall(r"(?m)^\d +(\d to \d|nothing) +(\S+)$", printed)
+    assert [lacking for lacking, _ in rows] == ["1 to 2", "2 to 2", "nothing"]
+
+    with Server(model, "--progressive-manual") as server:
+        assert f"layers 1 to 2, as {model}.stages.json says" in server.log
+        for _, perplexity in rows:
+            scores = scores_of(server.complete(TEXT, echo=True, max_tokens=0, logprobs=0))[1:]
+            assert math.exp(-sum(scores) / len(scores)) == pytest.approx(float(perplexity), rel=1e-3)
+            server.http.post("/stages/next")
+
+
+@pytest.mark.parametrize(
+    ("text", "args", "message"),
+    [
+        (b"", [], "too little text"),
+        (TEXT.encode("utf-16"), [], "not UTF-8"),
+        (TEXT.encode("latin-1"), [], "not UTF-8"),
+        (b"Some text.", ["--late-layers", 3], "from 2 to 2"),
+        (b"Some text.", ["--stage-file", "/proc/stages.json"], "cannot write"),
+    ],
+)
+def test_stages_names_bad_input(tiny_model, tmp_path, text, args, message):
+    result = run_stages(shutil.copy(tiny_model, tmp_path), text, *args)
+    assert result.returncode == 1
+    assert message in result.stderr
+
+
+GOOD_FILE = {"version": 1, "layers": 4, "first_late_layer": 1, "late_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("content", "args", "message"),
+    [
+        ([], [], "not a JSON object"),
+        (GOOD_FILE | {"version": 2}, [], "has version 2"),
+        (GOOD_FILE | {"layers": 32}, [], "a model of 32 layers"),
+        (GOOD_FILE | {"first_late_layer": 2}, [], "of the layers 1 to 2"),
+        (GOOD_FILE | {"late_layers": -1}, [], "late_layers"),
+        (GOOD_FILE, ["--load-bandwidth", "500"], "too slow"),
+        (GOOD_FILE, ["--max-num-batched-tokens", 8], "16 or more"),
+    ],
+)
+def test_a_progressive_start_names_bad_settings(tiny_model, tmp_path, content, args, message):
+    path = tmp_path / "stages.json"
+    path.write_text(json.dumps(content))
+    result = run_stoker("serve", tiny_model, "--port", 0, "--progressive", "--stage-file", path, *args)
+    assert result.returncode in (1, 2)
+    assert message in result.stderr
