@@ -127,8 +127,7 @@ struct Checkpoint::Content {
     if (!split || count != split->count) {
       fail(
           "{} is one file of a split model, but its name does not say so. Give all files their original "
-          "names, "
-          "NAME-00001-of-0000N.gguf and so on.",
+          "names, NAME-00001-of-0000N.gguf and so on.",
           path.string());
     }
     for (int number = 2; number <= split->count; ++number) add_split(split->sibling(number), number);

@@ -91,8 +91,7 @@ class GgufReader {
     if (take(4) != "GGUF") {
       fail(
           "{} is not a GGUF file: it starts with \"{}\". Give a GGUF file, a Hugging Face folder or a hub "
-          "name "
-          "(org/name); if this should be a GGUF file, download it again.",
+          "name (org/name); if this should be a GGUF file, download it again.",
           file_.name(), excerpt(file_.content().substr(0, 16)));
     }
     const auto version = read_number<uint32_t>();

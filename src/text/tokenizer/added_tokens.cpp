@@ -6,6 +6,21 @@
 #include "text/tokenizer/utf8.h"
 
 namespace stoker::tokenizing {
+namespace {
+
+size_t bytes_taken_before(const AddedToken& token, std::string_view text) {
+  if (!token.takes_space_before) return 0;
+  const std::string_view space = text.substr(without_trailing_space(text).size());
+  return space.size() - (token.spaces_are_marks ? space.rfind(' ') + 1 : 0);
+}
+
+size_t bytes_taken_after(const AddedToken& token, std::string_view text) {
+  if (!token.takes_space_after) return 0;
+  const std::string_view space = text.substr(0, text.size() - without_leading_space(text).size());
+  return token.spaces_are_marks ? std::min(space.find(' '), space.size()) : space.size();
+}
+
+}  // namespace
 
 AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
   std::erase_if(tokens_, [](const AddedToken& token) { return token.spelling.empty(); });
@@ -32,9 +47,9 @@ std::vector<AddedTokens::Part> AddedTokens::split(std::string_view text,
       continue;
     }
     const std::string_view before = text.substr(part_begin, at - part_begin);
-    parts.push_back({token->takes_space_before ? without_trailing_space(before) : before, token});
+    parts.push_back({before.substr(0, before.size() - bytes_taken_before(*token, before)), token});
     at += token->spelling.size();
-    if (token->takes_space_after) at = text.size() - without_leading_space(text.substr(at)).size();
+    at += bytes_taken_after(*token, text.substr(at));
     part_begin = at;
   }
   parts.push_back({text.substr(part_begin), nullptr});
@@ -43,8 +58,8 @@ std::vector<AddedTokens::Part> AddedTokens::split(std::string_view text,
 
 const AddedToken* AddedTokens::longest_at_start(std::string_view text, size_t max_control_bytes) const {
   const AddedToken* longest = nullptr;
-  std::span<const AddedToken> candidates =
-      tokens_;  // Longer than `depth`, and equal to the text up to there.
+  // Longer than `depth`, and equal to the text up to there.
+  std::span<const AddedToken> candidates = tokens_;
   for (size_t depth = 0; depth < text.size() && !candidates.empty(); ++depth) {
     const auto byte_of = [depth](const AddedToken& token) {
       return static_cast<uint8_t>(token.spelling[depth]);

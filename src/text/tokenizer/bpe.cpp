@@ -19,6 +19,7 @@ class Bpe::WordMerger {
   void merge(std::vector<TokenId>& tokens, size_t first) {
     const auto count = static_cast<int32_t>(tokens.size() - first);
     if (count < 2) return;
+    if (count <= kMaxScannedSymbols) return merge_by_scanning(tokens, first);
     symbols_.clear();
     for (int32_t at = 0; at < count; ++at) symbols_.push_back({tokens[first + at], at - 1, at + 1});
     for (int32_t at = 0; at + 1 < count; ++at) offer(at);
@@ -37,6 +38,7 @@ class Bpe::WordMerger {
 
  private:
   static constexpr Rule kNoRule{UINT32_MAX, kNone};
+  static constexpr int kMaxScannedSymbols = 32;  // Up to here, looking at every pair beats keeping a heap.
 
   struct Symbol {
     TokenId token;
@@ -45,13 +47,39 @@ class Bpe::WordMerger {
     Rule rule = kNoRule;  // For this symbol and the next. A queue entry of another rank is out of date.
   };
 
+  Rule rule_for(TokenId left, TokenId right) const {
+    const auto found = bpe_.rules_.find(pair_key(left, right));
+    return found == bpe_.rules_.end() ? kNoRule : found->second;
+  }
+
+  void merge_by_scanning(std::vector<TokenId>& tokens, size_t first) const {
+    TokenId* word = &tokens[first];
+    size_t pairs = tokens.size() - first - 1;
+    std::array<Rule, kMaxScannedSymbols> rules;
+    for (size_t at = 0; at < pairs; ++at) rules[at] = rule_for(word[at], word[at + 1]);
+    while (pairs > 0) {
+      uint64_t best = UINT64_MAX;
+      for (size_t at = 0; at < pairs; ++at)
+        best = std::min(best, static_cast<uint64_t>(rules[at].rank) << 32 | at);
+      if (best >> 32 == kNoRule.rank) break;
+      const auto joined = static_cast<uint32_t>(best);
+      word[joined] = rules[joined].result;
+      for (size_t at = joined + 1; at < pairs; ++at) {
+        word[at] = word[at + 1];
+        rules[at - 1] = rules[at];
+      }
+      --pairs;
+      if (joined > 0) rules[joined - 1] = rule_for(word[joined - 1], word[joined]);
+      if (joined < pairs) rules[joined] = rule_for(word[joined], word[joined + 1]);
+    }
+    tokens.resize(first + pairs + 1);
+  }
+
   void offer(int32_t at) {
     Symbol& symbol = symbols_[at];
-    symbol.rule = kNoRule;
-    if (symbol.next == std::ssize(symbols_)) return;
-    const auto found = bpe_.rules_.find(pair_key(symbol.token, symbols_[symbol.next].token));
-    if (found == bpe_.rules_.end()) return;
-    symbol.rule = found->second;
+    const bool is_last = symbol.next == std::ssize(symbols_);
+    symbol.rule = is_last ? kNoRule : rule_for(symbol.token, symbols_[symbol.next].token);
+    if (symbol.rule.rank == kNoRule.rank) return;
     queue_.push_back(static_cast<uint64_t>(symbol.rule.rank) << 32 | at);
     std::ranges::push_heap(queue_, std::greater{});
   }

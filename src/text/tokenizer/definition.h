@@ -34,6 +34,7 @@ struct AddedToken {
   bool takes_space_before = false;
   bool takes_space_after = false;
   bool matches_normalized_text = false;
+  bool spaces_are_marks = false;  // A normalizer has made U+2581 of each space, which is not taken.
 };
 
 struct Merge {

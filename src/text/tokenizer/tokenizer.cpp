@@ -51,7 +51,9 @@ AddedTokens select_added_tokens(const Definition& definition, bool for_normalize
   for (const AddedToken& token : definition.added) {
     if ((token.matches_normalized_text && !token.control) != for_normalized_text) continue;
     selected.push_back(token);
-    if (for_normalized_text) selected.back().spelling = normalize(definition, token.spelling);
+    if (!for_normalized_text) continue;
+    selected.back().spelling = normalize(definition, token.spelling);
+    selected.back().spaces_are_marks = definition.leading_space == LeadingSpace::kAlways;
   }
   return AddedTokens(std::move(selected));
 }
@@ -63,8 +65,7 @@ bool has_space_after_other_text(const Token& token) {
 
 std::vector<WordPattern> compile_word_patterns(const Definition& definition) {
   std::vector<WordPattern> patterns(definition.word_patterns.begin(), definition.word_patterns.end());
-  // SentencePiece merges across a whole text. Cutting it where no token can reach over gives the same,
-  // faster.
+  // SentencePiece merges across a whole text. Cutting it where no token reaches over is the same, faster.
   if (patterns.empty() && !definition.ignore_merges &&
       std::ranges::none_of(definition.tokens, has_space_after_other_text)) {
     patterns.emplace_back(" +[^ ]*");
