@@ -10,6 +10,8 @@
 #include "device/cpu/copy_queue.h"
 #include "device/cpu/memory.h"
 #include "device/cpu/packed_matrix.h"
+#include "device/cpu/stored/experts.h"
+#include "device/cpu/stored/matrix.h"
 #include "host/resources.h"
 
 namespace stoker {
@@ -33,23 +35,27 @@ size_t scratch_floats(const WorkLimits& limits) {
 
 class CpuDevice final : public Device {
  public:
-  CpuDevice(int threads, InstructionSet level)
-      : level_(level), kernels_(kernels_for(level)), pool_(threads) {}
+  CpuDevice(int threads, InstructionSet level, CpuLayout layout)
+      : level_(level), layout_(layout), kernels_(kernels_for(level)), pool_(threads) {}
 
   std::string description() const override {
     return fmt::format("CPU, {} thread{}, {}", pool_.threads(), pool_.threads() == 1 ? "" : "s",
                        display_name(level_));
   }
   bool is_asynchronous() const override { return false; }
-  std::string arithmetic_version() const override { return fmt::format("CPU, {}, 1", display_name(level_)); }
+  std::string arithmetic_version() const override {
+    return fmt::format("CPU, {}, 1{}", display_name(level_), packs() ? "" : ", stored");
+  }
   DType activation_type() const override { return DType::kF32; }
 
   size_t free_bytes() const override { return read_ram().available; }
-  size_t matrix_bytes(MatrixParts parts) const override { return PackedMatrix::bytes(parts, kernels_); }
+  size_t matrix_bytes(MatrixParts parts) const override {
+    return packs() ? PackedMatrix::bytes(parts, kernels_) : 0;
+  }
 
   size_t workspace_bytes(const WorkLimits& limits) const override {
     return sizeof(float) * (sum_floats(limits) + pool_.threads() * scratch_floats(limits)) +
-           tile_bytes(limits) + Attention::bytes(limits, pool_.threads());
+           tile_bytes(limits) + Attention::bytes(limits, pool_.threads()) + ExpertMixer::bytes(limits);
   }
 
   void reserve_workspace(const WorkLimits& limits) override {
@@ -59,10 +65,14 @@ class CpuDevice final : public Device {
     tile_bytes_ = tile_bytes(limits);
     tiles_ = map_memory(tile_bytes_);
     attention_.emplace(limits, kernels_.attention, pool_);
+    experts_.emplace(limits, kernels_, pool_);
   }
 
   std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override {
-    return std::make_unique<PackedMatrix>(parts, kernels_, pool_);
+    if (!packs()) return std::make_unique<StoredMatrix>(parts, kernels_);
+    auto matrix = std::make_unique<PackedMatrix>(parts, kernels_, pool_);
+    if (layout_ == CpuLayout::kLocked) lock_memory(matrix->memory());
+    return matrix;
   }
   Buffer allocate(size_t bytes) override { return map_memory(bytes); }
   Buffer allocate_staging(size_t bytes) override { return map_memory(bytes); }
@@ -71,7 +81,7 @@ class CpuDevice final : public Device {
     return std::make_unique<ImmediateCopyQueue>(regions);
   }
   std::unique_ptr<Device> make_twin() const override {
-    return std::make_unique<CpuDevice>(divide_up(pool_.threads(), 2), level_);
+    return std::make_unique<CpuDevice>(divide_up(pool_.threads(), 2), level_, layout_);
   }
   Pin pin(std::span<std::byte> /*memory*/) const override { return nullptr; }
 
@@ -86,7 +96,7 @@ class CpuDevice final : public Device {
     for_rows(args.residual.rows, args.residual.columns, [&](int row, int /*thread*/) {
       const TokenId listed = args.tokens[row];
       const TokenId token = listed >= 0 ? listed : args.last_tokens[last_token_of_slot(listed)];
-      static_cast<const PackedMatrix*>(args.table)->unpack_row(token, args.residual.row(row));
+      static_cast<const CpuMatrix*>(args.table)->unpack_row(token, args.residual.row(row));
     });
   }
 
@@ -100,7 +110,7 @@ class CpuDevice final : public Device {
     STOKER_CHECK(input.rows <= std::max(limits_.tokens, limits_.logit_rows));
     STOKER_CHECK(static_cast<size_t>(input.rows) * weights.outputs() <= sum_floats(limits_));
     auto* sums = reinterpret_cast<float*>(sums_.get());
-    static_cast<const PackedMatrix&>(weights).multiply(
+    static_cast<const CpuMatrix&>(weights).multiply(
         {static_cast<const float*>(input.data), input.rows, input.columns}, sums, {tiles_.get(), tile_bytes_},
         pool_);
     return {.data = sums, .rows = input.rows, .columns = weights.outputs()};
@@ -112,12 +122,23 @@ class CpuDevice final : public Device {
              [&](int index, int /*thread*/) { kernels_.rows.gate(args, index / slices, index % slices); });
   }
 
-  size_t expert_bytes(const ExpertShape& /*shape*/) const override { fail("the CPU has no experts yet."); }
-  std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> /*loads*/) override {
-    fail("the CPU has no experts yet.");
+  size_t expert_bytes(const ExpertShape& /*shape*/) const override { return 0; }
+
+  std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) override {
+    std::vector<ExpertWeights> experts;
+    for (const ExpertLoad& load : loads) {
+      const auto& [gate, up, down] = *load.stored;
+      experts.push_back({gate.bytes.data(), up.bytes.data(), down.bytes.data()});
+    }
+    return experts;
   }
-  void route(const RouteArgs& /*args*/) override { fail("the CPU has no experts yet."); }
-  Sums mix_experts(const MixExpertsArgs& /*args*/) override { fail("the CPU has no experts yet."); }
+
+  void route(const RouteArgs& args) override {
+    for_rows(args.scores.rows, args.scores.columns,
+             [&](int row, int /*thread*/) { kernels_.route(args, row); });
+  }
+
+  Sums mix_experts(const MixExpertsArgs& args) override { return experts_.value().mix(args); }
 
   void rotate_and_store(const RotateAndStoreArgs& args) override {
     STOKER_CHECK(args.shape.head_dim <= limits_.heads.head_dim);
@@ -150,8 +171,12 @@ class CpuDevice final : public Device {
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
 
+  bool packs() const { return layout_ != CpuLayout::kStored; }
+
   size_t tile_bytes(const WorkLimits& limits) const {
-    return PackedMatrix::tile_bytes(std::max(limits.tokens, limits.logit_rows), limits.inputs, kernels_);
+    const int tokens = std::max(limits.tokens, limits.logit_rows);
+    return packs() ? PackedMatrix::tile_bytes(tokens, limits.inputs, kernels_)
+                   : StoredMatrix::scratch_bytes(tokens, limits.inputs);
   }
 
   float* scratch(int thread) const {
@@ -164,6 +189,7 @@ class CpuDevice final : public Device {
   }
 
   InstructionSet level_;
+  CpuLayout layout_;
   Kernels kernels_;
   ThreadPool pool_;
   WorkLimits limits_{};
@@ -172,6 +198,7 @@ class CpuDevice final : public Device {
   Buffer tiles_;
   size_t tile_bytes_ = 0;
   std::optional<Attention> attention_;
+  std::optional<ExpertMixer> experts_;
 };
 
 InstructionSet limit_from_environment() {
@@ -189,10 +216,10 @@ InstructionSet limit_from_environment() {
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Device> make_cpu_device(int threads, std::optional<InstructionSet> limit) {
+std::unique_ptr<Device> make_cpu_device(int threads, std::optional<InstructionSet> limit, CpuLayout layout) {
   const InstructionSet level =
       std::min(best_instruction_set(), limit ? *limit : cpu::limit_from_environment());
-  return std::make_unique<cpu::CpuDevice>(threads > 0 ? threads : usable_threads(), level);
+  return std::make_unique<cpu::CpuDevice>(threads > 0 ? threads : usable_threads(), level, layout);
 }
 
 }  // namespace stoker

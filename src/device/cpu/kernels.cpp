@@ -13,7 +13,7 @@ STOKER_DECLARE_KERNELS(avx512_bf16)
 #define STOKER_KERNELS(isa, integer_isa, float_isa)                                                       \
   Kernels {                                                                                               \
     float_isa::float_format, integer_isa::quantized_format, isa::attention_kernels(), isa::row_kernels(), \
-        isa::sample_row                                                                                   \
+        isa::sample_row, integer_isa::stored_format, isa::route_row                                       \
   }
 
 Kernels kernels_for([[maybe_unused]] InstructionSet level) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/cpu/stored/kernels.h"
 #include "device/operations.h"
 #include "host/instruction_set.h"
 
@@ -107,6 +108,8 @@ struct Kernels {
   AttentionKernels attention;
   RowKernels rows;
   SampleKernel sample;
+  StoredFormat (*stored_format)(DType type);
+  void (*route)(const RouteArgs& args, int row);
 };
 
 // The processor must have `level`.

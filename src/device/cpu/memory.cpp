@@ -1,8 +1,11 @@
 #include "device/cpu/memory.h"
 
+#include <cerrno>
 #include <cstdint>
+#include <cstring>
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -24,5 +27,24 @@ Buffer map_memory(size_t bytes) {
   madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {start, [=](std::byte*) { munmap(mapped, mapped_bytes); }};
 }
+
+void lock_memory(std::span<const std::byte> memory) {
+  if (mlock2(memory.data(), memory.size(), MLOCK_ONFAULT) == 0) return;
+  const int error = errno;
+  rlimit limit{};
+  getrlimit(RLIMIT_MEMLOCK, &limit);
+  if (limit.rlim_cur == RLIM_INFINITY) {
+    fail("cannot lock {} of weights in RAM: {}. Use --load-mode read.", format_size(memory.size()),
+         std::strerror(error));
+  }
+  fail(
+      "cannot lock {} of weights in RAM: this process may lock {} in all (RLIMIT_MEMLOCK). Raise that with "
+      "`ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity or Docker's --ulimit memlock=-1, or use "
+      "--load-mode read.",
+      format_size(memory.size()), format_size(limit.rlim_cur));
+}
+
+// Trying it also accounts for privileges that lift the limit. No page is touched.
+void require_lockable(size_t bytes) { lock_memory({map_memory(bytes).get(), bytes}); }
 
 }  // namespace stoker::cpu

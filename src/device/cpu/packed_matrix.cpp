@@ -78,7 +78,7 @@ size_t PackedMatrix::tile_bytes(int tokens, int inputs, const Kernels& kernels) 
 }
 
 PackedMatrix::PackedMatrix(MatrixParts parts, const Kernels& kernels, ThreadPool& pool)
-    : Matrix(total_rows(parts), static_cast<int>(parts.front()->columns())),
+    : CpuMatrix(total_rows(parts), static_cast<int>(parts.front()->columns())),
       bands_(lay_out(parts, kernels)),
       panels_(map_memory(bands_.back().end_offset())) {
   for (const Band& band : bands_) pack(band, parts, pool);

@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "device/cpu/kernels.h"
-#include "device/cpu/thread_pool.h"
+#include "device/cpu/matrix.h"
 #include "device/device.h"
 
 namespace stoker::cpu {
 
 // Weights in panels of interleaved rows, at about the size that they have in the file.
-class PackedMatrix final : public Matrix {
+class PackedMatrix final : public CpuMatrix {
  public:
   // Copies `parts` and releases their pages. Throws Error.
   PackedMatrix(MatrixParts parts, const Kernels& kernels, ThreadPool& pool);
@@ -20,10 +20,11 @@ class PackedMatrix final : public Matrix {
   // Enough for the `tiles` of `multiply`, whatever the types.
   static size_t tile_bytes(int tokens, int inputs, const Kernels& kernels);
 
-  void unpack_row(int row, float* out) const;
+  std::span<const std::byte> memory() const { return {panels_.get(), bands_.back().end_offset()}; }
 
-  // out[tokens, outputs] = input * transpose(*this)
-  void multiply(View<const float> input, float* out, std::span<std::byte> tiles, ThreadPool& pool) const;
+  void unpack_row(int row, float* out) const override;
+  void multiply(View<const float> input, float* out, std::span<std::byte> tiles,
+                ThreadPool& pool) const override;
 
  private:
   // Consecutive rows of one type.

@@ -19,11 +19,11 @@ void DeviceTest::SetUp() {
   }
 }
 
-void DeviceTest::start(const WorkLimits& limits, int threads) {
+void DeviceTest::start(const WorkLimits& limits, int threads, CpuLayout layout) {
   matrices_.clear();
   buffers_.clear();
   device_.reset();
-  device_ = on_cpu() ? make_cpu_device(threads, GetParam().cpu) : make_cuda_device();
+  device_ = on_cpu() ? make_cpu_device(threads, GetParam().cpu, layout) : make_cuda_device();
   device_->reserve_workspace(limits);
 }
 

@@ -8,6 +8,7 @@
 
 #include <gtest/gtest.h>
 
+#include "device/cpu/cpu.h"
 #include "device/device.h"
 #include "device/reference.h"
 #include "host/instruction_set.h"
@@ -43,8 +44,8 @@ class DeviceTest : public testing::TestWithParam<DeviceChoice> {
  protected:
   void SetUp() override;
 
-  // Replaces the device. `threads` matters on the CPU only.
-  void start(const WorkLimits& limits, int threads = 2);
+  // Replaces the device. `threads` and `layout` matter on the CPU only.
+  void start(const WorkLimits& limits, int threads = 2, CpuLayout layout = CpuLayout::kPacked);
   Device& device() { return *device_; }
   bool on_cpu() const { return GetParam().cpu.has_value(); }
   double tolerance(double on_the_cpu, double on_cuda) const { return on_cpu() ? on_the_cpu : on_cuda; }

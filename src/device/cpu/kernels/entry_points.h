@@ -10,4 +10,6 @@
   AttentionKernels attention_kernels();                             \
   RowKernels row_kernels();                                         \
   void sample_row(const SampleArgs& args, int row, float* scratch); \
+  StoredFormat stored_format(DType type);                           \
+  void route_row(const RouteArgs& args, int row);                   \
   }

@@ -1,0 +1,90 @@
+#include "device/cpu/kernels.h"
+#include "device/cpu/stored/kernels/steps.h"
+
+// Walks along stored rows. A token's sums see the same operations whatever other tokens come with it.
+namespace stoker::cpu::STOKER_ISA {
+namespace stored {
+namespace {
+
+// Far enough to cover the latency of RAM at the speed of one core.
+constexpr size_t kFetchAheadBytes = 3072;
+
+template <typename Step>
+struct RowProduct {
+  using Input = typename Step::Input;
+  static constexpr int kLength = Step::kLength;
+  static_assert(sizeof(Input) <= kLength * sizeof(float));
+
+  [[gnu::flatten]] static void convert(const float* numbers, int count, std::byte* converted) {
+    for (int first = 0; first < count; first += kLength) {
+      float padded[kLength];
+      for (int i = 0; i < kLength; i += kLanes) {
+        store(padded + i, first + i < count ? load(numbers + first + i, count - first - i) : Floats{});
+      }
+      Input input{};
+      Step::convert(padded, input);
+      std::memcpy(converted + first / kLength * sizeof(Input), &input, sizeof(input));
+    }
+  }
+
+  // Each token needs three registers, and unpacking needs a few more.
+  template <int Tokens = kLanes / 2>
+  static void multiply_from(const StoredProduct& product, int token) {
+    for (; token + Tokens <= product.token_count; token += Tokens) multiply_exactly<Tokens>(product, token);
+    if constexpr (Tokens > 1) multiply_from<Tokens / 2>(product, token);
+  }
+
+  static void multiply(const StoredProduct& product) { multiply_from(product, 0); }
+
+  template <int Tokens>
+  [[gnu::flatten, gnu::noinline]] static void multiply_exactly(const StoredProduct& product,
+                                                               int first_token) {
+    const int steps = divide_up(product.inputs, kLength);
+    const int whole_steps = kLength == 256 ? steps : product.inputs / kLength;
+    const size_t whole_bytes = whole_steps * Step::kStoredBytes;
+    const int rows_ahead = std::min<int>(divide_up(kFetchAheadBytes, product.row_bytes), product.row_count);
+    std::byte padded_end[Step::kStoredBytes] = {};
+    for (int row = 0; row < product.row_count; ++row) {
+      const std::byte* stored = product.rows + row * product.row_bytes;
+      const int next_row = row + rows_ahead - product.row_count;
+      const std::byte* ahead = next_row < 0 ? stored + rows_ahead * product.row_bytes
+                                            : product.next_rows + next_row * product.row_bytes;
+      if (whole_steps < steps) std::memcpy(padded_end, stored + whole_bytes, product.row_bytes - whole_bytes);
+
+      RowSums sums[Tokens] = {};
+      for (int step = 0; step < steps; ++step) {
+        const size_t offset = step * Step::kStoredBytes;
+        STOKER_UNROLL for (size_t line = 0; line < Step::kStoredBytes; line += kCacheLine) {
+          __builtin_prefetch(ahead + offset + line, 0, 2);
+        }
+        const Input* inputs[Tokens];
+        STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+          inputs[token] = reinterpret_cast<const Input*>(product.tokens[first_token + token]) + step;
+        }
+        Step::template accumulate<Tokens>(step < whole_steps ? stored + offset : padded_end, inputs, sums);
+      }
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        product.out[(first_token + token) * product.out_stride + row] =
+            sum_of_lanes(sums[token][0] + sums[token][1]);
+      }
+    }
+  }
+
+  static constexpr StoredFormat kFormat = {convert, multiply};
+};
+
+}  // namespace
+}  // namespace stored
+
+StoredFormat stored_format(DType type) {
+  using stored::FloatStep, stored::LongBlockStep, stored::RowProduct, stored::ShortBlockStep;
+  if (type == DType::kF32) return RowProduct<FloatStep<DType::kF32>>::kFormat;
+  if (type == DType::kF16) return RowProduct<FloatStep<DType::kF16>>::kFormat;
+  if (type == DType::kBF16) return RowProduct<FloatStep<DType::kBF16>>::kFormat;
+  return visit_block_type(type, []<typename Block>(std::type_identity<Block>) {
+    using Step = std::conditional_t<Block::kLength == 256, LongBlockStep<Block>, ShortBlockStep<Block>>;
+    return RowProduct<Step>::kFormat;
+  });
+}
+
+}  // namespace stoker::cpu::STOKER_ISA

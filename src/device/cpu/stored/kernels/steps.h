@@ -1,0 +1,200 @@
+#pragma once
+
+#include "device/cpu/stored/kernels/unpack.h"
+
+// One step along a stored row, for each kind of type. The lanes of a vector hold parts of one dot product.
+//
+// A Step has:
+//   kLength, kStoredBytes
+//   Input                                 one token's activations; no larger than they are as floats
+//   convert(numbers[kLength], Input&)
+//   accumulate<Tokens>(stored, Input*[Tokens], RowSums[Tokens])
+namespace stoker::cpu::STOKER_ISA::stored {
+
+// Two, so that an addition need not wait for the one before.
+using RowSums = Floats[2];
+
+STOKER_INLINE Floats splat_half(uint16_t half) { return from_halves(half + Halves{}); }
+
+// Rounds `Length` numbers to bytes, and returns the scale.
+template <int Length>
+STOKER_INLINE float quantize(const float* numbers, int8_t* codes) {
+  Floats magnitudes{};
+  for (int i = 0; i < Length; i += kLanes) magnitudes = max(abs(load(numbers + i)), magnitudes);
+  const float largest = largest_lane(magnitudes);
+  const float inverse = largest > 1e-30F ? 127 / largest : 0;
+  for (int i = 0; i < Length; i += kLanes) store_bytes(codes + i, round_to_ints(load(numbers + i) * inverse));
+  return largest / 127;
+}
+
+// One block of 256. The groups' scales are applied as integers, and the block's once.
+template <typename Block>
+struct LongBlockStep {
+  static constexpr int kLength = Block::kLength;
+  static constexpr size_t kStoredBytes = sizeof(Block);
+  static constexpr int kGroups = kLength / Block::kGroup;
+
+  struct alignas(kBytes) Input {
+    int8_t codes[kLength];
+    float corrections[std::max(kGroups, kLanes)];  // What a group loses per unit of its minimum or its scale.
+    float scale;
+  };
+
+  static void convert(const float* numbers, Input& input) {
+    input.scale = quantize<kLength>(numbers, input.codes);
+    for (int group = 0; group < kGroups; ++group) {
+      Ints sums{};
+      for (int i = 0; i < Block::kGroup; i += kLanes)
+        sums += load_bytes(input.codes + group * Block::kGroup + i);
+      input.corrections[group] = sum_of_lanes(sums) * (Block::kHasMin ? -1 : -Block::kZero) * input.scale;
+    }
+  }
+
+  template <int Tokens>
+  static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
+    const auto* block = reinterpret_cast<const Block*>(stored);
+    const GroupFactors factors = group_factors(*block);
+    const Words scale_table = repeat(factors.scales);
+    Ints dots[Tokens] = {};
+    for_byte_vectors<kLength>([&]<int First>() {
+      const Words weights = codes<First>(block);
+      const Shorts scales = spread<First>(scale_table);
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        const auto activations = load<Words>(inputs[token]->codes + First);
+        dots[token] =
+            add_products(dots[token], multiply_bytes<kComesSigned<Block>>(weights, activations), scales);
+      }
+    });
+    const Floats scale = splat_half(block->super_scale());
+    STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+      sums[token][0] = fma(to_floats(dots[token]), scale * inputs[token]->scale, sums[token][0]);
+    }
+    if constexpr (!kComesSigned<Block>) {
+      const Piece bytes = Block::kHasMin ? factors.mins : factors.scales;
+      const Floats unit = Block::kHasMin ? splat_half(block->super_min()) : scale;
+      STOKER_UNROLL for (int group = 0; group < kGroups; group += kLanes) {
+        const Floats amounts = to_floats(load_bytes(reinterpret_cast<const int8_t*>(&bytes) + group)) * unit;
+        STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+          sums[token][1] = fma(amounts, load(inputs[token]->corrections + group), sums[token][1]);
+        }
+      }
+    }
+  }
+
+ private:
+  // The scale of each pair of weights. Only types without minimums have negative ones.
+  template <int First>
+  static Shorts spread(Words scale_table) {
+    if constexpr (kBytes <= Block::kGroup)
+      return int16_t{Bytes(scale_table)[First / Block::kGroup]} + Shorts{};
+    constexpr Words kGroupOfByte =
+        make_words([](int lane) { return (First + 4 * lane) / Block::kGroup * kEachByte; });
+    if constexpr (Block::kHasMin) return Shorts(shuffle(scale_table, kGroupOfByte | 0x80008000));
+    return Shorts(shuffle(scale_table, kGroupOfByte)) >> 8;
+  }
+};
+
+// Two blocks of 32, which fill the widest vector. Each lane is scaled as a float.
+template <typename Block>
+struct ShortBlockStep {
+  static constexpr int kLength = 2 * Block::kLength;
+  static constexpr size_t kStoredBytes = 2 * sizeof(Block);
+  static constexpr int kQuads = kLength / 4;
+
+  struct alignas(kBytes) Input {
+    int8_t codes[kLength];
+    float scales[kQuads];
+    // The sum of four codes: times the scale for types with a minimum, else times -kZero.
+    std::conditional_t<Block::kHasMin, float, int32_t> corrections[kComesSigned<Block> ? 1 : kQuads];
+  };
+
+  static void convert(const float* numbers, Input& input) {
+    for (int first = 0; first < kLength; first += Block::kLength) {
+      const float scale = quantize<Block::kLength>(numbers + first, input.codes + first);
+      for (int i = first; i < first + Block::kLength; i += 4) input.scales[i / 4] = scale;
+    }
+    if constexpr (!kComesSigned<Block>) {
+      for (int i = 0; i < kLength; i += kBytes) {
+        const Ints sums = dot(Ints{}, kEachByte + Words{}, load<Words>(input.codes + i));
+        if constexpr (Block::kHasMin) {
+          store(input.corrections + i / 4, to_floats(sums) * load(input.scales + i / 4));
+        } else {
+          store(input.corrections + i / 4, sums * -Block::kZero);
+        }
+      }
+    }
+  }
+
+  template <int Tokens>
+  static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
+    const auto* blocks = reinterpret_cast<const Block*>(stored);
+    for_byte_vectors<kLength>([&]<int First>() {
+      const Block& first = blocks[First / Block::kLength];
+      const Block& last = blocks[(First + kBytes - 1) / Block::kLength];
+      const Words weights = codes<First>(blocks);
+      const Floats scales = by_block(first.super_scale(), last.super_scale());
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        const Input& input = *inputs[token];
+        Floats& sum = sums[token][First / kBytes % 2];
+        Ints start{};
+        if constexpr (Block::kHasMin) {
+          sum = fma(by_block(first.super_min(), last.super_min()), load(input.corrections + First / 4), sum);
+        } else if constexpr (!kComesSigned<Block>) {
+          start = load<Ints>(input.corrections + First / 4);
+        }
+        const Ints dots = dot(start, weights, load<Words>(input.codes + First));
+        sum = fma(to_floats(dots), scales * load(input.scales + First / 4), sum);
+      }
+    });
+  }
+
+ private:
+  static Ints dot(Ints start, Words weights, Words activations) {
+    return add_products(start, multiply_bytes<kComesSigned<Block>>(weights, activations), 1 + Shorts{});
+  }
+
+  static Floats by_block(uint16_t first, uint16_t last) {
+    if constexpr (kBytes <= Block::kLength) return splat_half(first);
+    return from_halves(__builtin_convertvector(lane_numbers() < kLanes / 2, Halves) ? first + Halves{}
+                                                                                    : last + Halves{});
+  }
+};
+
+template <DType Type>
+struct FloatStep {
+  static constexpr int kLength = 4 * kLanes;
+  static constexpr size_t kStoredBytes = kLength * (Type == DType::kF32 ? 4 : 2);
+
+  struct Input {
+    float numbers[kLength];  // For BF16, the even ones of each two vectors come first.
+  };
+
+  static void convert(const float* numbers, Input& input) {
+    for (int i = 0; i < kLength; i += 2 * kLanes) {
+      for (int j = 0; j < 2 * kLanes; ++j) {
+        input.numbers[i + (Type == DType::kBF16 ? j % 2 * kLanes + j / 2 : j)] = numbers[i + j];
+      }
+    }
+  }
+
+  template <int Tokens>
+  static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
+    STOKER_UNROLL for (int vector = 0; vector < kLength / kLanes; ++vector) {
+      const Floats weights = widen(stored, vector);
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        Floats& sum = sums[token][vector % 2];
+        sum = fma(weights, load(inputs[token]->numbers + vector * kLanes), sum);
+      }
+    }
+  }
+
+ private:
+  static Floats widen(const std::byte* stored, int vector) {
+    if constexpr (Type == DType::kF32) return load(stored + vector * kBytes);
+    if constexpr (Type == DType::kF16) return from_halves(load<Halves>(stored + vector * sizeof(Halves)));
+    const auto pairs = load<Words>(stored + vector / 2 * kBytes);
+    return Floats(vector % 2 == 0 ? pairs << 16 : pairs & 0xffff0000);
+  }
+};
+
+}  // namespace stoker::cpu::STOKER_ISA::stored
