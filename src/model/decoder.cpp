@@ -17,10 +17,7 @@ void refuse_other_mathematics(ModelSource& source) {
   Settings& settings = source.settings();
   const std::string_view causal = source.spell({"is_causal", "attention.causal"});
   if (!settings.find_flag(causal).value_or(true)) settings.refuse(causal);
-  if (source.is_gguf()) {
-    settings.refuse_if_on("expert_count");  // Now, or the first missing dense weight would take the blame.
-    return;
-  }
+  if (source.is_gguf()) return;
   const std::string activation = settings.find_text("hidden_act").value_or("silu");
   if (activation != "silu" && activation != "swish") settings.refuse("hidden_act");
   for (const char* key :
@@ -39,14 +36,6 @@ int read_vocab_size(ModelSource& source) {
 bool is_tied(ModelSource& source) {
   return source.peek(kOutput) == nullptr &&
          (source.is_gguf() || source.settings().find_flag("tie_word_embeddings").value_or(false));
-}
-
-DenseFeedForwardSpec read_dense_feed_forward(ModelSource& source, const DecoderShape& shape, int layer) {
-  const int inner = shape.feed_forward_width;
-  return {
-      .gate = source.layer_weight(layer, {"mlp.gate_proj.weight", "ffn_gate.weight"}, {inner, shape.width}),
-      .up = source.layer_weight(layer, {"mlp.up_proj.weight", "ffn_up.weight"}, {inner, shape.width}),
-      .down = source.layer_weight(layer, {"mlp.down_proj.weight", "ffn_down.weight"}, {shape.width, inner})};
 }
 
 }  // namespace
@@ -88,6 +77,21 @@ AttentionSpec read_attention(ModelSource& source, const DecoderShape& shape, int
       .output = weight({"self_attn.o_proj.weight", "attn_output.weight"}, shape.width, shape.query_width())};
 }
 
+void read_head_norms(ModelSource& source, int layer, AttentionSpec& attention) {
+  attention.query_norm =
+      source.layer_weight(layer, {"self_attn.q_norm.weight", "attn_q_norm.weight"}, {attention.head_dim});
+  attention.key_norm =
+      source.layer_weight(layer, {"self_attn.k_norm.weight", "attn_k_norm.weight"}, {attention.head_dim});
+}
+
+DenseFeedForwardSpec read_dense_feed_forward(ModelSource& source, const DecoderShape& shape, int layer) {
+  const int inner = shape.feed_forward_width;
+  return {
+      .gate = source.layer_weight(layer, {"mlp.gate_proj.weight", "ffn_gate.weight"}, {inner, shape.width}),
+      .up = source.layer_weight(layer, {"mlp.up_proj.weight", "ffn_up.weight"}, {inner, shape.width}),
+      .down = source.layer_weight(layer, {"mlp.down_proj.weight", "ffn_down.weight"}, {shape.width, inner})};
+}
+
 Windows::Windows(ModelSource& source, const DecoderShape& shape, int window, int first_layer)
     : window_(window), first_layer_(first_layer) {
   Settings& settings = source.settings();
@@ -117,13 +121,15 @@ int read_window(ModelSource& source, int if_unmentioned) {
                                          : if_unmentioned;
 }
 
-ModelSpec read_dense_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
-                             const std::function<AttentionSpec(int layer)>& read_mixer) {
+ModelSpec read_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
+                       const std::function<AttentionSpec(int layer)>& read_mixer,
+                       const std::function<FeedForwardSpec(int layer)>& read_feed_forward) {
   const std::string_view epsilon = source.spell({"rms_norm_eps", "attention.layer_norm_rms_epsilon"});
   ModelSpec spec{.family = source.family(),
                  .width = shape.width,
                  .vocab_size = read_vocab_size(source),
-                 .norm_epsilon = static_cast<float>(source.settings().find_number(epsilon).value_or(1e-6))};
+                 .norm_epsilon = static_cast<float>(
+                     source.settings().find_number(epsilon).value_or(shape.defaults.norm_epsilon))};
   spec.embedding = source.weight(kEmbedding, {spec.vocab_size, spec.width});
   for (int layer = 0; layer < shape.layers; ++layer) {
     spec.layers.push_back({
@@ -132,17 +138,23 @@ ModelSpec read_dense_decoder(ModelSource& source, const DecoderShape& shape, Rop
         .mixer = read_mixer(layer),
         .feed_forward_norm =
             source.layer_weight(layer, {"post_attention_layernorm.weight", "ffn_norm.weight"}, {spec.width}),
-        .feed_forward = read_dense_feed_forward(source, shape, layer),
+        .feed_forward = read_feed_forward(layer),
     });
   }
   spec.output_norm = source.weight({"model.norm.weight", "output_norm.weight"}, {spec.width});
   spec.output = is_tied(source) ? spec.embedding : source.weight(kOutput, {spec.vocab_size, spec.width});
 
   // Last, because the weights have now vouched for head_dim, which sizes RoPE's table.
-  Positions positions = read_positions(source, shape.head_dim, pairing);
+  Positions positions = read_positions(source, shape.head_dim, pairing, shape.defaults.rope_theta);
   spec.rope = std::move(positions.rope);
   spec.context_length = positions.context_length;
   return spec;
+}
+
+ModelSpec read_dense_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
+                             const std::function<AttentionSpec(int layer)>& read_mixer) {
+  return read_decoder(source, shape, pairing, read_mixer,
+                      [&](int layer) { return read_dense_feed_forward(source, shape, layer); });
 }
 
 }  // namespace stoker

@@ -10,6 +10,12 @@
 // The parts that families are put together from. All throw Error.
 namespace stoker {
 
+// For a config.json that does not give them.
+struct DecoderDefaults {
+  double norm_epsilon = 1e-6;
+  double rope_theta = 10000;
+};
+
 struct DecoderShape {
   int layers = 0;
   int width = 0;
@@ -17,6 +23,7 @@ struct DecoderShape {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
+  DecoderDefaults defaults;
 
   int64_t query_width() const { return int64_t{heads} * head_dim; }
   int64_t kv_width() const { return int64_t{kv_heads} * head_dim; }
@@ -27,6 +34,11 @@ DecoderShape read_decoder_shape(ModelSource& source, std::optional<int> default_
 
 // The four projections: no biases, no norms and no window.
 AttentionSpec read_attention(ModelSource& source, const DecoderShape& shape, int layer);
+
+// Adds the norms of each head's query and key.
+void read_head_norms(ModelSource& source, int layer, AttentionSpec& attention);
+
+DenseFeedForwardSpec read_dense_feed_forward(ModelSource& source, const DecoderShape& shape, int layer);
 
 // Which layers see only a window of the past.
 class Windows {
@@ -48,7 +60,14 @@ class Windows {
 // sliding_window, or 0 for none. `if_unmentioned` is the family's default in transformers.
 int read_window(ModelSource& source, int if_unmentioned);
 
-// Embedding, pre-norm layers of the given attention and a gated SiLU feed-forward, final norm and output.
+using FeedForwardSpec = decltype(LayerSpec::feed_forward);
+
+// Embedding, pre-norm layers of the given attention and feed-forward, final norm and output.
+ModelSpec read_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
+                       const std::function<AttentionSpec(int layer)>& read_mixer,
+                       const std::function<FeedForwardSpec(int layer)>& read_feed_forward);
+
+// The same with a dense feed-forward in every layer.
 ModelSpec read_dense_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
                              const std::function<AttentionSpec(int layer)>& read_mixer);
 

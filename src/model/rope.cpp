@@ -10,7 +10,6 @@
 namespace stoker {
 namespace {
 
-constexpr double kDefaultTheta = 10000;
 constexpr double kFullTurn = 2 * std::numbers::pi;
 
 // Peng et al., "YaRN: Efficient Context Window Extension of Large Language Models".
@@ -108,9 +107,9 @@ Yarn read_config_yarn(Settings& scaling, int context, int original_context) {
           .magnitude = scaling.find_number("attention_factor").value_or(magnitude)};
 }
 
-RopeBuilder read_config_rope(Settings& config, int head_dim) {
+RopeBuilder read_config_rope(Settings& config, int head_dim, double default_theta) {
   const int context = config.count("max_position_embeddings");
-  const double theta = config.find_number("rope_theta").value_or(kDefaultTheta);
+  const double theta = config.find_number("rope_theta").value_or(default_theta);
   refuse_unless_one(config, "partial_rotary_factor");
   config.refuse_if_on("rope_interleaved");
 
@@ -141,12 +140,12 @@ RopeBuilder read_config_rope(Settings& config, int head_dim) {
   return rope;
 }
 
-RopeBuilder read_gguf_rope(ModelSource& source, int head_dim) {
+RopeBuilder read_gguf_rope(ModelSource& source, int head_dim, double default_theta) {
   Settings& settings = source.settings();
   const int context = settings.count("context_length");
   if (settings.find_count("rope.dimension_count").value_or(head_dim) != head_dim)
     settings.refuse("rope.dimension_count");
-  RopeBuilder rope(head_dim, settings.find_number("rope.freq_base").value_or(kDefaultTheta), context);
+  RopeBuilder rope(head_dim, settings.find_number("rope.freq_base").value_or(default_theta), context);
 
   const std::string kind = settings.find_text("rope.scaling.type").value_or("linear");
   const std::string_view factor_key =
@@ -180,8 +179,9 @@ RopeBuilder read_gguf_rope(ModelSource& source, int head_dim) {
 
 }  // namespace
 
-Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing) {
-  return (source.is_gguf() ? read_gguf_rope(source, head_dim) : read_config_rope(source.settings(), head_dim))
+Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing, double default_theta) {
+  return (source.is_gguf() ? read_gguf_rope(source, head_dim, default_theta)
+                           : read_config_rope(source.settings(), head_dim, default_theta))
       .finish(pairing);
 }
 

@@ -11,6 +11,6 @@ struct Positions {
 };
 
 // RoPE over whole heads: plain, or with linear, Llama 3 or YaRN scaling. Throws Error for any other kind.
-Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing);
+Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing, double default_theta);
 
 }  // namespace stoker

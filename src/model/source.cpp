@@ -35,10 +35,18 @@ Weight ModelSource::weight(Spelling name, const std::vector<int64_t>& shape) {
 }
 
 Weight ModelSource::layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape) {
-  return take(fmt::format("{}.{}.{}", spell({"model.layers", "blk"}), layer, spell(name)), shape);
+  return take(name_in_layer(layer, name), shape);
 }
 
 Weight ModelSource::peek(Spelling name) const { return checkpoint_.find(spell(name)); }
+
+Weight ModelSource::peek(int layer, Spelling name) const {
+  return checkpoint_.find(name_in_layer(layer, name));
+}
+
+std::string ModelSource::name_in_layer(int layer, Spelling name) const {
+  return fmt::format("{}.{}.{}", spell({"model.layers", "blk"}), layer, spell(name));
+}
 
 Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shape) {
   const std::string path = checkpoint_.path();

@@ -32,11 +32,14 @@ class ModelSource {
   Weight weight(Spelling name, const std::vector<int64_t>& shape);
   Weight layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape);
 
-  Weight peek(Spelling name) const;  // Unchecked; null if absent.
+  // Unchecked; null if absent.
+  Weight peek(Spelling name) const;
+  Weight peek(int layer, Spelling name) const;
 
   void refuse_leftovers() const;
 
  private:
+  std::string name_in_layer(int layer, Spelling name) const;
   Weight take(std::string_view name, const std::vector<int64_t>& shape);
 
   const Checkpoint& checkpoint_;

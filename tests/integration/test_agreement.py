@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import agreement
 from support.agreement import Gap, tolerance
-from support.random_models import MODELS, write_folder, write_gguf
+from support.random_models import MODELS, fused_weights, write_folder, write_gguf
 from support.server import REAL_MODEL
 
 FLOAT_MODELS = [name for name, model in MODELS.items() if not model.quantised]
@@ -14,7 +14,8 @@ GGUF_MODELS = [name for name in MODELS if name != "qwen2-window"]  # GGUF has no
 
 def gap_to_record(name: str, path: Path, prompt: list[int] | None = None) -> Gap:
     scores = agreement.served_scores(path, prompt or agreement.random_prompt())
-    return Gap.between(agreement.recorded_part(scores), agreement.recorded_scores(name))
+    routed = name in MODELS and MODELS[name].experts > 0
+    return Gap.between(agreement.recorded_part(scores), agreement.recorded_scores(name), routed)
 
 
 @pytest.mark.parametrize("name", FLOAT_MODELS)
@@ -26,6 +27,18 @@ def test_a_folder_agrees(name, tmp_path):
 def test_a_gguf_agrees(name, tmp_path):
     path = write_gguf(MODELS[name], tmp_path / "m.gguf", tensors_per_split=10)
     assert gap_to_record(name, path).within(tolerance(MODELS[name].quantised))
+
+
+@pytest.mark.parametrize("name", ["mixtral-moe", "qwen3-moe"])
+def test_a_folder_with_fused_experts_agrees(name, tmp_path):
+    folder = write_folder(MODELS[name], tmp_path, fused_weights(MODELS[name]))
+    assert gap_to_record(name, folder).within(tolerance(quantised=False))
+
+
+@pytest.mark.parametrize(("name", "form"), [("mixtral-moe", "single"), ("qwen3-moe", "fused")])
+def test_other_forms_of_experts_in_gguf_agree(name, form, tmp_path):
+    path = write_gguf(MODELS[name], tmp_path / "m.gguf", expert_form=form)
+    assert gap_to_record(name, path).within(tolerance(quantised=False))
 
 
 def test_the_real_model_agrees():
@@ -45,6 +58,8 @@ def test_the_real_model_agrees():
         ("llama-q8", {"rope_theta": 1.02e4}),
         ("qwen3", {"rms_norm_eps": 1e-6}),
         ("llama-q8", {"rms_norm_eps": 1e-6}),
+        ("qwen3-moe", {"norm_topk_prob": False}),
+        ("mixtral-moe", {"num_experts_per_tok": 3}),
     ],
 )
 def test_a_planted_fault_breaks_the_tolerance(name, fault, tmp_path):

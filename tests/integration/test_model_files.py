@@ -182,7 +182,7 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(changes, named, tmp
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("llama.expert_count", 8),
+        ("llama.expert_shared_count", 1),
         ("llama.rope.dimension_count", 32),
         ("llama.rope.scaling.type", "longrope"),
         ("llama.attention.causal", False),
@@ -192,6 +192,34 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(changes, named, tmp
 )
 def test_a_gguf_setting_that_cannot_be_followed_is_refused_by_name(key, value, tmp_path):
     assert key in refusal_of(write_gguf(LLAMA, tmp_path / "m.gguf", {key: value}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_experts_per_tok": 17}, "is 17, but must be at most the 16 experts"),
+        ({"num_experts": 2**31 - 1}, "mlp.gate.weight"),
+        ({"moe_intermediate_size": 64}, "experts.0.gate_proj.weight"),
+        ({"mlp_only_layers": [1]}, "lacks tensor model.layers.1.mlp.gate_proj.weight"),
+        ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ({"norm_topk_prob": "yes"}, "norm_topk_prob"),
+    ],
+)
+def test_experts_that_belie_the_config_are_refused_by_name(changes, named, tmp_path):
+    edit_json(write_folder(MODELS["qwen3-moe"], tmp_path) / "config.json", **changes)
+    assert named in refusal_of(tmp_path)
+
+
+def test_unlike_experts_are_refused_by_name(tmp_path):
+    odd = {"blk.1.ffn_up.5.weight": random_weight("odd", (256, 128), Type.Q8_0, 1)}
+    path = write_gguf(MODELS["mixtral-moe"], tmp_path / "m.gguf", weights=odd, expert_form="single")
+    assert "blk.1.ffn_up.5.weight as Q8_0" in refusal_of(path)
+
+
+def test_mixtral_has_a_rope_base_of_its_own(tmp_path):
+    stated = spec_of(write_folder(MODELS["mixtral-moe"], tmp_path))
+    edit_json(tmp_path / "config.json", rope_theta=None)
+    assert spec_of(tmp_path) == stated
 
 
 def test_an_unused_tensor_is_refused_unless_it_changes_nothing(tmp_path):

@@ -25,7 +25,8 @@ def test_a_random_model_agrees(name, tmp_path):
     expected = oracle_scores(load(folder), prompt)
     assert_record_is_current(name, expected)
     served = write_gguf(model, tmp_path / "m.gguf") if model.quantised else folder
-    assert Gap.between(agreement.served_scores(served, prompt), expected).within(tolerance(model.quantised))
+    gap = Gap.between(agreement.served_scores(served, prompt), expected, routed=model.experts > 0)
+    assert gap.within(tolerance(model.quantised))
 
 
 def test_the_real_model_agrees():

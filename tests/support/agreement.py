@@ -17,6 +17,9 @@ from support.server import DEVICE, REAL_MODEL, Server
 RECORDS = Path(__file__).parents[1] / "integration/transformers_scores.json"
 FORCED_TOKEN = 288
 DECODE_STEPS = 20  # Enough to cross into a new page.
+# Rounding settles a near tie between two experts either way, so this share of the positions counts only in
+# the mean. In a record that is fewer than the generated tokens, whose faults therefore still show.
+REROUTED_SHARE = 0.02
 
 
 def real_model_folder() -> Path:
@@ -65,9 +68,10 @@ class Gap:
     worst: float
 
     @staticmethod
-    def between(scores: np.ndarray, expected: np.ndarray) -> "Gap":
+    def between(scores: np.ndarray, expected: np.ndarray, routed: bool = False) -> "Gap":
         differences = np.abs(scores - expected)
-        gap = Gap(round(float(differences.mean()), 5), round(float(differences.max()), 5))
+        worst = np.quantile(differences, 1 - REROUTED_SHARE if routed else 1)
+        gap = Gap(round(float(differences.mean()), 5), round(float(worst), 5))
         print(gap)  # Shown by pytest -rP.
         return gap
 

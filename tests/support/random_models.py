@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,11 @@ END_TOKEN = "<|end|>"
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 EMBEDDING_DEVIATION = 0.009  # As small as in real models, so that the norms' epsilon counts.
 QUERY_GAIN = 2  # Attention then singles out a few positions among thousands, so that positions count.
+ROUTER_GAIN = 2  # The chosen experts' weights then differ, so that they count.
+MISTRALS = ("mistral", "mixtral")
+MATRICES = ("gate_proj", "up_proj", "down_proj")
+MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+EXPERT_NAME = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,18 @@ class RandomModel:
         return not set(self.types) <= set(FLOAT_TYPES)
 
     @property
+    def experts(self) -> int:
+        return self.config.get("num_experts") or self.config.get("num_local_experts", 0)
+
+    def has_experts_in(self, layer: int) -> bool:
+        is_listed = layer in self.config.get("mlp_only_layers", [])
+        return (
+            self.experts > 0
+            and not is_listed
+            and (layer + 1) % self.config.get("decoder_sparse_step", 1) == 0
+        )
+
+    @property
     def head_dim(self) -> int:
         return self.config.get("head_dim") or self.config["hidden_size"] // self.config["num_attention_heads"]
 
@@ -54,20 +72,40 @@ class RandomModel:
     def weights(self) -> dict[str, Weight]:
         types = itertools.cycle(self.types)
         vector_type = Type.F32 if self.quantised else self.types[0]
-        weights = {}
+        weights: dict[str, Weight] = {}
         for name, shape, scale in tensor_list(self):
             seed = f"{self.name}/{name}"
             if name.endswith("norm.weight"):
                 weights[name] = random_norm(seed, shape[0], vector_type, scale)
+            elif name.endswith(".gate.weight") or not shape[1:]:  # Routers are not quantised.
+                weights[name] = random_weight(seed, shape, vector_type, scale)
             else:
-                weights[name] = random_weight(seed, shape, next(types) if shape[1:] else vector_type, scale)
+                first = weights.get(re.sub(r"experts\.\d+", "experts.0", name))
+                weights[name] = random_weight(seed, shape, first.type if first else next(types), scale)
         return weights
+
+
+def feed_forward_list(model: RandomModel, layer: int) -> Iterator[tuple[str, int, int, float]]:
+    """Each matrix's name in its layer, outputs, inputs and gain."""
+    config = model.config
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    names = MIXTRAL_NAMES if config["model_type"] == "mixtral" else {}
+    block, gate, up, down = (names.get(name, name) for name in ("mlp", *MATRICES))
+    prefixes = [block]
+    if model.has_experts_in(layer):
+        yield f"{block}.gate", model.experts, width, ROUTER_GAIN
+        prefixes = [f"{block}.experts.{expert}" for expert in range(model.experts)]
+        inner = config.get("moe_intermediate_size", inner)
+    for prefix in prefixes:
+        yield f"{prefix}.{gate}", inner, width, 1
+        yield f"{prefix}.{up}", inner, width, 1
+        yield f"{prefix}.{down}", width, inner, EMBEDDING_DEVIATION
 
 
 def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], float]]:
     """Each tensor's name, shape, and deviation or gain."""
     config = model.config
-    width, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    width, vocabulary = config["hidden_size"], config["vocab_size"]
     queries = config["num_attention_heads"] * model.head_dim
     keys = config["num_key_value_heads"] * model.head_dim
     yield "model.embed_tokens.weight", (vocabulary, width), EMBEDDING_DEVIATION
@@ -78,9 +116,7 @@ def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], floa
             ("self_attn.k_proj", keys, width, 1),
             ("self_attn.v_proj", keys, width, 1),
             ("self_attn.o_proj", width, queries, 2 * EMBEDDING_DEVIATION),
-            ("mlp.gate_proj", inner, width, 1),
-            ("mlp.up_proj", inner, width, 1),
-            ("mlp.down_proj", width, inner, EMBEDDING_DEVIATION),
+            *feed_forward_list(model, layer),
         ]:
             yield f"{prefix}.{name}.weight", (outputs, inputs), gain / math.sqrt(inputs)
         yield f"{prefix}.input_layernorm.weight", (width,), 1
@@ -88,7 +124,7 @@ def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], floa
         if config["model_type"] == "qwen2":
             for name, outputs in [("q", queries), ("k", keys), ("v", keys)]:
                 yield f"{prefix}.self_attn.{name}_proj.bias", (outputs,), 0.3
-        if config["model_type"] == "qwen3":
+        if config["model_type"].startswith("qwen3"):
             yield f"{prefix}.self_attn.q_norm.weight", (model.head_dim,), QUERY_GAIN
             yield f"{prefix}.self_attn.k_norm.weight", (model.head_dim,), 1
     yield "model.norm.weight", (width,), power_of_two_near(1 / EMBEDDING_DEVIATION / math.sqrt(width))
@@ -99,7 +135,7 @@ def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], floa
 def make_config(family: str, width: int, heads: int, kv_heads: int, **settings) -> dict:
     return {
         "model_type": family,
-        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
         "vocab_size": 512,
         "hidden_size": width,
         "intermediate_size": 2 * width,
@@ -133,6 +169,14 @@ YARN_PARAMETERS = {
 TIED = {"tie_word_embeddings": True}
 LAST_LAYER_WINDOW = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
 BF16 = (Type.BF16,)
+TWO_OF_EIGHT = {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6}
+FOUR_OF_SIXTEEN = {"num_experts": 16, "num_experts_per_tok": 4, "norm_topk_prob": True, "head_dim": 128}
+ONE_SPARSE_LAYER = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "head_dim": 64}
+
+
+def qwen3_moe_config(width: int, hidden: int, **settings) -> dict:
+    return make_config("qwen3_moe", width, 2, 1, moe_intermediate_size=hidden, **FOUR_OF_SIXTEEN) | settings
+
 
 MODELS = {
     model.name: model
@@ -159,6 +203,14 @@ MODELS = {
         RandomModel("llama-q8", make_config("llama", 192, 3, 1, **TIED), (Type.Q8_0,)),
         RandomModel("qwen3-q4-q6", make_config("qwen3", 256, 2, 1, head_dim=128), (Type.Q4_K, Type.Q6_K)),
         RandomModel("llama-all-types", make_config("llama", 256, 4, 2), ALL_TYPES),
+        RandomModel(
+            "mixtral-moe", make_config("mixtral", 128, 2, 1, sliding_window=300, **TWO_OF_EIGHT), BF16
+        ),
+        RandomModel("qwen3-moe", qwen3_moe_config(128, 96), BF16, shards=2),
+        RandomModel(
+            "qwen3-moe-part", qwen3_moe_config(128, 64, norm_topk_prob=False, **ONE_SPARSE_LAYER), BF16
+        ),
+        RandomModel("qwen3-moe-q4-q6", qwen3_moe_config(256, 256), (Type.Q4_K, Type.Q4_K, Type.Q6_K)),
     ]
 }
 
@@ -196,6 +248,32 @@ def write_safetensors(weights: dict[str, Weight], path: Path) -> None:
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
+def expert_stacks(weights: dict[str, Weight]) -> dict[int, list[Weight]]:
+    """Takes the experts out of `weights`. Returns gate, up and down of each layer, stacked."""
+    layers: dict[int, dict[str, list[Weight]]] = {}
+    for match in filter(None, map(EXPERT_NAME.fullmatch, list(weights))):
+        layers.setdefault(int(match[1]), {}).setdefault(match[3], []).append(weights.pop(match[0]))
+    return {
+        layer: [
+            Weight(group[0].type, np.stack([weight.stored for weight in group])) for group in roles.values()
+        ]
+        for layer, roles in layers.items()
+    }
+
+
+def fused(gate: Weight, up: Weight) -> Weight:
+    return Weight(gate.type, np.concatenate([gate.stored, up.stored], axis=1))
+
+
+def fused_weights(model: RandomModel) -> dict[str, Weight]:
+    """As transformers 5 holds them."""
+    weights = {name.replace("block_sparse_moe", "mlp"): weight for name, weight in model.weights().items()}
+    for layer, (gate, up, down) in expert_stacks(weights).items():
+        weights[f"model.layers.{layer}.mlp.experts.gate_up_proj"] = fused(gate, up)
+        weights[f"model.layers.{layer}.mlp.experts.down_proj"] = down
+    return weights
+
+
 def write_folder(model: RandomModel, folder: Path, weights: dict[str, Weight] | None = None) -> Path:
     weights = weights or model.weights()
     folder.mkdir(parents=True, exist_ok=True)
@@ -228,7 +306,11 @@ def gguf_settings(model: RandomModel) -> dict:
         "attention.key_length": model.head_dim,
         "attention.value_length": model.head_dim,
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "attention.sliding_window": config["sliding_window"] if config["model_type"] == "mistral" else None,
+        "attention.sliding_window": config["sliding_window"] if config["model_type"] in MISTRALS else None,
+        "expert_count": model.experts or None,
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_weights_norm": None if config.get("norm_topk_prob", True) else False,
         "rope.freq_base": rope["rope_theta"],
     }
     if rope["rope_type"] in ("linear", "yarn"):
@@ -250,11 +332,34 @@ def llama3_divisors(model: RandomModel) -> np.ndarray:
     return 1 / np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
 
 
-def gguf_weights(model: RandomModel, architecture: str) -> dict[str, Weight]:
-    arch = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+def gguf_experts(layer: int, stacks: list[Weight], form: str) -> dict[str, Weight]:
+    """`form` is "stacked", "fused", or "single" as in early Mixtral files."""
+    named = dict(zip(("gate", "up", "down"), stacks, strict=True))
+    if form == "single":
+        return {
+            f"blk.{layer}.ffn_{role}.{expert}.weight": Weight(stack.type, stored)
+            for role, stack in named.items()
+            for expert, stored in enumerate(stack.stored)
+        }
+    if form == "fused":
+        named["gate_up"] = fused(named.pop("gate"), named.pop("up"))
+    return {f"blk.{layer}.ffn_{role}_exps.weight": stack for role, stack in named.items()}
+
+
+def gguf_weights(model: RandomModel, architecture: str, expert_form: str = "stacked") -> dict[str, Weight]:
+    # The package's table for Qwen3-MoE lacks the names of dense layers.
+    arch = next(
+        key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.removesuffix("moe")
+    )
     names = gguf.get_tensor_name_map(arch, model.config["num_hidden_layers"])
-    weights = {}
-    for name, weight in model.weights().items():
+    originals, weights = model.weights(), {}
+    for layer, stacks in expert_stacks(originals).items():
+        weights |= gguf_experts(layer, stacks, expert_form)
+        router = next(
+            name for name in originals if re.fullmatch(rf"model.layers.{layer}.\w+.gate.weight", name)
+        )
+        weights[f"blk.{layer}.ffn_gate_inp.weight"] = from_values(originals.pop(router).values, Type.F32)
+    for name, weight in originals.items():
         if weight.stored.ndim == 1:
             weight = from_values(weight.values, Type.F32)
         elif architecture == "llama" and ("q_proj" in name or "k_proj" in name):
@@ -272,9 +377,11 @@ def write_gguf(
     metadata: dict | None = None,
     weights: dict[str, Weight] | None = None,
     tensors_per_split: int = 0,
+    expert_form: str = "stacked",
 ) -> Path:
     """Returns the first file. `metadata` and `weights` add to the model's own, or replace them."""
-    architecture = model.config["model_type"].replace("mistral", "llama")
+    family = model.config["model_type"]
+    architecture = "llama" if family in MISTRALS else family.replace("_", "")
     tokens, merges = vocabulary(model.config["vocab_size"])
     own_metadata = {f"{architecture}.{key}": value for key, value in gguf_settings(model).items()} | {
         "tokenizer.ggml.model": "gpt2",
@@ -288,7 +395,7 @@ def write_gguf(
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_split)
     for key, value in (own_metadata | (metadata or {})).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, weight in (gguf_weights(model, architecture) | (weights or {})).items():
+    for name, weight in (gguf_weights(model, architecture, expert_form) | (weights or {})).items():
         writer.add_tensor(name, weight.stored, raw_dtype=weight.type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -10,8 +10,10 @@ namespace stoker {
 
 ModelSpec read_llama(ModelSource& source);
 ModelSpec read_mistral(ModelSource& source);
+ModelSpec read_mixtral(ModelSource& source);
 ModelSpec read_qwen2(ModelSource& source);
 ModelSpec read_qwen3(ModelSource& source);
+ModelSpec read_qwen3_moe(ModelSource& source);
 
 struct Family {
   std::string_view name;  // model_type in config.json, or general.architecture in GGUF.
@@ -19,10 +21,9 @@ struct Family {
 };
 
 inline constexpr std::array kFamilies = {
-    Family{"llama", read_llama},
-    Family{"mistral", read_mistral},
-    Family{"qwen2", read_qwen2},
-    Family{"qwen3", read_qwen3},
+    Family{"llama", read_llama},        Family{"mistral", read_mistral}, Family{"mixtral", read_mixtral},
+    Family{"qwen2", read_qwen2},        Family{"qwen3", read_qwen3},     Family{"qwen3_moe", read_qwen3_moe},
+    Family{"qwen3moe", read_qwen3_moe},  // In GGUF.
 };
 
 }  // namespace stoker

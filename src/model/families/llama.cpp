@@ -1,4 +1,4 @@
-// Llama 2, Llama 3 and SmolLM2. In GGUF, Mistral goes by this name too.
+// Llama 2, Llama 3 and SmolLM2. In GGUF, Mistral and Mixtral go by this name too.
 
 #include "model/decoder.h"
 #include "model/families/families.h"
@@ -8,6 +8,7 @@ namespace stoker {
 ModelSpec read_llama(ModelSource& source) {
   source.settings().refuse_if_on("attention_bias");
   source.settings().ignore("tensor_data_layout");  // A note that early GGUF converters left.
+  if (source.is_gguf() && source.settings().find_integer("expert_count", 0) > 0) return read_mixtral(source);
   const DecoderShape shape = read_decoder_shape(source);
   const int window = source.is_gguf() ? read_window(source, 0) : 0;
   // Converting to GGUF reorders the rows of the query and key matrices.

@@ -12,10 +12,7 @@ ModelSpec read_qwen3(ModelSource& source) {
   return read_dense_decoder(source, shape, RopePairing::kHalves, [&](int layer) {
     AttentionSpec attention = read_attention(source, shape, layer);
     attention.window = windows.of_layer(layer);
-    attention.query_norm =
-        source.layer_weight(layer, {"self_attn.q_norm.weight", "attn_q_norm.weight"}, {shape.head_dim});
-    attention.key_norm =
-        source.layer_weight(layer, {"self_attn.k_norm.weight", "attn_k_norm.weight"}, {shape.head_dim});
+    read_head_norms(source, layer, attention);
     return attention;
   });
 }
