@@ -85,7 +85,8 @@ struct LongBlockStep {
   // The scale of each pair of weights. Only types without minimums have negative ones.
   template <int First>
   static Shorts spread(Words scale_table) {
-    if constexpr (kBytes <= Block::kGroup)
+    // Only portable code is this narrow, and its shuffle is slow.
+    if constexpr (kBytes == sizeof(Piece))
       return int16_t{Bytes(scale_table)[First / Block::kGroup]} + Shorts{};
     constexpr Words kGroupOfByte =
         make_words([](int lane) { return (First + 4 * lane) / Block::kGroup * kEachByte; });
