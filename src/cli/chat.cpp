@@ -95,7 +95,7 @@ class ChatCommand final : public Command {
   void declare(Options& options) override {
     options.text("-p,--prompt", "TEXT", prompt_, "Answer this and exit. Piped text is put before it");
     options.text("--system-prompt", "TEXT", system_prompt_, "The conversation's system message");
-    const auto setting = [&](std::string names, const char* value_name, const char* field, auto parse,
+    const auto setting = [&](std::string names, const char* value_name, const char* field, const auto& parse,
                              std::string help) {
       options.add({std::move(names), value_name, std::move(help),
                    [this, field, parse](const std::string& value) { settings_[field] = parse(value); }});

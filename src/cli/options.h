@@ -43,7 +43,9 @@ class Options {
   Option& optional(std::string names, std::string value_name, std::optional<T>& target, Parse parse,
                    std::string help) {
     return add({std::move(names), std::move(value_name), std::move(help),
-                [&target, parse](const std::string& value) { target = static_cast<T>(parse(value)); }});
+                [&target, parse = std::move(parse)](const std::string& value) {
+                  target = static_cast<T>(parse(value));
+                }});
   }
 
   // What follows "--" goes to `target` untouched.

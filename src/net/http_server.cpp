@@ -140,6 +140,7 @@ HttpServer::HttpServer(const std::string& host, int port, const HttpLimits& limi
   allow_many_connections();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only a failed allocation throws there.
 HttpServer::~HttpServer() { stop(); }
 
 int HttpServer::port() const { return listener_->endpoint().port(); }

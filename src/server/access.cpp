@@ -1,9 +1,9 @@
 #include "server/access.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include <openssl/crypto.h>
-#include <strings.h>
 
 #include "server/api_error.h"
 
@@ -14,9 +14,10 @@ namespace {
 Digest digest_of(std::string_view key) { return Sha256().add(std::as_bytes(std::span(key))).finish(); }
 
 std::string_view bearer_token(std::string_view authorization) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (authorization.size() < kScheme.size()) return "";
-  const bool is_bearer = strncasecmp(authorization.data(), kScheme.data(), kScheme.size()) == 0;
+  constexpr std::string_view kScheme = "bearer ";
+  const auto in_lower_case = [](unsigned char c) { return std::tolower(c); };
+  const bool is_bearer =
+      std::ranges::equal(authorization.substr(0, kScheme.size()), kScheme, {}, in_lower_case);
   return is_bearer ? authorization.substr(kScheme.size()) : "";
 }
 

@@ -70,7 +70,8 @@ class History {
 
   bool ends_inside_reply() const {
     const Json& last = messages_.back();
-    return last["role"] == "assistant" && last["content"] != "" && !last.contains("tool_calls");
+    const auto& text = last["content"].get_ref<const std::string&>();
+    return last["role"] == "assistant" && !text.empty() && !last.contains("tool_calls");
   }
 
   Json finish() && {
