@@ -5,7 +5,7 @@ from pathlib import Path
 import anthropic
 import pytest
 from pydantic import BaseModel
-from support.agents import BOUNDED_SCHEMAS, Place, Unit, anthropic_tools, ask, openai_tools
+from support.agents import BOUNDED_SCHEMAS, TEMPLATE, Place, Unit, anthropic_tools, ask, openai_tools
 from support.clients import anthropic_client
 from support.scripted_model import ScriptedModel
 from support.server import Server
@@ -157,6 +157,14 @@ def test_a_later_system_message_stays_in_place(agent: Server):
     assert_same_prompt(agent, {"messages": messages}, messages=messages)
     prompt = agent.text_of(agent.post("/tokenize", messages=messages)["tokens"])
     assert prompt.index("Yes.") < prompt.index("Be brief.") < prompt.index("Go on.")
+
+
+def test_a_later_system_message_is_a_user_turn_if_the_template_refuses_it(agent_script: ScriptedModel):
+    strict = "{% if 'system' in messages[1:] | map(attribute='role') %}{{ raise_exception('') }}{% endif %}"
+    before = [*ask("A long enough first question."), {"role": "assistant", "content": "Yes."}]
+    with Server(agent_script.path, "--chat-template", strict + TEMPLATE) as server:
+        as_user = {"messages": [*before, *ask("Be brief.")]}
+        assert_same_prompt(server, as_user, messages=[*before, {"role": "system", "content": "Be brief."}])
 
 
 def test_documents_are_text_and_a_last_assistant_turn_is_continued(agent: Server):

@@ -20,7 +20,7 @@ def test_forced_calls_keep_to_their_schemas(agent_script: ScriptedModel, call_fo
     with Server(agent_script.path, "--tool-call-parser", call_format) as server:
         assert check_forced_calls(server, 20) == {"forecast", "locate"}
         named = {"type": "function", "function": {"name": "locate"}}
-        assert check_forced_calls(server, 5, named) == {"locate"}
+        assert check_forced_calls(server, 5, tool_choice=named) == {"locate"}
 
 
 def test_the_client_parses_a_real_models_answer_whole_and_streamed(real: Server):

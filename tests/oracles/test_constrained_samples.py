@@ -26,4 +26,4 @@ def test_any_object():
 @pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_forced_calls(call_format: str):
     with Server(REAL_MODEL, "--tool-call-parser", call_format) as server:
-        assert check_forced_calls(server, SAMPLES)
+        assert check_forced_calls(server, SAMPLES, parallel_tool_calls=False)

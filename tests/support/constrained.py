@@ -31,10 +31,11 @@ def check_answers(server: Server, count: int) -> None:
     assert len({choice["message"]["content"] for choice in choices}) > count / 2
 
 
-def check_forced_calls(server: Server, count: int, tool_choice: object = "required") -> set[str]:
+def check_forced_calls(server: Server, count: int, **fields: object) -> set[str]:
     """The names of the tools that were called."""
     names = set()
-    for choice in sample(server, count, tools=openai_tools(BOUNDED_SCHEMAS), tool_choice=tool_choice):
+    fields = {"tools": openai_tools(BOUNDED_SCHEMAS), "tool_choice": "required"} | fields
+    for choice in sample(server, count, **fields):
         assert choice["finish_reason"] == "tool_calls", choice
         for name, arguments in calls_of(choice["message"]):
             jsonschema.validate(arguments, BOUNDED_SCHEMAS[name])
