@@ -47,6 +47,7 @@ class MockLlm:
     # Given a request's body: the bytes of a 200 reply, an HTTP status, or None for a sound reply.
     fault: Callable[[Json], Iterator[bytes] | int | None] = lambda _body: None
     tls: ssl.SSLContext | None = None
+    port: int = 0
 
     requests: list[Json] = field(default_factory=list)
     running: int = 0
@@ -57,7 +58,7 @@ class MockLlm:
         self._lock = threading.Lock()
         self._slots = threading.Semaphore(self.slots)
         self._blocks: OrderedDict[int, None] = OrderedDict()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", self.port), _Handler)
         self._server.mock = self
         if self.tls:
             self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)

@@ -1,0 +1,236 @@
+"""`stoker tune` on servers whose best settings are known."""
+
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tomllib
+
+import httpx
+import pytest
+from support.server import ROOT, Server, wait_until
+from support.tune import QUICK, Workshop
+
+ANY_SERVER = """
+engine = "command"
+command = ["./my-server", "--port", "{port}"]
+goal = "throughput"
+strategy = "one-at-a-time"    # or "grid", or "auto"
+
+[base]
+"--batch" = 512
+
+[vary]
+"--batch" = [1024, 2048]
+"--fast-math" = [true]        # a flag without a value
+"""
+
+
+@pytest.fixture
+def shop(tmp_path):
+    workshop = Workshop(tmp_path)
+    yield workshop
+    workshop.close()
+
+
+def by_value(shop, flag):
+    return {trial["settings"].get(flag): trial for trial in shop.result["trials"]}
+
+
+def test_the_fastest_sound_setting_wins_and_a_second_run_starts_nothing(shop):
+    output = shop.run(ANY_SERVER)
+    result = shop.result
+    assert (result["format_version"], result["status"], result["best"]) == (1, "finished", {"--batch": 2048})
+    assert [row["stage"] for row in shop.rows] == ["baseline", *["screen"] * 3, "drift", *["confirm"] * 2]
+    assert "foreign script" in by_value(shop, "--fast-math")[True]["reason"]
+    assert "./my-server --port 8000 --batch 2048\n" in output
+    assert all(trial["peak_ram_bytes"] > 1 << 20 for trial in result["trials"])
+    assert result["trials"][0]["figures"].keys() == {"alone", "together", "prefill", "warm", "capacity"}
+    assert not shop.living()
+
+    assert "7 trials were saved" in shop.run(ANY_SERVER)
+    assert (len(shop.starts), shop.result) == (7, result)
+    assert "another goal" in shop.run(ANY_SERVER, "--goal", "chat", status=1)
+    assert shop.result == result
+
+
+def test_each_failure_is_recorded_with_its_cause_and_the_sweep_goes_on(shop):
+    faults = ["exit", "oom", "never-ready", "die", "stall", "refuse", "loop", "drift"]
+    shop.run(f'timeout = "1s"{QUICK}[vary]\n--fault = {json.dumps(faults)}')
+    trials = by_value(shop, "--fault")
+    for fault, status, words in [
+        ("exit", "no_start", "the kernel</b> is missing"),
+        ("oom", "out_of_memory", "CUDA out of memory"),
+        ("never-ready", "hung", "compiling"),
+        ("die", "crashed", "(exit status 134): GGML_ASSERT"),
+        ("stall", "hung", "no text"),
+        ("refuse", "failed", "HTTP 500"),
+        ("loop", "ok", "quality veto: loops"),
+        ("drift", "ok", "drift by 0.40"),
+    ]:
+        assert trials[fault]["status"] == status
+        assert words in trials[fault]["reason"]
+    assert "exiting" in (shop.folder / trials["exit"]["log"]).read_text()
+    assert "<b>" not in (shop.out / "report.html").read_text()
+    assert shop.result["best"] == {}
+    assert not shop.living()
+
+
+def test_a_derailed_baseline_is_the_first_thing_said(shop):
+    output = shop.run(f"{QUICK}[base]\n--fast-math = true\n--bare = true\n[vary]\n--batch = [512]")
+    assert output.index("The baseline itself derails") < output.index("Trials")
+    assert by_value(shop, "--batch")[512]["verdict"] != "vetoed"
+
+
+def test_an_interrupted_sweep_resumes_and_a_lock_keeps_a_second_out(shop):
+    sweep = f'{QUICK}[vary]\n--fault = ["never-ready"]\n"$TUNED" = ["a b"]'
+    tuner = shop.start(sweep)
+    wait_until(lambda: len(shop.starts) == 2)
+    assert shop.result["status"] == "running"
+    assert "Another sweep is running" in shop.run(sweep, "--out", "elsewhere", status=1)
+    tuner.send_signal(signal.SIGINT)
+    assert tuner.wait(30) == 130
+    assert (shop.result["status"], len(shop.rows), shop.living()) == ("interrupted", 1, [])
+
+    assert "Resuming after 1 saved" in shop.run(sweep.replace('--fault = ["never-ready"]', ""))
+    assert shop.starts[2]["env"] == "a b"
+
+
+def test_peaks_are_read_for_each_gpu_and_a_grid_gets_a_heat_map(shop):
+    library = shop.folder / "libnvidia-ml.so.1"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", library, ROOT / "tests/support/fake_nvml_cards.c"], check=True
+    )
+    shop.env["LD_LIBRARY_PATH"] = str(shop.folder)
+    sweep = QUICK.replace("one-at-a-time", "grid") + 'constraints = ["--gpu-mib <= --batch"]\n'
+    shop.run(sweep + "[vary]\n--batch = [128, 256]\n--gpu-mib = [100, 200]")
+    peaks = [(row["batch"], row["gpu-mib"], row["peak_gpu0_mib"], row["peak_gpu1_mib"]) for row in shop.rows]
+    assert peaks[1:4] == [
+        ("128", "100", "200", "100"),
+        ("256", "100", "200", "100"),
+        ("256", "200", "400", "200"),
+    ]
+    assert "Heat map of throughput" in (shop.out / "report.html").read_text()
+
+
+def test_a_caching_setting_is_measured_after_eviction(shop):
+    vary = '[base]\n--prefill-seconds = 0.0002\n[vary]\n--keeps-evicted = { values = [true], affects = ["evicted"] }'
+    shop.run(QUICK.replace("throughput", "agent") + vary)
+    assert shop.result["best"] == {"--keeps-evicted": True}
+    assert float(shop.rows[0]["gain_after_eviction"]) < float(shop.rows[1]["gain_after_eviction"])
+
+
+def test_serve_leaves_the_winner_running_and_its_command_can_be_pasted(shop):
+    awkward = 'it\'s $(a) "b" *'
+    output = shop.run(f"{QUICK}[base]\n--note = {json.dumps(awkward)}\n[vary]\n--batch = [4096]", "--serve")
+    [server] = shop.living()
+    assert server["args"][2:] == ["--note", awkward, "--batch", "4096"]
+    assert httpx.get(shop.result["serving"]["url"] + "/v1/models", trust_env=False).is_success
+    line = re.search(r"^    (\./my-server.*)", output, re.MULTILINE)[1]
+    assert shlex.split(line) == shop.result["command"]
+
+
+def test_stoker_tunes_itself_and_serves_its_preset(shop, tiny_model):
+    sweep = f"""
+        model = "{tiny_model}"
+        repeats = 1
+        strategy = "auto"
+        workload = {{ users = 2, input_tokens = 8, output_tokens = 4, prefill_tokens = 32 }}
+        base = {{ --device = "cpu", --max-model-len = 512, --threads = 1 }}
+        vary = {{ --kv-cache-memory-bytes = ["900TiB"] }}
+    """
+    shop.run(sweep)
+    baseline, too_large, _ = shop.result["trials"]
+    assert baseline["figures"]["capacity"] >= 512
+    assert baseline["quality"]["greedy"][0]["logprobs"]
+    assert too_large["status"] == "skipped"
+    assert "--kv-cache-memory-bytes" in too_large["cause"]
+    with Server(tiny_model, "--config", shop.out / "preset.toml") as server:
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 512
+
+
+@pytest.mark.parametrize("goal", ["chat", "throughput", "prefill", "capacity"])
+def test_every_default_setting_of_stoker_is_one_of_its_flags(shop, tiny_model, goal):
+    output = shop.run(None, tiny_model, "--goal", goal, "--dry-run")
+    assert "Time estimate" in output
+    assert "--max-num-batched-tokens" in output
+    assert "left out" not in output
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        ('engine = "command', 1, "TOML"),
+        ('\ngoal = "speed"', 2, "not one of chat"),
+        ("\n\nrepeat = 3", 3, "repeats"),
+        ("repeats = 0", 1, "from 1 to 1000"),
+        ('budget = "soon"', 1, "not a duration"),
+        ('command = "./my-server --port {port}"', 1, "as a list"),
+        ('engine = "command"\ncommand = ["./my-server"]', 2, "{port}"),
+        ('engine = "command"\ncommand = ["./absent", "{port}"]\nvary.-a = 1', 2, "./absent is no program"),
+        ("[vary]\n--batch = []", 2, "at least one value"),
+        ("[vary]\n--batch = [\n1,\n[2]]", 4, "one value"),
+        ("[vary]\n--batch = [1]\nrepeats = 3", 3, "above the first table"),
+        ("[base]\n--batch = [1, 2]", 2, "Lists belong in [vary]"),
+        ('constraints = ["--bach < 3"]\n[vary]\n--batch = [1]', 1, "'--bach' is neither"),
+        ('[production]\nurl = "127.0.0.1:1"\nstop = ["true"]\nstart = ["true"]', 4, "{flags}"),
+        ('\n[production]\nurl = "127.0.0.1:1"', 2, "'stop' is missing"),
+        ('model = "m"\n[vary]\n--max-num-seq = [1]', 3, "does not list --max-num-seq"),
+        ('model = "m"\n[base]\n--port = 1', 3, "sets --port itself"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line_before_anything_starts(shop, text, line, words):
+    output = shop.run(text, status=2)
+    assert f"sweep.toml, line {line}: " in output
+    assert words in output
+    assert not shop.out.exists()
+
+
+def fake_vllm(shop):
+    """Lists the example's flags as argparse does, and only for --help=all."""
+    example = tomllib.loads((ROOT / "examples/vllm-cache.toml").read_text())
+    entries = "".join(f"  {flag} VALUE\n" for flag in example["base"] | example["vary"])
+    shop.script("vllm", f"[ \"$2\" = --help=all ] && printf '{entries}'")
+    shop.env["PATH"] = f"{shop.folder}:{os.environ['PATH']}"
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"indexer_budget": 2048}, '--hf-overrides {"indexer_budget":1024}'),
+        ({"text_config": {"indexer_budget": 512}}, '--hf-overrides {"text_config":{"indexer_budget":256}}'),
+        ({"hidden_size": 64}, "indexer_budget is skipped: the model's config.json has no such number"),
+    ],
+)
+def test_the_vllm_example_takes_the_indexer_budget_from_where_it_is(shop, config, expected):
+    fake_vllm(shop)
+    (shop.folder / "config.json").write_text(json.dumps(config))
+    output = shop.run(None, ROOT / "examples/vllm-cache.toml", "--model", shop.folder, "--dry-run")
+    assert expected in output
+    assert "The budget is 1:10:00" in output
+    assert "may take longer" not in output
+
+
+def test_a_winner_of_llama_bench_that_is_slower_on_the_server_is_not_taken(shop):
+    (shop.folder / "model.gguf").touch()
+    shop.script(
+        "llama-bench",
+        """case "$*" in
+          --help) echo '  -b, --batch-size <n>'; echo '  -ts, --tensor-split <ts0/ts1/..>'; exit;;
+          *'-b 128'*) rate=900;;
+          *) rate=300;;
+        esac
+        echo "{\\"n_prompt\\": 128, \\"n_gen\\": 0, \\"samples_ts\\": [ $rate, $rate.5 ]}" """,
+    )
+    shop.script(
+        "llama-server", '[ "$1" = --version ] || exec ./my-server $(echo "$@" | sed "s/ -b / --batch /")'
+    )
+    sweep = QUICK.replace('"command"', '"llama-bench"').replace("throughput", "prefill")
+    sweep = re.sub("command = .*", 'command = ["./llama-bench"]\nmodel = "model.gguf"', sweep)
+    output = shop.run(sweep + '[base]\n-ts = "1/1"\n[vary]\n-b = [128]')
+    assert [row["measured_by"] for row in shop.rows] == ["llama-bench"] * 3 + ["server"] * 2
+    assert "not confirmed against a fresh baseline, on the server" in output
+    assert shop.result["best"] == {"-ts": "1/1"}
+    assert shop.result["command"] == ["./llama-server", "-m", "model.gguf", "-ts", "1,1"]
