@@ -33,13 +33,15 @@ inline std::string_view text_of(const Json& value) {
   return value.is_string() ? std::string_view(value.get_ref<const std::string&>()) : std::string_view();
 }
 
-inline std::optional<int> count_of(const Json& value) {
-  if (!value.is_number_unsigned() || value.get<uint64_t>() > INT32_MAX) return std::nullopt;
-  return value.get<int>();
-}
-
 inline std::optional<double> number_of(const Json& value) {
   return value.is_number() ? std::optional(value.get<double>()) : std::nullopt;
+}
+
+// Data frames write 5 as 5.0.
+inline std::optional<int> count_of(const Json& value) {
+  const double number = number_of(value).value_or(-1);
+  if (number < 0 || number > INT32_MAX || number != static_cast<int>(number)) return std::nullopt;
+  return static_cast<int>(number);
 }
 
 inline std::string dump_json(const Json& value) {

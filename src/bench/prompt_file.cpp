@@ -1,6 +1,7 @@
 #include "bench/prompt_file.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -50,6 +51,18 @@ Chat chat_from_messages(const Json& messages) {
   return chat;
 }
 
+std::string_view role_of_speaker(std::string_view speaker) {
+  constexpr std::pair<std::string_view, std::string_view> kRoles[] = {
+      {"system", "system"},  {"human", "user"},        {"user", "user"},
+      {"gpt", "assistant"},  {"chatgpt", "assistant"}, {"assistant", "assistant"},
+      {"bing", "assistant"}, {"bard", "assistant"},    {"model", "assistant"}};
+  const auto same_letter = [](unsigned char given, char lower) { return std::tolower(given) == lower; };
+  for (const auto& [name, role] : kRoles) {
+    if (std::ranges::equal(trim(speaker), name, same_letter)) return role;
+  }
+  fail("`from` is '{:.40}', where human, gpt or system was expected", speaker);
+}
+
 // The first question, with any system prompt. The public ShareGPT files have entries without one.
 std::optional<Chat> chat_from_sharegpt(const Json& turns) {
   if (!turns.is_array()) fail("`conversations` must be a list");
@@ -58,8 +71,9 @@ std::optional<Chat> chat_from_sharegpt(const Json& turns) {
     const std::string_view speaker = text_of(member(turn, "from"));
     if (speaker.empty() || !member(turn, "value").is_string()) fail("a turn needs `from` and `value`");
     const std::string text(text_of(turn["value"]));
-    if (speaker == "system") chat.push_back({"system", text});
-    if ((speaker == "human" || speaker == "user") && !text.empty()) {
+    const std::string_view role = role_of_speaker(speaker);
+    if (role == "system") chat.push_back({"system", text});
+    if (role == "user" && !text.empty()) {
       chat.push_back({"user", text});
       return chat;
     }

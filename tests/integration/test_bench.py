@@ -128,7 +128,7 @@ def test_model_text_stays_text(tmp_path):
         flags = ["--only", "quality", "--budget", "1s", "--language", "fr"]
         run = bench(tmp_path, mock.url, *flags, "--csv", tmp_path / "r.csv", "--html", tmp_path / "r.html")
     assert [prose["foreign_characters"] for prose in run.report["quality"]["prose"]] == [4, 4]
-    assert "<img src=x>中" in run.out and "\x1b" not in run.out
+    assert "with foreign script: “…=<img src=x>中" in run.out and "\x1b" not in run.out
 
     row = next(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))
     assert row["model"].startswith("'=1+1,\"<script>") and row["excerpt"].startswith("'=<img")

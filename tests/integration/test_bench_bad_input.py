@@ -132,11 +132,14 @@ def test_a_bad_flag_is_named(tmp_path, flags, status, cause):
 TOOL_CHAT = [{"role": "user", "content": "Où ?"}, {"role": "tool", "content": "ici", "tool_call_id": "1"}]
 SHAREGPT = [
     {"conversations": []},
-    {"conversations": [{"from": "human", "value": "Où ?"}, {"from": "gpt", "value": "Ici."}]},
+    {"conversations": [{"from": "Human", "value": "Où ?"}, {"from": "gpt", "value": "Ici."}]},
 ]
 PROMPT_FILES = {
     "a.txt": ("[INST] one\nOù ?\n", ["[INST] one", "Où ?"]),
-    "a.jsonl": (f'{{"prompt": "one"}}\n{json.dumps({"messages": TOOL_CHAT})}\n', ["one", TOOL_CHAT]),
+    "a.jsonl": (
+        f'{{"prompt": "one", "max_tokens": 9.0}}\n{json.dumps({"messages": TOOL_CHAT})}\n',
+        ["one", TOOL_CHAT],
+    ),
     "a.json": (json.dumps(SHAREGPT, indent=1), [TOOL_CHAT[:1]]),
 }
 
@@ -171,6 +174,7 @@ def test_a_prompt_file_reaches_the_server(tmp_path, name, from_windows):
         (b'{"messages": [{"role": "user", "x": %s}]}' % (b"[" * 100_000 + b"]" * 100_000), "nests deeper"),
         (b'[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3"),
         (b'[{"prompt": "a"}, {"conversations": 1}]', "entry 2"),
+        (b'[{"conversations": [{"from": "humain", "value": "a"}]}]', "entry 1: `from` is 'humain'"),
         (b'[{"prompt": 1e999}]', "not valid JSON"),
         (b"one\ncaf\xe9\n", "line 2: this is not UTF-8"),
         (b" \n\n", "holds no prompt"),

@@ -171,6 +171,16 @@ Section conversation_section(const ConversationResult& conversation) {
   return section;
 }
 
+std::string describe_derailment(std::string_view label, const ProseFigures& figures) {
+  std::vector<std::string_view> faults;
+  if (figures.foreign_characters > 0) faults.emplace_back("foreign script");
+  if (figures.looping > 0) faults.emplace_back("a loop");
+  if (figures.empty > 0) faults.emplace_back("an empty reply");
+  if (figures.broken > 0) faults.emplace_back("broken characters");
+  return fmt::format("The text derails in {}, with {}{}", label, fmt::join(faults, " and "),
+                     figures.excerpt.empty() ? "." : ": “…" + figures.excerpt + "…”");
+}
+
 Section quality_section(const QualityResult& quality) {
   Section section{"Quality", "prose by language and temperature"};
   section.table.header = {"",      "texts", "foreign characters", "distinct 4-grams", "looping",
@@ -182,11 +192,7 @@ Section quality_section(const QualityResult& quality) {
         {label, format_count(figures.texts), format_count(figures.foreign_characters),
          figures.distinct_4grams ? fmt::format("{:.0f}%", 100 * *figures.distinct_4grams) : "-",
          format_count(figures.looping), format_count(figures.empty), format_count(figures.broken)});
-    if (figures.derailed()) {
-      section.findings.push_back(
-          fmt::format("The text derails in {}: {}", label,
-                      figures.excerpt.empty() ? "it is empty." : "“…" + figures.excerpt + "…”"));
-    }
+    if (figures.derailed()) section.findings.push_back(describe_derailment(label, figures));
     add_failures(section, label, summarise(prose.samples));
   }
   if (section.findings.empty())
@@ -220,7 +226,9 @@ Document describe(const Report& report) {
   if (!report.levels.empty()) {
     notes.findings.emplace_back(
         "TTFT is the time to the first token, TPOT the time per later token, ITL the gap between "
-        "chunks. Times are medians unless marked; ± is a 95% confidence interval.");
+        "chunks. Times are medians unless marked; ± is a 95% confidence interval, and \"noisy\" one of 100% "
+        "or "
+        "more. More --repeats narrow them.");
   }
   if (!notes.findings.empty()) sections.push_back(std::move(notes));
   return document;
@@ -228,10 +236,10 @@ Document describe(const Report& report) {
 
 std::string format_estimate(const std::optional<Estimate>& estimate) {
   const auto interval = estimate ? estimate->interval() : std::nullopt;
-  const std::string figure = format_figure(value_of(estimate));
+  std::string figure = format_figure(value_of(estimate));
   if (!interval) return figure;
-  const double margin = interval->high / estimate->value - 1;
-  return margin >= 1 ? figure + " ±>99%" : fmt::format("{} ±{:.0f}%", figure, std::ceil(100 * margin));
+  const double percent = std::ceil(100 * (interval->high / estimate->value - 1));
+  return percent >= 100 ? figure + " noisy" : fmt::format("{} ±{:.0f}%", figure, percent);
 }
 
 std::string format_ratio(const Ratio& ratio) {
