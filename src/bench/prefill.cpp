@@ -11,8 +11,8 @@
 namespace stoker::bench {
 namespace {
 
-constexpr int kTemplateTokens =
-    48;  // A chat template's opening is the same in every prompt, and may be cached.
+// A chat template's opening is the same in every prompt, and may be cached.
+constexpr int kTemplateTokens = 48;
 
 class PrefillProbe {
  public:

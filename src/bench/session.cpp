@@ -74,9 +74,8 @@ void Session::note_blind_spots() {
     note("The server does not tell whether it is idle, so other traffic cannot be ruled out.");
   } else if (!quiet_->generated_tokens) {
     note(
-        "The server shows how busy it is but counts no tokens, so brief or queued requests from others can "
-        "go "
-        "unseen. llama-server counts them with --metrics.");
+        "The server shows how busy it is but counts no tokens, so brief or queued requests from others "
+        "can go unseen. llama-server counts them with --metrics.");
   }
 }
 

@@ -106,11 +106,12 @@ bool serves_goal(const Sweep& sweep, const std::optional<Measures>& affected) {
                                           [&](Measure measure) { return affected->contains(measure); });
 }
 
-// What the user has set stays as it is.
+// What the user has set, under any of its names, stays as it is.
 void take_defaults(Sweep& sweep, const Engine& engine, std::string_view help) {
   const auto is_open = [&](const std::string& flag) {
-    if (sweep.places.contains(flag)) return false;
-    if (help_lists(help, flag)) return true;
+    const auto is_given = [&](const std::string& name) { return sweep.places.contains(name); };
+    if (const auto names = names_in_help(help, flag); !names.empty())
+      return std::ranges::none_of(names, is_given);
     sweep.notes.push_back(fmt::format("{} is left out: this build's --help does not list it.", flag));
     return false;
   };

@@ -116,9 +116,10 @@ def test_peaks_are_read_for_each_gpu_and_a_grid_gets_a_heat_map(shop):
 
 
 def test_a_caching_setting_is_measured_after_eviction(shop):
-    vary = '[base]\n--prefill-seconds = 0.0002\n[vary]\n--keeps-evicted = { values = [true], affects = ["evicted"] }'
-    shop.run(QUICK.replace("throughput", "agent") + vary)
-    assert shop.result["best"] == {"--keeps-evicted": True}
+    base = "[base]\n--prefill-seconds = 0.0002\n"
+    vary = '[vary]\n--keeps-evicted = { values = [true], affects = ["evicted"] }'
+    shop.run(QUICK.replace("throughput", "agent") + base + vary)
+    assert shop.result["best"] == {"--prefill-seconds": 0.0002, "--keeps-evicted": True}
     assert float(shop.rows[0]["gain_after_eviction"]) < float(shop.rows[1]["gain_after_eviction"])
 
 
@@ -211,6 +212,17 @@ def test_the_vllm_example_takes_the_indexer_budget_from_where_it_is(shop, config
     assert expected in output
     assert "The budget is 1:10:00" in output
     assert "may take longer" not in output
+
+
+def test_a_default_is_left_out_if_it_is_set_under_another_name_or_unknown(shop):
+    shop.script(
+        "llama-server", "printf ' -ub, --ubatch-size N  a\\n -fa, --flash-attn [on|off]  not --parallel\\n'"
+    )
+    sweep = 'engine = "llama-server"\nmodel = "m"\ngoal = "throughput"\nbase.-ub = 64'
+    output = shop.run(sweep, "--program", "./llama-server", "--dry-run")
+    assert "--flash-attn off" in output
+    assert "--ubatch-size" not in output
+    assert "--parallel is left out" in output
 
 
 def test_a_winner_of_llama_bench_that_is_slower_on_the_server_is_not_taken(shop):

@@ -77,10 +77,11 @@ class MockLlm:
             self.generated += generated
 
     def pages(self) -> dict[str, Any]:
+        blocks = self.cache_tokens // BLOCK
         metrics = (
             f'# HELP vllm:num_requests_running Busy.\nvllm:num_requests_running{{m="a b"}} {self.running}\n'
             f"vllm:generation_tokens_total {self.generated:e}\n"
-            f'vllm:cache_config_info{{block_size="{BLOCK}",num_gpu_blocks="{self.cache_tokens // BLOCK}"}} 1\n'
+            f'vllm:cache_config_info{{block_size="{BLOCK}",num_gpu_blocks="{blocks}"}} 1\n'
         )
         return {
             "/metrics": metrics,

@@ -19,7 +19,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--fast-math", action="store_true", help="the fastest, and wrong")
     parser.add_argument("--fault", choices=FAULTS)
-    parser.add_argument("--gpu-mib", type=int, default=0, help="for fake_nvml.c")
+    parser.add_argument("--gpu-mib", type=int, default=0, help="for fake_nvml_cards.c")
     parser.add_argument("--prefill-seconds", type=float, default=0, help="for each token")
     parser.add_argument("--keeps-evicted", action="store_true")
     parser.add_argument("--bare", action="store_true", help="only chat completions")

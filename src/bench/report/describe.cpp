@@ -226,9 +226,8 @@ Document describe(const Report& report) {
   if (!report.levels.empty()) {
     notes.findings.emplace_back(
         "TTFT is the time to the first token, TPOT the time per later token, ITL the gap between "
-        "chunks. Times are medians unless marked; ± is a 95% confidence interval, and \"noisy\" one of 100% "
-        "or "
-        "more. More --repeats narrow them.");
+        "chunks. Times are medians unless marked; ± is a 95% confidence interval, and \"noisy\" one of "
+        "100% or more. More --repeats narrow them.");
   }
   if (!notes.findings.empty()) sections.push_back(std::move(notes));
   return document;

@@ -48,17 +48,21 @@ std::string capture_help(const Arguments& command) {
 
 // An entry is a line that starts with a dash: "-b, --batch-size N  text", or "--mode {a,b}, -m {a,b}".
 // A mention in an entry's text does not count.
-bool help_lists(std::string_view help, std::string_view flag) {
+std::vector<std::string> names_in_help(std::string_view help, std::string_view flag) {
   for (const std::string_view line : bench::split(help, '\n')) {
     if (!line.starts_with('-')) continue;
+    std::vector<std::string> names;
     for (const std::string_view word : bench::split(line, ' ')) {
-      if (word.substr(0, word.find_first_of(",=")) == flag) return true;
+      if (word.starts_with('-')) names.emplace_back(word.substr(0, word.find_first_of(",=")));
       const bool name_may_follow = word.empty() || word.starts_with('-') || word.ends_with(',');
       if (!name_may_follow) break;
     }
+    if (std::ranges::find(names, flag) != names.end()) return names;
   }
-  return false;
+  return {};
 }
+
+bool help_lists(std::string_view help, std::string_view flag) { return !names_in_help(help, flag).empty(); }
 
 std::optional<int64_t> number_after(std::string_view log, std::string_view label) {
   const size_t at = log.rfind(label);

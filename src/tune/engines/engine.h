@@ -47,8 +47,8 @@ class Engine {
   // With a port it listens there, on loopback. Without, it is the line that a user would paste.
   virtual Arguments server_command(const Settings& settings, std::optional<int> port) const;
 
-  // Where the start-up log knows better than the server's routes.
-  virtual void correct_facts(std::string_view /*log*/, bench::ServerFacts&) const {}
+  // Where the settings or the start-up log know better than the server's routes.
+  virtual void correct_facts(const Settings&, std::string_view /*log*/, bench::ServerFacts&) const {}
 
   virtual std::optional<std::string> preset(const Settings&) const { return std::nullopt; }
 
@@ -70,7 +70,8 @@ std::unique_ptr<Engine> make_llama_server(const Sweep& sweep);
 std::unique_ptr<Engine> make_llama_bench(const Sweep& sweep);
 std::unique_ptr<Engine> make_vllm(const Sweep& sweep);
 
-std::string capture_help(const Arguments& command);  // Throws Error.
+std::string capture_help(const Arguments& command);                                    // Throws Error.
+std::vector<std::string> names_in_help(std::string_view help, std::string_view flag);  // All of its entry.
 bool help_lists(std::string_view help, std::string_view flag);
 std::optional<int64_t> number_after(std::string_view log, std::string_view label);  // The last one; "1,024".
 std::vector<Value> thread_counts(const MachineFacts& machine);

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "plan/llama/guard.h"
 #include "tune/engines/engine.h"
-#include "tune/run/log_reading.h"
 
 namespace stoker::tune {
 namespace {
@@ -19,13 +19,23 @@ std::optional<Measures> affected_by_llama_flag(std::string_view flag) {
   return std::nullopt;
 }
 
-std::vector<Variable> common_llama_variables(const MachineFacts& machine) {
-  std::vector<Variable> variables = {{"--ubatch-size", {256, 1024, 2048}},
-                                     {"--flash-attn", {"on", "off"}},
-                                     {"--threads", thread_counts(machine)}};
+bool is_set(const Settings& settings, std::string_view flag, std::string_view long_flag) {
+  return value_in(settings, flag) != Value(false) || value_in(settings, long_flag) != Value(false);
+}
+
+DefaultSweep common_llama_defaults(const MachineFacts& machine, Goal goal) {
+  DefaultSweep chosen{.variables = {{"--ubatch-size", {256, 1024, 2048}},
+                                    {"--flash-attn", {"on", "off"}},
+                                    {"--threads", thread_counts(machine)}}};
+  if (machine.gpu_bytes == 0) return chosen;
   // Weights that stay in RAM reach a card faster from pinned memory than from a mapped file.
-  if (machine.gpu_bytes > 0) variables.push_back({"--load-mode", {"none"}});
-  return variables;
+  chosen.variables.push_back({"--load-mode", {"none"}});
+  if (goal == Goal::kPrefill) {
+    // They cross once for each micro-batch, which cannot be larger than the batch.
+    chosen.base.push_back({"--batch-size", 4096});
+    chosen.variables.front().values = {1024, 2048, 4096};
+  }
+  return chosen;
 }
 
 class LlamaServer : public Engine {
@@ -33,10 +43,10 @@ class LlamaServer : public Engine {
   using Engine::Engine;
 
   DefaultSweep defaults(const MachineFacts& machine) const override {
+    DefaultSweep chosen = common_llama_defaults(machine, sweep().goal());
     // Without one pool for all slots, more of them would mean a shorter context for each.
-    DefaultSweep chosen{.base = {{"--kv-unified", true}},
-                        .variables = common_llama_variables(machine),
-                        .kv_range = KvRange{"--ctx-size", 8192, 262144, 8192}};
+    chosen.base.push_back({"--kv-unified", true});
+    chosen.kv_range = KvRange{"--ctx-size", 8192, 262144, 8192};
     chosen.variables.push_back({"--parallel", {8, 32}});
     chosen.variables.push_back({"--cache-ram", {static_cast<int64_t>(machine.ram_bytes / 4 / kMiB)}});
     return chosen;
@@ -47,22 +57,51 @@ class LlamaServer : public Engine {
   }
   std::optional<std::string> read_help() const override { return capture_help(program_with({"--help"})); }
 
-  std::optional<std::string> why_cannot_fit(const Settings&) const override { return std::nullopt; }
-
-  Arguments server_command(const Settings& settings, std::optional<int> port) const override {
-    Arguments head = server_program();
-    head.insert(head.end(), {"-m", sweep().model});
-    return assemble(head, server_settings(settings), port);
+  std::optional<std::string> why_cannot_fit(const Settings& settings) const override {
+    // Behind a wrapper, such as a container, it may see another machine than the planner does.
+    if (sweep().command.size() > 1 || !has_server()) return std::nullopt;
+    llama::CheckOptions options;
+    for (const Setting& setting : settings) {
+      if (setting.is_variable()) options.variables[setting.name.substr(1)] = as_text(setting.value);
+    }
+    Arguments command = server_head();
+    std::ranges::move(flags_of(server_settings(settings)), std::back_inserter(command));
+    const MemoryReport report =
+        llama::check_launch(command, llama::Program::probe(command.front()), llama::Machine::here(), options);
+    for (const MemoryUse& card : report.gpus) {
+      if (card.peak_bytes() > card.capacity_bytes) return stoker::describe(card);
+    }
+    // The guard lets a mapped load through, but a KV cache beyond all RAM is not worth a start.
+    if (report.ram.least_bytes() > report.ram.capacity_bytes) return stoker::describe(report.ram);
+    const auto refusal = std::ranges::find(report.notes, stoker::Verdict::kRefuse, &Note::verdict);
+    return refusal == report.notes.end() ? std::nullopt : std::optional(refusal->text);
   }
 
-  // Its routes do not tell whether the slots share one pool.
-  void correct_facts(std::string_view log, bench::ServerFacts& facts) const override {
-    if (log.find("kv_unified = 'true'") != std::string_view::npos)
-      facts.kv_capacity_tokens = number_after(log, "n_ctx_slot = ");
+  Arguments server_command(const Settings& settings, std::optional<int> port) const override {
+    return assemble(server_head(), server_settings(settings), port);
+  }
+
+  // Its routes do not tell whether the slots share one pool, nor its size if that is beyond the model's
+  // context.
+  void correct_facts(const Settings& settings, std::string_view log,
+                     bench::ServerFacts& facts) const override {
+    const auto logs = [&](std::string_view words) { return log.find(words) != std::string_view::npos; };
+    if (!is_set(settings, "-kvu", "--kv-unified") && !logs("kv_unified = 'true'") &&
+        !logs("kv_unified = true"))
+      return;
+    facts.kv_capacity_tokens = facts.context_tokens;
+    if (const auto pool = number_after(log, "the slot context (")) facts.kv_capacity_tokens = pool;
   }
 
  protected:
   virtual Arguments server_program() const { return sweep().command; }
+
+ private:
+  Arguments server_head() const {
+    Arguments head = server_program();
+    head.insert(head.end(), {"-m", sweep().model});
+    return head;
+  }
 };
 
 // A setting of llama-bench as the server spells it. None for one that only shapes the benchmark.
@@ -91,7 +130,7 @@ class LlamaBench final : public LlamaServer {
   using LlamaServer::LlamaServer;
 
   DefaultSweep defaults(const MachineFacts& machine) const override {
-    return {.variables = common_llama_variables(machine)};
+    return common_llama_defaults(machine, sweep().goal());
   }
 
   std::optional<Arguments> tool_command(const Settings& settings, const Workload& workload,
@@ -99,12 +138,18 @@ class LlamaBench final : public LlamaServer {
     Arguments head = program_with({"-m", sweep().model, "-o", "jsonl", "-r", std::to_string(repeats), "-v"});
     // A flag that is given twice makes it run both values.
     const auto add_unless_set = [&](const char* flag, const char* long_flag, int tokens) {
-      if (value_in(settings, flag) == Value(false) && value_in(settings, long_flag) == Value(false))
-        head.insert(head.end(), {flag, std::to_string(tokens)});
+      if (!is_set(settings, flag, long_flag)) head.insert(head.end(), {flag, std::to_string(tokens)});
     };
     add_unless_set("-p", "--n-prompt", *workload.prefill_tokens);
     add_unless_set("-n", "--n-gen", *workload.output_tokens);
-    return assemble(head, settings, std::nullopt);
+    Settings spelled = settings;
+    for (Setting& setting : spelled) {
+      // Older builds read any word here as 0, without complaint. All builds read digits.
+      if (!is_one_of(setting.name, {"-fa", "--flash-attn"})) continue;
+      if (setting.value == Value("on") || setting.value == Value("off"))
+        setting.value = int64_t{setting.value == Value("on")};
+    }
+    return assemble(head, spelled, std::nullopt);
   }
 
   bool has_server() const override {

@@ -22,7 +22,8 @@ class StokerEngine final : public Engine {
     const auto room = static_cast<int64_t>((on_gpu ? machine.gpu_bytes : machine.ram_bytes / 2) / kMiB);
     const int64_t step = room / 64 * static_cast<int64_t>(kMiB);
     const KvRange range{"--kv-cache-memory-bytes", step, 64 * step, step};
-    const Variable tier{"--cache-ram", {static_cast<int64_t>(machine.ram_bytes / 4 / kMiB * kMiB)}};
+    const uint64_t tier_bytes = machine.ram_bytes / (on_gpu ? 2 : 4);  // A GPU has a quarter by default.
+    const Variable tier{"--cache-ram", {static_cast<int64_t>(tier_bytes / kMiB * kMiB)}};
     if (on_gpu) {
       return {.variables = {{"--max-num-batched-tokens", {1024, 2048, 8192}},
                             {"--max-num-seqs", {64, 512}},

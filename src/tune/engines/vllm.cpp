@@ -34,8 +34,8 @@ class VllmEngine final : public Engine {
     return assemble(program_with({"serve", sweep().model}), settings, port);
   }
 
-  // For hybrid models, blocks times their size in /metrics is not the capacity.
-  void correct_facts(std::string_view log, bench::ServerFacts& facts) const override {
+  // Older releases give /metrics only blocks and their size, which for a hybrid model is not the capacity.
+  void correct_facts(const Settings&, std::string_view log, bench::ServerFacts& facts) const override {
     if (const auto tokens = number_after(log, "KV cache size: ")) facts.kv_capacity_tokens = tokens;
   }
 };

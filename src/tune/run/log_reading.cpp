@@ -21,7 +21,7 @@ constexpr std::string_view kOutOfMemoryPhrases[] = {"out of memory",
                                                     "does not fit",
                                                     "no available memory",
                                                     "less than desired gpu memory",
-                                                    "available kv cache memory ("};
+                                                    "larger than the available kv cache"};
 
 bool holds_phrase(std::string_view line, std::string_view lower_case) {
   const auto lower = [](unsigned char c) { return static_cast<char>(std::tolower(c)); };

@@ -177,8 +177,9 @@ void size_workload(Workload& workload, Goal goal, const bench::Profile& profile,
   const int users = *workload.users;
   const double prefill_share = goal == Goal::kPrefill || goal == Goal::kAgent ? 0.7 : 0.3;
   const Seconds load_time = time * (1 - prefill_share);
-  const int64_t room =
-      std::min<int64_t>(profile.context_tokens, facts.kv_capacity_tokens.value_or(INT32_MAX) / users);
+  constexpr int64_t kLeastRoom = 64;  // Shorter requests would show only their fixed cost.
+  const int64_t room = std::min<int64_t>(
+      profile.context_tokens, std::max(kLeastRoom, facts.kv_capacity_tokens.value_or(INT32_MAX) / users));
   // A batch makes a GPU's steps hardly longer, and a CPU's much longer.
   const double steps_per_token = 2 + users / (has_gpu ? 32.0 : 4.0);
   choose(workload.input_tokens, load_time / 2 / (users + 1) / profile.per_input_token, 16,

@@ -58,7 +58,9 @@ std::optional<Trial> ProcessLab::run(const TrialRequest& request) {
 
   const bool asks_planner = sweep_.strategy == Strategy::kAuto && request.settings != sweep_.base &&
                             request.stage != Stage::kConfirm;
-  if (const auto objection = asks_planner ? engine_.why_cannot_fit(request.settings) : std::nullopt) {
+  const auto objection = asks_planner ? engine_.why_cannot_fit(request.settings) : std::nullopt;
+  // The baseline has run, so a planner that objects to it too is wrong about this model.
+  if (objection && !engine_.why_cannot_fit(sweep_.base)) {
     trial.status = Status::kSkipped;
     trial.cause = "the planner says that it cannot fit: " + *objection;
   } else {

@@ -117,15 +117,16 @@ void TrialRunner::follow_server(const ChildProcess& process, const std::string& 
 
   const std::unique_ptr<bench::Target> target = connect_to_trial(sweep_, url, limits.stall);
   bench::ServerFacts facts = target->facts();
-  engine_.correct_facts(read_file(trial.log).value_or(""), facts);
+  engine_.correct_facts(trial.settings, read_file(trial.log).value_or(""), facts);
   bench::Session session(*target, {.interrupted = must_stop});
   const Moment first_request = Clock::now();
   std::optional<bench::Profile> profile = bench::warm_up(session);
   if (!profile)
     throw MeasurementFailure(session.stopped()->message, Clock::now() - first_request >= limits.stall);
 
+  // A slow start is better repaid by fewer trials than by prompts too short for a setting to show.
+  const Seconds measuring = std::max(limits.share - trial.start_time, trial.start_time);
   // Warming up and the quality probes take about as long as two samples.
-  const Seconds measuring = limits.share - trial.start_time;
   size_workload(workload_, sweep_.goal(), *profile, facts, !gpus_.read_cards().empty(),
                 std::min(kLongestSample, measuring / (sweep_.repeats + 2)));
   measure_server(session, *profile, {sweep_, request, workload_, facts, limits.share}, trial);

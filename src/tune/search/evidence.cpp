@@ -6,6 +6,10 @@
 namespace stoker::tune {
 namespace {
 
+// After the first round only the baseline has started twice, and Student's t for one degree of freedom would
+// let nothing through to the confirmation.
+constexpr double kLeastStartFreedom = 4;
+
 struct LogSums {
   double starts = 0;
   double count = 0;
@@ -62,7 +66,7 @@ Noise::Parts Noise::estimate(const Evidence& all_trials, Measure measure) {
   for (const Trial* trial : all_trials) {
     const LogSums own = log_sums({trial}, measure);
     within += own.squared_deviations();
-    parts.freedom += own.count - own.starts;
+    parts.sample_freedom += own.count - own.starts;
     by_settings[describe_change({}, trial->settings)].add(*trial, measure);
   }
   double between = -within;
@@ -74,9 +78,9 @@ Noise::Parts Noise::estimate(const Evidence& all_trials, Measure measure) {
     restarts += sums.starts - 1;
     their_samples += sums.count - sums.count / sums.starts;
   }
-  if (parts.freedom > 0) parts.per_sample = within / parts.freedom;
+  if (parts.sample_freedom > 0) parts.per_sample = within / parts.sample_freedom;
   if (restarts > 0) parts.per_start = std::max(0.0, (between - restarts * parts.per_sample) / their_samples);
-  parts.freedom += restarts;
+  parts.start_freedom = restarts;
   return parts;
 }
 
@@ -87,15 +91,21 @@ std::optional<bench::Ratio> Noise::ratio(const Evidence& above, const Evidence& 
   if (top.count == 0 || bottom.count == 0) return std::nullopt;
   bench::Ratio ratio{.value = std::exp(top.sum / top.count - bottom.sum / bottom.count)};
   const Parts& parts = parts_.at(measure);
-  const double variance = parts.per_sample * (1 / top.count + 1 / bottom.count) +
-                          parts.per_start * (1 / top.starts + 1 / bottom.starts);
-  if (parts.freedom > 0) ratio.interval = bench::interval_around(ratio.value, {variance, parts.freedom});
+  if (!parts.is_known()) return ratio;
+  const double of_samples = parts.per_sample * (1 / top.count + 1 / bottom.count);
+  const double of_starts = parts.per_start * (1 / top.starts + 1 / bottom.starts);
+  const double variance = of_samples + of_starts;
+  // Satterthwaite's degrees of freedom: many samples do not make the noise between starts better known.
+  const double spread = of_samples * of_samples / std::max(1.0, parts.sample_freedom) +
+                        of_starts * of_starts / std::max(kLeastStartFreedom, parts.start_freedom);
+  ratio.interval =
+      bench::interval_around(ratio.value, {variance, spread > 0 ? variance * variance / spread : 1});
   return ratio;
 }
 
 std::optional<double> Noise::per_sample(Measure measure) const {
   const Parts& parts = parts_.at(measure);
-  return parts.freedom > 0 ? std::optional(std::sqrt(parts.per_sample + parts.per_start)) : std::nullopt;
+  return parts.is_known() ? std::optional(std::sqrt(parts.per_sample + parts.per_start)) : std::nullopt;
 }
 
 }  // namespace stoker::tune

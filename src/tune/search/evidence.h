@@ -34,7 +34,10 @@ class Noise {
   struct Parts {
     double per_sample = 0;  // Variances of logarithms.
     double per_start = 0;
-    double freedom = 0;
+    double sample_freedom = 0;
+    double start_freedom = 0;
+
+    bool is_known() const { return sample_freedom + start_freedom > 0; }
   };
 
   static Parts estimate(const Evidence& all_trials, Measure measure);

@@ -128,6 +128,7 @@ Verdict Judge::compare(const Evidence& candidate, const Evidence& reference) con
   if (misses_limits(reference) && !misses_limits(candidate))
     return {kWins, gain, trade + "; meets the latency limits"};
   if (counted.empty()) return {kNoGain, gain, "affects nothing that the goal counts"};
+  if (!gains_enough && gain <= 1) return {kNoGain, gain, trade};
   if (!gains_enough)
     return {kNoGain, gain,
             fmt::format("{}; below the minimum of {:g} %", trade, 100 * sweep_.rules.min_gain)};

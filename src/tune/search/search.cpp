@@ -87,9 +87,12 @@ class Search {
       if (!challenge(sweep_.base, settings, Stage::kScreen)) break;
       tried.push_back(settings);
     }
-    try_out({.settings = sweep_.base,
-             .stage = Stage::kDrift,
-             .reserved_trials = kConfirmingTrials + combining_trials(sweep_)});
+    const int later_trials = winners_among(tried).empty() ? 0 : kConfirmingTrials + combining_trials(sweep_);
+    try_out({.settings = sweep_.base, .stage = Stage::kDrift, .reserved_trials = later_trials});
+    return winners_among(tried);
+  }
+
+  std::vector<Settings> winners_among(const std::vector<Settings>& tried) const {
     const Judge now = judge();
     return keep_if(tried,
                    [&](const Settings& settings) { return now.compare(settings, sweep_.base).wins(); });

@@ -153,7 +153,7 @@ TEST(Budget, TimeIsKeptToConfirmWhatWasFound) {
   const Sweep sweep = sweep_of({{"-a", {1, 2, 3, 4, 5}}});
   const Outcome outcome = lab.tune(sweep);
   EXPECT_TRUE(outcome.out_of_time);
-  EXPECT_EQ(outcome.best, (Settings{{"-a", 2}}));
+  EXPECT_EQ(outcome.best, (Settings{{"-a", 3}}));
   EXPECT_EQ(rows_of(sweep, outcome).back().verdict, "best");
 }
 
