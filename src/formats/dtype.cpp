@@ -111,7 +111,7 @@ size_t stored_bytes(DType type, int64_t count) {
 void decode(DType type, const std::byte* stored, std::span<float> numbers) {
   switch (type) {
     case DType::kF32:
-      std::ranges::copy_n(stored, numbers.size_bytes(), std::as_writable_bytes(numbers).begin());
+      std::copy_n(stored, numbers.size_bytes(), std::as_writable_bytes(numbers).data());
       return;
     case DType::kF16: return decode_halves<half_to_float>(stored, numbers);
     case DType::kBF16: return decode_halves<bf16_to_float>(stored, numbers);

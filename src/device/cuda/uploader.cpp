@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 
+#include "base/arithmetic.h"
 #include "base/units.h"
 
 namespace stoker::cuda {
@@ -14,15 +15,24 @@ constexpr int kReaders = 12;
 constexpr size_t kSlots = size_t{2} * kReaders;
 constexpr size_t kSlotBytes = 2 * kMiB;
 
+// Gives every reader the same number of turns, or some would idle through the last.
+size_t bytes_per_slot(std::span<const Uploader::Bytes> sources) {
+  size_t bytes = 0;
+  for (const Uploader::Bytes source : sources) bytes += source.size();
+  const size_t turns = std::max<size_t>(round_up(divide_up(bytes, kSlotBytes), size_t{kReaders}), 1);
+  return std::max(round_up(divide_up(bytes, turns), size_t{4096}), kSlotBytes / 4);
+}
+
 // Cuts the sources anew, into runs of one slot each.
-std::vector<std::vector<Uploader::Bytes>> cut_into_slots(std::span<const Uploader::Bytes> sources) {
+std::vector<std::vector<Uploader::Bytes>> cut_into_slots(std::span<const Uploader::Bytes> sources,
+                                                         size_t slot_bytes) {
   std::vector<std::vector<Uploader::Bytes>> slots;
   size_t room = 0;
   for (Uploader::Bytes rest : sources) {
     while (!rest.empty()) {
       if (room == 0) {
         slots.emplace_back();
-        room = kSlotBytes;
+        room = slot_bytes;
       }
       const size_t taken = slots.back().emplace_back(rest.first(std::min(room, rest.size()))).size();
       rest = rest.subspan(taken);
@@ -42,8 +52,9 @@ Uploader::Uploader(cudaStream_t stream)
 }
 
 void Uploader::upload(std::byte* destination, std::span<const Bytes> sources) {
+  const size_t slot_bytes = bytes_per_slot(sources);
   std::vector<std::future<void>> reads;
-  for (std::vector<Bytes>& runs : cut_into_slots(sources)) {
+  for (std::vector<Bytes>& runs : cut_into_slots(sources, slot_bytes)) {
     if (reads.size() >= kSlots) reads[reads.size() - kSlots].wait();  // The slot's turn before this one.
     const Slot& slot = slots_[next_slot_++ % kSlots];
     const auto read =
@@ -51,14 +62,15 @@ void Uploader::upload(std::byte* destination, std::span<const Bytes> sources) {
           check(cudaSetDevice(ordinal_), "select the GPU");
           slot.copied->wait();
           std::byte* end = slot.data;
-          for (const Bytes run : runs) end = std::ranges::copy(run, end).out;
+          // Not ranges::copy, which GCC 12 turns into a loop over bytes.
+          for (const Bytes run : runs) end = std::copy_n(run.data(), run.size(), end);
           check(cudaMemcpyAsync(destination, slot.data, end - slot.data, cudaMemcpyHostToDevice, stream_),
                 "copy weights");
           slot.copied->place();
         });
     reads.push_back(read->get_future());
     readers_.run([read] { (*read)(); });
-    destination += kSlotBytes;
+    destination += slot_bytes;
   }
   for (const auto& read : reads) read.wait();
   for (auto& read : reads) read.get();
