@@ -18,7 +18,8 @@ constexpr int kLeastMeasuredTokens = 4 * kPageTokens;
 // A page that is written ahead takes room in two tiers, so the leads are no longer than bursts need.
 Tiers::Tiers(int pool_pages, int step_pages, const TierLimits& limits)
     : limits_(limits),
-      pool_lead_(std::max(2 * step_pages, std::min(pool_pages, limits.ram_pages) / 4)),
+      least_lead_(2 * step_pages),
+      pool_lead_(std::max(least_lead_, std::min(pool_pages / 2, limits.ram_pages / 4))),
       ram_lead_(std::max(pool_lead_, 2 * kDiskQueueDepth * limits.transfer_pages)),
       pool_(index_, Tier::kPool, pool_pages),
       ram_(index_, Tier::kRam, 0),
@@ -123,7 +124,9 @@ void Tiers::write_ahead(int reserved_pages) {
 // Refreshes travel with the copies, so that each tier keeps the pool's order: a sequence's end goes first.
 void Tiers::save_ahead(int reserved_pages) {
   const bool is_for_disk = is_flushing_ || limits_.ram_is_buffer;
-  while (pool_.cached_count() > 0 && (is_for_disk || pool_.ready_count() < reserved_pages + pool_lead_)) {
+  // Somebody waits for a restore, and saves would take half of its bandwidth.
+  const int lead = open_transfers(Route::kRestore) > 0 ? least_lead_ : pool_lead_;
+  while (pool_.cached_count() > 0 && (is_for_disk || pool_.ready_count() < reserved_pages + lead)) {
     const PageId page = pool_.oldest_cached();
     const Digest& key = *pool_[page].key;
     if (is_for_disk && disk_.find(key)) {

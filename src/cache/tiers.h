@@ -85,6 +85,7 @@ class Tiers {
   void open_disk(const std::vector<Digest>& keys);
 
   TierLimits limits_;
+  int least_lead_;
   int pool_lead_;  // How many pages of each are kept ready for taking.
   int ram_lead_;
   bool is_closed_ = false;
