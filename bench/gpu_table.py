@@ -74,7 +74,9 @@ def stoker_server(model: Path, args: argparse.Namespace) -> list[float]:
 def llama_server(model: Path, args: argparse.Namespace) -> list[float]:
     users = max(case.users for case in args.case)
     sizes = ["-np", users, "-c", users * max(case.prompt + case.output + 128 for case in args.case)]
-    return over_http([args.llama / "llama-server", "-m", model, *LLAMA_FLAGS, *args.llama_flags, *sizes], args)
+    return over_http(
+        [args.llama / "llama-server", "-m", model, *LLAMA_FLAGS, *args.llama_flags, *sizes], args
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
