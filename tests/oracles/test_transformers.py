@@ -9,7 +9,14 @@ import transformers
 from support import agreement
 from support.agreement import Gap, tolerance
 from support.model_probe import spec_of
-from support.random_models import LLAMA3_SCALING, MODELS, YARN_SCALING, write_folder, write_gguf
+from support.random_models import (
+    LLAMA3_SCALING,
+    MODELS,
+    YARN_SCALING,
+    write_folder,
+    write_gguf,
+    write_tokenizer,
+)
 from support.server import REAL_MODEL, Server
 from transformers_oracle import load, oracle_scores
 
@@ -27,6 +34,20 @@ def test_a_random_model_agrees(name, tmp_path):
     served = write_gguf(model, tmp_path / "m.gguf") if model.quantised else folder
     gap = Gap.between(agreement.served_scores(served, prompt), expected, routed=model.experts > 0)
     assert gap.within(tolerance(model.quantised))
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+@pytest.mark.parametrize("name", ["mixtral-moe", "qwen3-moe"])
+def test_experts_agree_as_transformers_saves_them(name, as_published, tmp_path):
+    saved = tmp_path / "saved"
+    load(write_folder(MODELS[name], tmp_path / "folder")).save_pretrained(
+        saved, save_original_format=as_published
+    )
+    write_tokenizer(MODELS[name].config["vocab_size"], saved)
+    scores = agreement.recorded_part(agreement.served_scores(saved, agreement.random_prompt()))
+    assert Gap.between(scores, agreement.recorded_scores(name), routed=True).within(
+        tolerance(quantised=False)
+    )
 
 
 def test_the_real_model_agrees():
