@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compare predicted peak memory with what a server really takes under its worst batch.
 
-Each --case is one start of the server, with those flags. Give a small KV cache on the CPU: all of it is filled.
+Each --case is one start of the server, with those flags. On the CPU all of the KV cache is filled, so give
+a small one.
 
     peak_memory.py model.gguf --device cuda --case= --case="--max-num-seqs 32"
     peak_memory.py model.gguf --llama-server PATH --case="-c 4096 --load-mode none"

@@ -54,7 +54,8 @@ class Guard:
 
     def run(self, own: str, *arguments: object, **env: str) -> subprocess.CompletedProcess[str]:
         self.program.write_text(
-            f'#!/bin/sh\ncase "$1" in\n--help) echo "{self.help}";;\n--list-devices) echo "{self.devices}";;\n'
+            f'#!/bin/sh\ncase "$1" in\n--help) echo "{self.help}";;\n'
+            f'--list-devices) echo "{self.devices}";;\n'
             '*) printf "%s\\n" "$PPID" "$@"; exit 7;;\nesac\n'
         )
         self.program.chmod(0o755)
