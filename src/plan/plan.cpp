@@ -230,7 +230,7 @@ class Planner {
       plan_.cache_ram_bytes = std::max(plan_.cache_ram_bytes, bytes);
     }
     report_.ram.add(
-        {plan_.cache_ram_is_buffer ? "Disk cache buffer" : "Prefix cache", plan_.cache_ram_bytes});
+        {plan_.cache_ram_is_buffer ? "Disk cache buffer" : "Prefix cache", plan_.cache_ram_bytes, kCeiling});
     if (plan_.cache_ram_bytes == 0 || plan_.cache_ram_is_buffer) return;
     report_.note(fmt::format("The prefix cache keeps {} more tokens in RAM. See --cache-ram.",
                              format_count(plan_.cache_ram_bytes / model_.page_bytes * kPageTokens)));
@@ -253,7 +253,8 @@ class Planner {
   }
 
   std::string way_out() const {
-    if (options_.cache_ram_bytes > 0) return "Lower --cache-ram, or leave it out.";
+    const bool may_be_refused = report_.ram.least_bytes() > refusal_level(report_.ram.capacity_bytes);
+    if (options_.cache_ram_bytes > 0 && !may_be_refused) return "Lower --cache-ram, or leave it out.";
     const uint64_t room = report_.max_kv_bytes.value_or(0);
     if (room == 0 || plan_.kv_bytes <= room) {
       return "Use a smaller quantisation, or an engine that can leave weights on disk: llama-server with "

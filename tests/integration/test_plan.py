@@ -73,6 +73,10 @@ def test_a_context_is_cut_with_a_word_and_a_given_one_never(large):
     assert (given["verdict"], given["max_model_len"]) == ("refuse", 131072)
 
 
+def test_the_ram_cache_warns_and_never_refuses(large):
+    assert plan(large, "--device cpu --ram 32GiB --cache-ram 32GiB")["verdict"] == "warn"
+
+
 def test_serve_refuses_before_it_reads_a_weight(large):
     result = run_stoker("serve", large, "--port", 0, "--device", "cpu", "--ram", "16GiB")
     assert result.returncode == 78
