@@ -16,9 +16,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/log.h"
-#include "device/cpu/cpu.h"
-#include "device/cuda/cuda.h"
+#include "cli/model_options.h"
 #include "engine/engine.h"
 #include "formats/checkpoint.h"
 
@@ -34,13 +32,10 @@ struct Case {
 };
 
 struct Settings {
-  std::string model;
-  std::string device = "cpu";
-  int threads = 0;
+  cli::ModelOptions model{.device = DeviceChoice::parse("cpu")};
   int repeats = 1;
   bool sample = false;
   std::vector<std::string> cases;
-  PlanOptions plan;
 };
 
 struct User {
@@ -155,12 +150,11 @@ void run_cases(const Settings& settings) {
   std::vector<Case> cases(settings.cases.size());
   std::ranges::transform(settings.cases, cases.begin(), parse_case);
 
-  const Checkpoint checkpoint(settings.model);
+  const Checkpoint checkpoint(settings.model.model);
   const ModelSpec spec = read_model_spec(checkpoint);
-  auto device = settings.device == "cuda" ? make_cuda_device() : make_cpu_device(settings.threads);
-  const bool is_gpu = device->is_asynchronous();
-  log::info("{}", device->description());
-  Engine engine(load_model(spec, std::move(device), settings.plan));
+  Devices devices = Devices::open(settings.model.device, settings.model.threads);
+  const bool is_gpu = !devices.gpus.empty();
+  Engine engine(load_model(spec, std::move(devices), settings.model.plan));
 
   Bench bench(engine, spec.vocab_size, settings.sample);
   if (!is_gpu) bench.run({.prompt = 16, .output = 2, .users = 1});
@@ -174,6 +168,21 @@ void run_cases(const Settings& settings) {
   }
 }
 
+void add_flags_of_serve(CLI::App& app, cli::ModelOptions& model) {
+  cli::Options options;
+  model.declare_devices(options);
+  model.declare_placement(options);
+  model.declare_sizes(options);
+  for (const cli::Option& option : options.all()) {
+    if (option.value_name.empty()) {
+      app.add_flag_callback(option.names, [set = option.set] { set("true"); }, option.help);
+    } else {
+      app.add_option_function<std::string>(option.names, option.set, option.help)
+          ->type_name(option.value_name);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace stoker
 
@@ -181,14 +190,11 @@ int main(int argc, char** argv) try {
   stoker::Settings settings;
   CLI::App app(
       "Measures prefill, then decode over the steps in which all users decode. One JSON line a case.");
-  app.add_option("MODEL", settings.model, "A GGUF file or a Hugging Face folder")->required();
-  app.add_option("--device", settings.device)->check(CLI::IsMember({"cpu", "cuda"}));
-  app.add_option("--threads", settings.threads, "On the CPU");
+  app.add_option("MODEL", settings.model.model, "A GGUF file or a Hugging Face folder")->required();
   app.add_option("--case", settings.cases, "PROMPT,OUTPUT,USERS; several may follow")->required();
   app.add_option("--repeat", settings.repeats, "Runs of each case");
   app.add_flag("--sample", settings.sample, "Temperature, top_p and all penalties, in place of greedy");
-  app.add_option("--max-num-seqs", settings.plan.max_num_seqs);
-  app.add_option("--max-num-batched-tokens", settings.plan.max_num_batched_tokens);
+  stoker::add_flags_of_serve(app, settings.model);
   CLI11_PARSE(app, argc, argv);
   stoker::run_cases(settings);
 } catch (const std::exception& error) {

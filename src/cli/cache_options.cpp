@@ -44,10 +44,10 @@ PlanOptions CacheOptions::added_to(PlanOptions plan) const {
 }
 
 std::optional<DiskOptions> CacheOptions::open_disk(const Checkpoint& checkpoint, const ModelSpec& spec,
-                                                   const Device& device) const {
+                                                   const std::string& arithmetic_version) const {
   if (!folder || disk_bytes == 0) return std::nullopt;
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files is then a failed write like any other.
-  const std::string format = fmt::format("KV {}; {}", kv_type, device.arithmetic_version());
+  const std::string format = fmt::format("KV {}; {}", kv_type, arithmetic_version);
   const std::filesystem::path& path = checkpoint.path();
   const std::filesystem::path name = (path.has_filename() ? path : path.parent_path()).filename();
   return DiskOptions{.folder = CacheFolder(*folder),

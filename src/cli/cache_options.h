@@ -24,7 +24,7 @@ struct CacheOptions {
 
   // Takes the folder, if one was given. The checkpoint must outlive the result. Throws Error.
   std::optional<DiskOptions> open_disk(const Checkpoint& checkpoint, const ModelSpec& spec,
-                                       const Device& device) const;
+                                       const std::string& arithmetic_version) const;
 };
 
 }  // namespace stoker::cli

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <future>
+#include <limits>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "device/cpu/cpu.h"
+#include "base/text_lists.h"
 #include "device/cuda/cuda.h"
+#include "execute/footprint.h"
 #include "host/bandwidth.h"
 #include "host/gpus.h"
 #include "host/resources.h"
@@ -19,32 +21,48 @@ namespace {
 std::vector<std::string> log_levels() { return {"debug", "info", "warning", "error"}; }
 
 // Asks the driver, since a CUDA context is slow to make and takes memory from a server that is running.
-std::optional<Gpu> card_to_plan_for(const ModelOptions& options) {
-  if (options.device == "cpu") return std::nullopt;
-  const std::vector<Gpu> cards = GpuMonitor().read_cards();
-  const std::optional<uint64_t>& budget = options.plan.gpu_memory;
-  if (budget) {
-    Gpu card = cards.empty() || *budget > cards.front().total_bytes ? Gpu{.name = "GPU"} : cards.front();
-    card.free_bytes = *budget;
-    return card;
+std::vector<Gpu> cards_to_plan_for(const ModelOptions& options) {
+  const std::vector<int>& ordinals = options.device.cards;
+  if (ordinals.empty()) return {};
+  const std::vector<Gpu> listed = GpuMonitor().read_cards();
+  const std::vector<uint64_t>& budgets = options.plan.gpu_memory;
+  if (budgets.empty()) {
+    const auto obstacle = listed.empty() ? "NVIDIA's driver lists no card" : why_no_cuda();
+    if (obstacle && options.device.is_automatic) return {};
+    if (obstacle) fail("cannot use a GPU: {}. To plan for another machine's, give --gpu-memory.", *obstacle);
   }
-  const std::optional<std::string> obstacle = cards.empty() ? "NVIDIA's driver lists no card" : why_no_cuda();
-  if (!obstacle) return cards.front();
-  if (options.device == "auto") return std::nullopt;
-  fail("cannot use a GPU: {}. To plan for another machine's, give --gpu-memory.", *obstacle);
+  std::vector<Gpu> cards;
+  for (const int ordinal : ordinals) {
+    const bool is_listed = ordinal < std::ssize(listed);
+    if (budgets.empty() && !is_listed) {
+      fail(
+          "--device names cuda:{}, but the last card is cuda:{}. To plan for another machine, give "
+          "--gpu-memory.",
+          ordinal, listed.size() - 1);
+    }
+    const uint64_t budget = budgets.empty() ? 0 : budgets[std::min(cards.size(), budgets.size() - 1)];
+    cards.push_back(is_listed && budget <= listed[ordinal].total_bytes ? listed[ordinal] : Gpu{});
+    // A budget stands for a card that has room for it.
+    if (!budgets.empty()) cards.back().free_bytes = std::numeric_limits<uint64_t>::max();
+  }
+  return cards;
+}
+
+std::optional<LoadMode> parse_load_mode(const std::string& text) {
+  if (text == "mmap") return LoadMode::kMmap;
+  if (text == "read") return LoadMode::kRead;
+  if (text == "mlock") return LoadMode::kMlock;
+  if (text != "auto") fail("'{}' is not one of auto, mmap, read, mlock.", text);
+  return std::nullopt;
+}
+
+std::vector<uint64_t> parse_sizes(const std::string& text) {
+  std::vector<uint64_t> sizes;
+  for (const std::string_view size : split_at_commas(text)) sizes.push_back(parse_size(size));
+  return sizes;
 }
 
 }  // namespace
-
-std::unique_ptr<Device> make_device(const ModelOptions& options) {
-  if (options.device == "cuda") return make_cuda_device();
-  if (options.device == "auto") {
-    const std::optional<std::string> obstacle = why_no_cuda();
-    if (!obstacle) return make_cuda_device();
-    log::info("Running on the CPU. {}", *obstacle);
-  }
-  return make_cpu_device(options.threads);
-}
 
 void declare_load_guard(Options& options, bool& enforced) {
   const auto set = [&enforced](const std::string& value) {
@@ -59,23 +77,9 @@ void ModelOptions::declare(Options& options) {
   options
       .text("MODEL", "MODEL", model, "A GGUF file, a Hugging Face folder, or a hub name: org/name[:Q4_K_M]")
       .required = true;
-  options.choice("--device", {"auto", "cpu", "cuda"}, device,
-                 "Where the model runs; auto takes a GPU if there is one");
-  options.integer("--threads", threads, 1, 4096,
-                  "CPU threads [default: the physical cores that may be used]");
-  options.optional("--max-model-len", "N", plan.max_model_len, integer_between(2, 1 << 30),
-                   "Tokens of prompt and reply together [default: the model's, or what fits]");
-  options.optional("--max-num-seqs", "N", plan.max_num_seqs, integer_between(1, 1 << 16),
-                   "Sequences that run at once [default: by device]");
-  options.optional("--max-num-batched-tokens", "N", plan.max_num_batched_tokens, integer_between(1, 1 << 20),
-                   "Tokens in one step [default: by device]");
-  options.optional("--kv-cache-memory-bytes", "SIZE", plan.kv_cache_memory_bytes, parse_size,
-                   "The KV pool, such as 8GiB [default: the GPU's free memory, or up to a quarter of RAM]");
-  options.optional("--gpu-memory", "SIZE", plan.gpu_memory, parse_size,
-                   "All that Stoker may hold on the GPU [default: what is free, less a tenth or 1 GiB]");
-  options.optional("--ram", "SIZE", plan.ram, parse_size,
-                   "The RAM to plan with [default: the host's, or the cgroup's limit if that is less]");
-  declare_load_guard(options, plan.load_guard);
+  declare_devices(options);
+  declare_placement(options);
+  declare_sizes(options);
   cache.declare(options);
   start.declare(options);
   options.text("--chat-template", "FILE", text.chat_template,
@@ -96,6 +100,42 @@ void ModelOptions::declare(Options& options) {
   options.choice("--log-level", log_levels(), log_level, "What reaches standard error");
 }
 
+void ModelOptions::declare_devices(Options& options) {
+  options.add({"--device", "DEVICE",
+               "auto (a GPU if there is one), cpu, cuda, cuda:N, or several: cuda:0,cuda:1",
+               [this](const std::string& value) { device = DeviceChoice::parse(value); }, "auto"});
+  options.integer("--threads", threads, 1, 4096,
+                  "CPU threads [default: the physical cores that may be used]");
+}
+
+void ModelOptions::declare_placement(Options& options) {
+  options.add({"--gpu-memory", "SIZE[,SIZE]",
+               "All that Stoker may hold on each card [default: what is free, less a tenth or 1 GiB]",
+               [this](const std::string& value) { plan.gpu_memory = parse_sizes(value); }});
+  options.optional("--n-gpu-layers", "N", plan.n_gpu_layers, integer_between(0, 1 << 30),
+                   "Run the last N layers on the GPU and the others on the CPU [default: as many as fit]");
+  options.optional("--n-cpu-moe", "N", plan.n_cpu_moe, integer_between(0, 1 << 30),
+                   "Keep the experts of the first N layers in RAM [default: those that do not fit]");
+  options.toggle("--cpu-moe", plan.cpu_moe, "Keep all experts in RAM");
+  options.add({"--load-mode", "auto|mmap|read|mlock",
+               "How weights get into RAM; auto maps the file where reading it would pass 80 % of RAM",
+               [this](const std::string& value) { plan.load_mode = parse_load_mode(value); }, "auto"});
+}
+
+void ModelOptions::declare_sizes(Options& options) {
+  options.optional("--max-model-len", "N", plan.max_model_len, integer_between(2, 1 << 30),
+                   "Tokens of prompt and reply together [default: the model's, or what fits]");
+  options.optional("--max-num-seqs", "N", plan.max_num_seqs, integer_between(1, 1 << 16),
+                   "Sequences that run at once [default: by device]");
+  options.optional("--max-num-batched-tokens", "N", plan.max_num_batched_tokens, integer_between(1, 1 << 20),
+                   "Tokens in one step [default: by device]");
+  options.optional("--kv-cache-memory-bytes", "SIZE", plan.kv_cache_memory_bytes, parse_size,
+                   "The KV pool, such as 8GiB [default: the GPU's free memory, or up to a quarter of RAM]");
+  options.optional("--ram", "SIZE", plan.ram, parse_size,
+                   "The RAM to plan with [default: the host's, or the cgroup's limit if that is less]");
+  declare_load_guard(options, plan.load_guard);
+}
+
 void ModelOptions::apply_log_level() const {
   const std::vector<std::string> levels = log_levels();
   log::set_level(static_cast<log::Level>(std::ranges::find(levels, log_level) - levels.begin()));
@@ -111,15 +151,20 @@ Plan preview_plan(const ModelOptions& options) {
   const Checkpoint checkpoint = open_headers(options.model);
   const ModelSpec spec = read_model_spec(checkpoint);
   Machine machine{.ram_bytes = read_ram().total};
-  if (const std::optional<Gpu> card = card_to_plan_for(options)) {
-    machine.gpu = {card->name, card->free_bytes, card->is_unified};
-    Plan plan = plan_model(spec, cuda_sizes(), machine, options.whole_plan());
-    plan.report.decode->bytes_per_second = card->bytes_per_second;
-    if (why_no_cuda()) plan.report.note("No GPU can be used here, so the sizes on it are estimates.");
-    return plan;
+  const std::vector<Gpu> cards = cards_to_plan_for(options);
+  for (size_t i = 0; i < cards.size(); ++i) {
+    machine.gpus.push_back(options.device.describe(options.device.cards[i], cards[i]));
   }
-  Plan plan = plan_model(spec, *make_cpu_device(options.threads), machine, options.whole_plan());
-  if (!options.plan.ram) plan.report.decode->bytes_per_second = measure_ram_bandwidth(usable_threads());
+  const std::vector<const DeviceSizes*> sizes(cards.size(), &cuda_sizes());
+  Plan plan = plan_model(spec, machine, sizes, options.threads, options.whole_plan());
+
+  DecodeCeiling& decode = *plan.report.decode;
+  if (decode.ram.bytes_per_token > 0 && !options.plan.ram) {
+    decode.ram.bytes_per_second = measure_ram_bandwidth(usable_threads());
+  }
+  if (cards.empty()) return plan;
+  decode.gpus.bytes_per_second = std::ranges::max(cards, {}, &Gpu::bytes_per_second).bytes_per_second;
+  if (why_no_cuda()) plan.report.note("No GPU can be used here, so the sizes on it are estimates.");
   return plan;
 }
 
@@ -127,7 +172,7 @@ std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, Engin
   const PlanOptions plan_options = options.whole_plan();
   auto model = std::make_unique<api::ServedModel>();
   Start start;
-  auto coming_device = std::async(std::launch::async, [&] { return make_device(options); });
+  auto coming_devices = std::async(std::launch::async, Devices::open, options.device, options.threads);
   model->name = options.model;
   model->checkpoint = std::make_unique<const Checkpoint>(resolve_model(options.model));
   model->spec = read_model_spec(*model->checkpoint);
@@ -139,13 +184,13 @@ std::unique_ptr<api::ServedModel> start_model(const ModelOptions& options, Engin
   auto text = std::async(std::launch::async, [&] {
     return std::make_unique<const api::ModelText>(*model->checkpoint, options.text);
   });
-  std::unique_ptr<Device> device = coming_device.get();
+  Devices devices = coming_devices.get();
   start.end_phase("device");
-  log::info("Loading {} ({}, {} layers) on {}.", options.model, model->spec.family, model->spec.layers.size(),
-            device->description());
-  std::optional<DiskOptions> disk = options.cache.open_disk(*model->checkpoint, model->spec, *device);
-  LoadedModel loaded =
-      load_model(model->spec, std::move(device), plan_options, std::move(disk), start_options);
+  log::info("Loading {} ({}, {} layers).", options.model, model->spec.family, model->spec.layers.size());
+  const auto open_disk = [&](const std::string& arithmetic_version) {
+    return options.cache.open_disk(*model->checkpoint, model->spec, arithmetic_version);
+  };
+  LoadedModel loaded = load_model(model->spec, std::move(devices), plan_options, open_disk, start_options);
   model->text = text.get();
   start.end_phase("tokenizer");
   start.finish();

@@ -6,6 +6,7 @@
 #include "cli/cache_options.h"
 #include "cli/options.h"
 #include "cli/start.h"
+#include "execute/devices.h"
 #include "server/served_model.h"
 
 namespace stoker::cli {
@@ -13,7 +14,7 @@ namespace stoker::cli {
 // Which model to run and how: what the subcommands that load one share.
 struct ModelOptions {
   std::string model;
-  std::string device = "auto";
+  DeviceChoice device;
   int threads = 0;  // As many as are usable.
   PlanOptions plan;
   CacheOptions cache;
@@ -24,9 +25,12 @@ struct ModelOptions {
   void declare(Options& options);
   void apply_log_level() const;
   PlanOptions whole_plan() const;  // `plan`, with what the other flags mean for it.
-};
 
-std::unique_ptr<Device> make_device(const ModelOptions& options);
+  // Parts of `declare`.
+  void declare_devices(Options& options);
+  void declare_placement(Options& options);
+  void declare_sizes(Options& options);
+};
 
 void declare_load_guard(Options& options, bool& enforced);
 

@@ -25,8 +25,7 @@ class StagesCommand final : public Command {
     options.text("--text", "FILE", text_file_, "UTF-8 text like your traffic [default: a built-in one]");
     options.integer("--max-tokens", most_tokens_, 2, 1 << 20, "How much of the text to read");
     options.text("--stage-file", "FILE", stage_file_, "Where to write [default: beside the model]");
-    options.choice("--device", {"auto", "cpu", "cuda"}, model_.device, "Where the model runs");
-    options.integer("--threads", model_.threads, 1, 4096, "CPU threads [default: the physical cores]");
+    model_.declare_devices(options);
     declare_load_guard(options, model_.plan.load_guard);
   }
 
@@ -107,7 +106,7 @@ class StagesCommand final : public Command {
     plan.kv_cache_memory_bytes = divide_up(window, kPageTokens) * Transformer::page_bytes(spec);
     plan.cache_ram_bytes = 0;
     plan.progressive = true;
-    return load_model(spec, make_device(model_), plan, {}, start);
+    return load_model(spec, Devices::open(model_.device, model_.threads), plan, {}, start);
   }
 
   ModelOptions model_;

@@ -1,5 +1,5 @@
 stoker_library(engine USES schedule execute)
 
 add_executable(engine_bench EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/bench/engine_bench.cpp")
-target_link_libraries(engine_bench PRIVATE stoker_engine CLI11::CLI11)
+target_link_libraries(engine_bench PRIVATE stoker_cli CLI11::CLI11)
 add_dependencies(unit_tests engine_bench)

@@ -4,57 +4,65 @@
 #include <array>
 #include <utility>
 
-#include "device/cuda/cuda.h"
+#include "base/log.h"
+#include "device/cpu/memory.h"
+#include "device/cpu/stored/residence.h"
 #include "execute/device_executor.h"
-#include "execute/start/staged_plan.h"
-#include "host/gpus.h"
-#include "host/resources.h"
+#include "execute/footprint.h"
 #include "plan/load_guard.h"
 
 namespace stoker {
 namespace {
 
-// Scoring a prompt draws for every token, and would crawl with only a draw for each slot.
-constexpr int kLeastDraws = 64;
-
-// Each needs a row of staging memory as wide as the vocabulary, and pinning memory is slow.
-constexpr int kHistoriesPerStep = 16;
-
-StepLimits step_limits(const ModelSpec& spec, const Plan& plan) {
-  return {.tokens = plan.max_num_batched_tokens,
-          .sequences = plan.max_num_seqs,
-          .draws = std::clamp(kLeastDraws, plan.max_num_seqs, plan.max_num_batched_tokens),
-          .histories = std::min(kHistoriesPerStep, plan.max_num_seqs),
-          .sequence_length = plan.max_model_len,
-          .pages = plan.kv_pages,
-          .vocab_size = spec.vocab_size};
+Plan plan_on(const Devices& devices, const ModelSpec& spec, const PlanOptions& options) {
+  std::vector<const DeviceSizes*> sizes(devices.gpus.size());
+  std::ranges::transform(devices.gpus, sizes.begin(), [](const auto& gpu) { return gpu.get(); });
+  return plan_model(spec, devices.machine, sizes, devices.threads, options);
 }
 
-// The program's code and threads, and for each token the checkpoint's metadata and the tokenizer's tables.
-constexpr uint64_t kProgramBytes = 24 * kMiB;
-constexpr uint64_t kBytesPerVocabularyEntry = 256;
-
-uint64_t host_bytes(const ModelSpec& spec, const StepLimits& limits, bool is_gpu) {
-  const uint64_t staging = Sampler::staging_bytes(limits) + 2 * StepUploader::device_bytes(limits);
-  return kProgramBytes + kBytesPerVocabularyEntry * spec.vocab_size + staging + (is_gpu ? kCudaHostBytes : 0);
-}
-
-// A matrix stays mapped until it has been copied, and the vocabulary's are the largest. In RAM only the one
-// that loads last adds to the peak.
-uint64_t loading_bytes(const ModelSpec& spec, bool is_gpu) {
-  if (is_gpu) return std::max(spec.embedding->bytes.size(), spec.output->bytes.size());
-  return spec.output == spec.embedding ? 0 : spec.output->bytes.size();
-}
-
-Machine machine_of(const Device& device) {
-  Machine machine{.ram_bytes = read_ram().total};
-  if (!device.is_asynchronous()) return machine;
-  machine.gpu = {.free_bytes = device.free_bytes() + kCudaStartBytes};
-  if (const std::vector<Gpu> cards = GpuMonitor().read_cards(); !cards.empty()) {
-    machine.gpu->name = cards.front().name;
-    machine.gpu->is_unified = cards.front().is_unified;
+std::vector<Assignment> assign_layers(const Plan& plan, Devices& devices) {
+  const Placement& placement = plan.placement;
+  std::vector<Assignment> assignments;
+  if (placement.cpu_layers > 0) {
+    assignments.push_back({make_cpu_device_for(plan.load_mode, devices.threads), placement.cpu_share()});
   }
-  return machine;
+  for (size_t card = 0; card < devices.gpus.size(); ++card) {
+    if (placement.gpu_layers[card] == 0) continue;
+    assignments.push_back({std::move(devices.gpus[card]), placement.gpu_share(card)});
+  }
+  devices.gpus.clear();
+  return assignments;
+}
+
+std::string arithmetic_version(std::span<const Assignment> assignments) {
+  std::string version = assignments.front().device->arithmetic_version();
+  for (const auto& [device, share] : assignments.subspan(1)) {
+    version += fmt::format("; from layer {}: {}", share.layers.first, device->arithmetic_version());
+  }
+  return version;
+}
+
+// Those of a progressive start's late layers are left to its loader, and stay mapped.
+std::vector<StoredExpert*> experts_in_ram(ModelSpec& spec, const Placement& placement, LayerRange late) {
+  std::vector<StoredExpert*> experts;
+  for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
+    if (layer >= late.first && layer < late.end()) continue;
+    auto* block = std::get_if<ExpertsSpec>(&spec.layers[layer].feed_forward);
+    for (int id = 0; id < placement.ram_experts[layer]; ++id) experts.push_back(&block->experts[id]);
+  }
+  return experts;
+}
+
+Buffer read_experts(std::span<StoredExpert* const> experts, LoadMode mode, const StartOptions& start) {
+  std::vector<StoredTensor> in_file;
+  for (const StoredExpert* expert : experts) {
+    start.await(std::array<Weight, 3>{&expert->gate, &expert->up, &expert->down});
+    in_file.insert(in_file.end(), {expert->gate, expert->up, expert->down});
+  }
+  Buffer copies = cpu::read_into_ram(experts, mode == LoadMode::kMlock);
+  // A page fault also maps its neighbours, which may have been released already.
+  for (const StoredTensor& tensor : in_file) tensor.release_pages();
+  return copies;
 }
 
 // A short prompt, so that a device that cannot run the model fails at start-up. Recordings come later.
@@ -69,59 +77,45 @@ void warm_up(Executor& executor) {
 
 }  // namespace
 
-Plan plan_model(const ModelSpec& spec, const DeviceSizes& sizes, const Machine& machine,
-                const PlanOptions& options) {
-  const bool is_gpu = machine.gpu.has_value();
-  if (options.progressive) {
-    return plan_stages(spec, options, is_gpu,
-                       [&](const PlanOptions& exact) { return plan_model(spec, sizes, machine, exact); });
-  }
-  const bool has_tiers = options.cache_ram_bytes != 0 || options.cache_disk_bytes > 0;
-  const size_t copy_bytes = is_gpu && has_tiers ? 2 * CopyQueue::kGpuBufferBytes : 0;
-  const Footprint footprint{
-      .context_length = spec.context_length,
-      .weight_bytes = weight_bytes(spec, sizes, whole_model(spec)),
-      .page_bytes = Transformer::page_bytes(spec, options.kv_type),
-      .working_bytes =
-          [&](const Plan& plan) {
-            return DeviceExecutor::working_bytes(spec, sizes, whole_model(spec), step_limits(spec, plan)) +
-                   copy_bytes + options.extra_working_bytes;
-          },
-      .host_bytes = [&](const Plan& plan) { return host_bytes(spec, step_limits(spec, plan), is_gpu); },
-      .loading_bytes = loading_bytes(spec, is_gpu),
-      .gpu_runtime_bytes = is_gpu ? kCudaStartBytes + kCudaLateBytes : 0};
-  Plan plan = make_plan(footprint, machine, options);
-  const uint64_t unread = spec.output == spec.embedding ? 0 : sizes.matrix_bytes({&spec.embedding, 1});
-  plan.report.decode = {.bytes_per_token = plan.weight_bytes - unread};
-  return plan;
-}
-
-LoadedModel load_model(const ModelSpec& spec, std::unique_ptr<Device> device, const PlanOptions& options,
-                       std::optional<DiskOptions> disk, const StartOptions& start) {
-  Plan plan = plan_model(spec, *device, machine_of(*device), options);
+LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions& options,
+                       const DiskOpener& open_disk, const StartOptions& start) {
+  Plan plan = plan_on(devices, spec, options);
   throw_if_refused(plan.report);
+  if (plan.load_mode == LoadMode::kMlock) cpu::require_lockable(plan.ram_weight_bytes);
+  std::vector<Assignment> assignments = assign_layers(plan, devices);
+  for (const auto& [device, share] : assignments) {
+    log::info("Layers {} to {} run on {}.", share.layers.first, share.layers.end() - 1,
+              device->description());
+  }
   log_report(plan.report);
   start.end_phase("plan");
+
+  std::optional<DiskOptions> disk = open_disk ? open_disk(arithmetic_version(assignments)) : std::nullopt;
   auto disk_tier =
       disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes, plan.page_bytes)
            : nullptr;
-  const bool is_gpu = device->is_asynchronous();
-  std::vector<Assignment> assignments;
-  assignments.push_back({std::move(device), whole_model(spec)});
+
+  auto resident = std::make_unique<ResidentSpec>(spec);
+  const LayerRange late = start.late_layers.value_or(LayerRange{});
+  const std::vector<StoredExpert*> experts = experts_in_ram(resident->spec, plan.placement, late);
+  if (!experts.empty() && !plan.maps_experts())
+    resident->copies = read_experts(experts, plan.load_mode, start);
+  const bool uses_gpu = assignments.back().device->is_asynchronous();
   auto executor =
-      std::make_unique<DeviceExecutor>(spec, std::move(assignments), step_limits(spec, plan),
-                                       TransformerOptions{.kv_type = options.kv_type, .start = start});
-  if (is_gpu) warm_up(*executor);
+      std::make_unique<DeviceExecutor>(resident->spec, std::move(assignments), step_limits(spec, plan),
+                                       TransformerOptions{options.kv_type, devices.threads, start});
+  const bool all_fit = plan.report.ram.peak_bytes() <= plan.report.ram.capacity_bytes;
+  if (!experts.empty() && plan.maps_experts() && all_fit) cpu::fault_in(experts);
+  if (uses_gpu) warm_up(*executor);
   std::unique_ptr<TierMover> mover;
   if (plan.cache_ram_bytes > 0) {
     mover = std::make_unique<TierMover>(executor->page_pools(), plan, std::move(disk_tier));
   }
-  std::unique_ptr<StageLoader> stages;
-  if (start.late_layers && start.late_layers->count > 0) {
-    stages = std::make_unique<StageLoader>(spec, executor->first_station(), start);
-  }
+  auto stages = late.count > 0
+                    ? std::make_unique<StageLoader>(resident->spec, executor->first_station(), start)
+                    : nullptr;
   start.end_phase("warm-up");
-  return {std::move(plan), std::move(executor), std::move(mover), std::move(stages)};
+  return {std::move(plan), std::move(resident), std::move(executor), std::move(mover), std::move(stages)};
 }
 
 }  // namespace stoker

@@ -45,7 +45,9 @@ void throw_if_refused(const MemoryReport& report) {
 }
 
 void log_report(const MemoryReport& report) {
-  for (const MemoryUse& gpu : report.gpus) log::info("{}", describe(gpu));
+  for (const MemoryUse& gpu : report.gpus) {
+    if (!gpu.parts.empty()) log::info("{}", describe(gpu));
+  }
   if (!report.ram.parts.empty()) log::info("{}", describe(report.ram));
   for (const Note& note : report.notes) {
     if (note.verdict == Verdict::kOk) log::info("{}", note.text);

@@ -4,26 +4,53 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/kv_type.h"
+#include "plan/placement.h"
 #include "plan/report.h"
 
 namespace stoker {
 
-// The sizes that a user gave, named as their flags are. A plan never changes one.
+// How the weights that stay in RAM get there.
+enum class LoadMode {
+  kMmap,   // They stay pages of the file, which the kernel may drop.
+  kRead,   // They are copied, dense ones into the layout that multiplies fastest.
+  kMlock,  // The same, and the copies cannot be swapped out.
+};
+
+// The settings that a user gave, named as their flags are. A plan never changes one.
 struct PlanOptions {
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
-  std::optional<uint64_t> kv_cache_memory_bytes;
-  std::optional<uint64_t> gpu_memory;  // All that the process may hold on the card.
-  std::optional<uint64_t> ram;         // In place of the machine's.
+  std::optional<uint64_t> kv_cache_memory_bytes;  // Over all devices.
+  std::vector<uint64_t>
+      gpu_memory;               // All that the process may hold on a card: one size for all, or one each.
+  std::optional<uint64_t> ram;  // In place of the machine's.
   bool load_guard = true;
   KvType kv_type = KvType::kHalf;
   std::optional<uint64_t> cache_ram_bytes;  // 0 for none.
   uint64_t cache_disk_bytes = 0;
+  std::optional<int> n_gpu_layers;  // The last ones.
+  std::optional<int> n_cpu_moe;     // The first layers' experts stay in RAM, and no others.
+  bool cpu_moe = false;             // All layers' do.
+  std::optional<LoadMode> load_mode;
   bool progressive = false;
   uint64_t extra_working_bytes = 0;  // What a progressive start adds to the only device.
+
+  bool places_experts() const { return n_cpu_moe || cpu_moe; }
+};
+
+// Where a model runs: its first layers on the CPU, and the rest on one card after the other.
+struct Placement {
+  int cpu_layers = 0;
+  std::vector<int> gpu_layers;   // For each card. One that has none goes unused.
+  std::vector<int> ram_experts;  // For each layer, how many of its experts lie in RAM: the lowest ids.
+  bool swaps_experts = false;
+
+  Share cpu_share() const { return {.layers = {0, cpu_layers}}; }
+  Share gpu_share(size_t card) const;
 };
 
 struct Plan {
@@ -31,40 +58,67 @@ struct Plan {
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   int max_prefill_beside_decodes = 0;  // Prompt tokens in a step that others wait on for their next token.
+  Placement placement;
+  LoadMode load_mode = LoadMode::kRead;
   int kv_pages = 0;
-  uint64_t kv_bytes = 0;
+  uint64_t kv_bytes = 0;  // This and the next three are sums over all devices.
   uint64_t page_bytes = 0;
-  uint64_t cache_ram_bytes = 0;      // Whole pages of the prefix cache, in the host's memory.
-  bool cache_ram_is_buffer = false;  // Nobody asked for it: pages only pass through, to and from the disk.
   uint64_t weight_bytes = 0;
   uint64_t working_bytes = 0;
+  uint64_t ram_weight_bytes = 0;
+  uint64_t cache_ram_bytes = 0;      // Whole pages of the prefix cache, in the host's memory.
+  bool cache_ram_is_buffer = false;  // Nobody asked for it: pages only pass through, to and from the disk.
   MemoryReport report;  // What was chosen and why. Nothing may be loaded if its verdict is a refusal.
+
+  // Experts that trade places need the file, as any of them may be the next to leave its card.
+  bool maps_experts() const { return load_mode == LoadMode::kMmap || placement.swaps_experts; }
 };
 
-// What a model needs on a device.
+// What a model needs of one memory: a card's, or RAM.
+struct Needs {
+  uint64_t weight_bytes = 0;
+  uint64_t mapped_bytes = 0;  // Of the weights, those that stay pages of the file.
+  uint64_t page_bytes = 0;    // Over the layers that run there.
+  uint64_t working_bytes = 0;
+  uint64_t runtime_bytes = 0;  // The driver's context and recordings; in RAM, the program and its staging.
+  uint64_t decode_bytes = 0;   // The weights that one token reads.
+
+  uint64_t bytes_beside_kv() const { return weight_bytes + working_bytes + runtime_bytes; }
+};
+
+struct ModelNeeds {
+  std::vector<Needs> gpus;
+  Needs ram;
+  uint64_t loading_bytes = 0;  // The most of the model's file that is mapped just to be copied.
+};
+
+struct LayerExperts {
+  int count = 0;  // 0 for a dense layer.
+  uint64_t stored_bytes_each = 0;
+};
+
+// What a plan knows of a model.
 struct Footprint {
   int context_length = 0;
-  uint64_t weight_bytes = 0;
   uint64_t page_bytes = 0;  // Over all layers.
-  // All other buffers. Reads only the plan's limits on sequences and steps.
-  std::function<uint64_t(const Plan&)> working_bytes;
-  // In RAM, whichever the device: the program, the vocabulary and staging memory. Reads the same limits.
-  std::function<uint64_t(const Plan&)> host_bytes;
-  uint64_t loading_bytes = 0;      // The most of the model's file that is mapped at one time.
-  uint64_t gpu_runtime_bytes = 0;  // The driver's context, kernels and recordings.
+  std::vector<LayerExperts> layers;
+  int64_t weights_per_token = 0;  // Roughly how many one token is multiplied by, in layers with experts.
+  // Reads only the plan's placement, its load mode, and its limits on sequences and steps.
+  std::function<ModelNeeds(const Plan&)> needs;
 };
 
 struct Machine {
-  uint64_t ram_bytes = 0;
   struct Card {
     std::string name = "GPU";
     uint64_t free_bytes = 0;  // Before this process takes any.
     bool is_unified = false;
   };
-  std::optional<Card> gpu;  // Where the model runs; nothing for the CPU.
+
+  uint64_t ram_bytes = 0;
+  std::vector<Card> gpus;  // Those that the model may use, in the order of its layers.
 };
 
-// A pure function. What does not fit is a refusal in the plan's report. Throws Error for sizes that no
+// A pure function. What does not fit is a refusal in the plan's report. Throws Error for settings that no
 // machine could serve.
 Plan make_plan(const Footprint& model, const Machine& machine, const PlanOptions& options);
 

@@ -42,11 +42,25 @@ int64_t full_conversations(const MemoryReport& report) {
   return report.max_model_len > 0 ? report.kv_tokens / report.max_model_len : 0;
 }
 
+std::optional<double> tokens_per_second(const DecodeCeiling::Reading& reading) {
+  if (!reading.bytes_per_second) return std::nullopt;
+  return *reading.bytes_per_second / static_cast<double>(reading.bytes_per_token);
+}
+
+// RAM, unless the GPUs are known to take longer.
+const DecodeCeiling::Reading& bottleneck(const DecodeCeiling& decode) {
+  if (decode.ram.bytes_per_token == 0) return decode.gpus;
+  if (decode.gpus.bytes_per_token == 0 || !decode.gpus.bytes_per_second) return decode.ram;
+  return tokens_per_second(decode.gpus) < tokens_per_second(decode.ram) ? decode.gpus : decode.ram;
+}
+
 std::string describe_ceiling(const DecodeCeiling& decode) {
-  const double bytes_per_second = decode.bytes_per_second.value_or(100e9);
-  const double tokens_per_second = bytes_per_second / static_cast<double>(decode.bytes_per_token);
-  return fmt::format("Decode ceiling for one user: {:.1f} tok/s {} {:.0f} GB/s of memory bandwidth\n",
-                     tokens_per_second, decode.bytes_per_second ? "at" : "for each", bytes_per_second / 1e9);
+  const DecodeCeiling::Reading& slowest = bottleneck(decode);
+  const double bytes_per_second = slowest.bytes_per_second.value_or(100e9);
+  return fmt::format("Decode ceiling for one user: {:.1f} tok/s {} {:.0f} GB/s of {} bandwidth\n",
+                     *tokens_per_second({slowest.bytes_per_token, bytes_per_second}),
+                     slowest.bytes_per_second ? "at" : "for each", bytes_per_second / 1e9,
+                     &slowest == &decode.ram ? "RAM" : "GPU memory");
 }
 
 nlohmann::ordered_json parts_json(const MemoryUse& use) {
@@ -134,7 +148,7 @@ std::string format_json(const MemoryReport& report) {
             {"max_num_seqs", report.max_num_seqs},
             {"max_num_batched_tokens", report.max_num_batched_tokens},
             {"max_kv_bytes", report.max_kv_bytes ? Json(*report.max_kv_bytes) : Json()},
-            {"decode_bytes_per_token", report.decode ? Json(report.decode->bytes_per_token) : Json()},
+            {"decode_bytes_per_token", nullptr},
             {"max_decode_tokens_per_second", nullptr},
             {"notes", Json::array()}};
   for (const MemoryUse& gpu : report.gpus) {
@@ -143,9 +157,10 @@ std::string format_json(const MemoryReport& report) {
                             {"capacity_bytes", gpu.capacity_bytes},
                             {"parts", parts_json(gpu)}});
   }
-  if (report.decode && report.decode->bytes_per_second) {
-    json["max_decode_tokens_per_second"] =
-        *report.decode->bytes_per_second / static_cast<double>(report.decode->bytes_per_token);
+  if (report.decode) {
+    const DecodeCeiling::Reading& slowest = bottleneck(*report.decode);
+    json["decode_bytes_per_token"] = slowest.bytes_per_token;
+    if (slowest.bytes_per_second) json["max_decode_tokens_per_second"] = *tokens_per_second(slowest);
   }
   for (const Note& note : report.notes) json["notes"].push_back(note.text);
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -44,9 +44,15 @@ struct Note {
   std::string text;
 };
 
+// One user's tokens come no faster than the slower memory yields their weights.
 struct DecodeCeiling {
-  uint64_t bytes_per_token = 0;            // The weights that a step reads.
-  std::optional<double> bytes_per_second;  // Of the memory that holds them; unknown for another machine.
+  struct Reading {
+    uint64_t bytes_per_token = 0;
+    std::optional<double> bytes_per_second;  // Unknown for another machine.
+  };
+
+  Reading ram;
+  Reading gpus;
 };
 
 struct MemoryReport {

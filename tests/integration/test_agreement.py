@@ -1,4 +1,7 @@
-"""Log-probabilities against records of transformers. STOKER_TEST_DEVICE=cuda runs them on a GPU."""
+"""Log-probabilities against records of transformers.
+
+STOKER_TEST_DEVICE=cuda runs them on a GPU, and STOKER_TEST_FLAGS adds flags of `serve`, such as a placement.
+"""
 
 from pathlib import Path
 

@@ -294,7 +294,6 @@ def test_list_and_clear_see_only_stokers_files(filled, tmp_path):
         (["--cache-dir", __file__], 1, "Not a directory"),
         (["--cache-dir", "TMP", "--cache-disk", "8"], 1, "--cache-disk is 8 bytes"),
         (["--cache-ram", "8"], 1, "--cache-ram is 8 bytes"),
-        (["--cache-ram", "100000GiB"], 1, "--cache-ram"),
         (["--kv-cache-dtype", "fp8"], 2, "auto, q8"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import gguf
 import pytest
@@ -9,7 +10,7 @@ from peak_memory import load_stoker, peak_resident_bytes
 from shape_gguf import Type
 from support.hollow_models import write_hollow
 from support.mock_hub import REPOSITORY, MockHub
-from support.random_models import MODELS, write_folder
+from support.random_models import MODELS, write_folder, write_gguf
 from support.server import Server, run_stoker
 
 MIB, GIB = 2**20, 2**30
@@ -19,6 +20,12 @@ MIB, GIB = 2**20, 2**30
 def large(tmp_path_factory):
     """15 GiB, and 128 KiB of KV for a token."""
     return write_hollow(tmp_path_factory.mktemp("plan") / "large.gguf", "llama-8b", "bf16")
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """17 GiB, with 128 experts in each of 48 layers."""
+    return write_hollow(tmp_path_factory.mktemp("plan") / "mixture.gguf", "qwen3moe-30b")
 
 
 @pytest.fixture
@@ -41,6 +48,10 @@ def plan(model: object, flags: str = "--device cpu --ram 64GiB") -> dict:
     return report
 
 
+def weights(parts: list[dict]) -> int:
+    return sum(part["bytes"] for part in parts if part["name"] in ("Weights", "Mapped weights"))
+
+
 def test_the_table(large):
     table = run_stoker("plan", large, "--device", "cpu", "--ram", "64GiB", "--max-model-len", 32768).stdout
     assert re.search(r"Weights +15.0 GiB +█{7}░{23} +23 %", table)
@@ -55,8 +66,77 @@ def test_this_machines_decode_ceiling_is_measured(tiny_model):
 def test_a_gpu_that_is_not_here(large):
     report = plan(large, "--gpu-memory 24GiB --ram 32GiB")
     assert report["verdict"] == "ok"
-    assert 24 * GIB - 2 * MIB < report["gpus"][0]["bytes"] <= 24 * GIB
-    assert plan(large, "--gpu-memory 12GiB")["verdict"] == "refuse"
+    assert 24 * GIB - 16 * MIB < report["gpus"][0]["bytes"] <= 24 * GIB
+    assert plan(large, "--gpu-memory 12GiB --n-gpu-layers 99")["verdict"] == "refuse"
+
+
+def test_a_dense_model_that_is_too_large_is_split(large):
+    report = plan(large, "--gpu-memory 12GiB --ram 32GiB")
+    assert (report["verdict"], report["kv_tokens"]) == ("ok", 32768)
+    assert 11.4 * GIB < report["gpus"][0]["bytes"] <= 12 * GIB
+    assert round(weights(report["ram_parts"] + report["gpus"][0]["parts"]) / GIB, 1) == 15.0
+
+
+def test_as_many_experts_as_fit_stay_on_the_gpu(mixture):
+    report = plan(mixture, "--gpu-memory 12GiB --ram 32GiB")
+    assert (report["verdict"], report["kv_tokens"]) == ("ok", 32768)
+    assert 12 * GIB - 40 * MIB < report["gpus"][0]["bytes"] <= 12 * GIB
+    assert any(re.search("32,768 tokens.* of 6,144 experts", note) for note in report["notes"])
+    assert abs(weights(report["ram_parts"] + report["gpus"][0]["parts"]) / mixture.stat().st_size - 1) < 0.03
+
+    shorter = plan(mixture, "--gpu-memory 12GiB --ram 32GiB --max-model-len 8192")
+    assert weights(shorter["ram_parts"]) < weights(report["ram_parts"]) - 2 * GIB
+
+
+@pytest.mark.parametrize(("flag", "experts"), [("--n-cpu-moe 30", "3,840"), ("--cpu-moe", "6,144")])
+def test_experts_placed_by_hand(mixture, flag, experts):
+    report = plan(mixture, f"--gpu-memory 12GiB --ram 32GiB {flag}")
+    assert any(note.startswith(f"As asked, {experts} of 6,144") for note in report["notes"])
+    assert plan(mixture, f"--gpu-memory 12GiB --ram 8GiB --load-mode mlock {flag}")["verdict"] == "refuse"
+
+
+@pytest.mark.parametrize("device", ["cuda:0,cuda:1", "cuda:0,cuda:0"])
+def test_each_card_has_its_own_budget(large, device):
+    cards = plan(large, f"--device {device} --gpu-memory 16GiB,8GiB --ram 32GiB")["gpus"]
+    assert [card["capacity_bytes"] for card in cards] == [16 * GIB, 8 * GIB]
+    assert all(0.8 < card["bytes"] / card["capacity_bytes"] <= 1 for card in cards)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--device cuda:0,", "a list such as cuda:0,cuda:1"),
+        ("--device cuda:-1", "a list such as cuda:0,cuda:1"),
+        ("--device cpu,cuda:0", "a list such as cuda:0,cuda:1"),
+        ("--gpu-memory 11,5GiB", "2 sizes, but --device names one card"),
+        ("--load-mode none", "auto, mmap, read, mlock"),
+    ],
+)
+def test_a_bad_placement_is_named(large, flags, cause):
+    result = run_stoker("plan", large, *flags.split())
+    assert (result.returncode in (1, 2), cause in result.stderr) == (True, True)
+
+
+def test_a_progressive_start_is_not_split(large):
+    report = plan(large, "--gpu-memory 12GiB --ram 32GiB --progressive")
+    assert report["verdict"] == "refuse"
+    assert any("whole model on one device" in note for note in report["notes"])
+
+
+def test_a_model_larger_than_ram_is_mapped(large):
+    report = plan(large, "--device cpu --ram 8GiB")
+    assert (report["verdict"], report["ram_least_bytes"] < GIB) == ("warn", True)
+    assert any("--load-mode" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("mode", ["mmap", "read", "mlock"])
+def test_serve_obeys_the_load_mode(tmp_path, mode):
+    model = write_gguf(MODELS["qwen3-moe"], tmp_path / "m.gguf")
+    with Server(model, "--device", "cpu", "--load-mode", mode) as server:
+        assert server.complete([1, 2, 3], max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        assert ("Mapped weights" in server.log) == (mode == "mmap")
+        assert bool(re.search(r"VmLck:\s+[1-9]", status)) == (mode == "mlock")
 
 
 def test_it_takes_the_flags_and_the_config_file_of_serve(large, tmp_path):
@@ -69,7 +149,7 @@ def test_a_context_is_cut_with_a_word_and_a_given_one_never(large):
     cut = plan(large, "--device cpu --ram 24GiB")
     assert (cut["verdict"], cut["max_model_len"] < 131072) == ("ok", True)
     assert any("131,072" in note and f"{cut['max_model_len']:,}" in note for note in cut["notes"])
-    given = plan(large, "--device cpu --ram 24GiB --max-model-len 131072")
+    given = plan(large, "--device cpu --ram 24GiB --max-model-len 131072 --load-mode read")
     assert (given["verdict"], given["max_model_len"]) == ("refuse", 131072)
 
 
@@ -78,7 +158,9 @@ def test_the_ram_cache_warns_and_never_refuses(large):
 
 
 def test_serve_refuses_before_it_reads_a_weight(large):
-    result = run_stoker("serve", large, "--port", 0, "--device", "cpu", "--ram", "16GiB")
+    result = run_stoker(
+        "serve", large, "--port", 0, "--device", "cpu", "--ram", "16GiB", "--load-mode", "read"
+    )
     assert result.returncode == 78
     assert re.search(r"15\.\d GiB of RAM, 9\d % of 16.0 GiB.*LOAD_GUARD=off", result.stderr)
 

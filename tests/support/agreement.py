@@ -5,6 +5,8 @@ forces which token is generated, so that a near tie cannot send the two sides do
 """
 
 import json
+import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from support.random_weights import random_bytes
 from support.server import DEVICE, REAL_MODEL, Server
 
 RECORDS = Path(__file__).parents[1] / "integration/transformers_scores.json"
+SERVE_FLAGS = shlex.split(os.environ.get("STOKER_TEST_FLAGS", ""))
 FORCED_TOKEN = 288
 DECODE_STEPS = 20  # Enough to cross into a new page.
 # Rounding settles a near tie between two experts either way, so this share of the positions counts only in
@@ -42,7 +45,7 @@ def real_prompt(folder: Path) -> list[int]:
 
 
 def served_scores(model: Path, prompt: list[int]) -> np.ndarray:
-    with Server(model) as server:
+    with Server(model, *SERVE_FLAGS) as server:
         reply = server.complete(
             prompt, echo=True, logprobs=1, max_tokens=DECODE_STEPS, logit_bias={FORCED_TOKEN: 100}
         )

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "device/cpu/cpu.h"
+#include "execute/devices.h"
 
 namespace stoker {
 
@@ -200,5 +201,16 @@ class DeferredDevice final : public Device {
   size_t done_ = 0;
   Sums sums_;
 };
+
+inline Devices cpu_only() { return {.machine = {.ram_bytes = 16 * kGiB}, .threads = 1}; }
+
+inline Devices deferred_gpus(DeviceProbe& probe, int count = 1) {
+  Devices devices = cpu_only();
+  for (int i = 0; i < count; ++i) {
+    devices.machine.gpus.push_back({.free_bytes = 1100 * kMiB});
+    devices.gpus.push_back(std::make_unique<DeferredDevice>(probe));
+  }
+  return devices;
+}
 
 }  // namespace stoker

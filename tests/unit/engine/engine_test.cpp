@@ -84,7 +84,7 @@ std::vector<Reply> generate_together(Engine& engine, std::vector<GenerationReque
 
 const std::vector<Reply>& lone_replies() {
   static const std::vector<Reply> replies = [] {
-    Engine engine(load_model(model(), make_cpu_device(1), {}));
+    Engine engine(load_model(model(), cpu_only(), {}));
     std::vector<Reply> all;
     for (GenerationRequest& request : mixed_requests()) {
       request.cache_salt = std::to_string(all.size());
@@ -99,8 +99,7 @@ const std::vector<Reply>& lone_replies() {
 class SameOutput : public testing::TestWithParam<bool> {
  protected:
   LoadedModel load(const PlanOptions& options) {
-    return load_model(model(), GetParam() ? std::make_unique<DeferredDevice>(probe_) : make_cpu_device(1),
-                      options);
+    return load_model(model(), GetParam() ? deferred_gpus(probe_) : cpu_only(), options);
   }
 
   static void expect_lone_replies(Engine& engine) {
@@ -154,8 +153,7 @@ TEST_P(SameOutput, AfterPausesAndEvictionsToRam) {
 TEST(EngineWithRam, ARequestThatWaitsForAFetchCanBeCancelled) {
   DeviceProbe probe;
   const size_t page_bytes = Transformer::page_bytes(model());
-  Engine engine(load_model(model(), std::make_unique<DeferredDevice>(probe),
-                           {.kv_cache_memory_bytes = 16 * page_bytes}));
+  Engine engine(load_model(model(), deferred_gpus(probe), {.kv_cache_memory_bytes = 16 * page_bytes}));
   const Plan& plan = engine.plan();
   EXPECT_EQ(probe.allocated_bytes, plan.weight_bytes + plan.working_bytes + plan.kv_bytes);
   while (engine.statistics().tiers[Tier::kRam].pages == 0) std::this_thread::yield();
@@ -180,8 +178,7 @@ class EngineTest : public testing::Test {
 
   DeviceProbe probe_;
   std::promise<std::string> failure_;
-  Engine engine_{load_model(model(), std::make_unique<DeferredDevice>(probe_),
-                            {.max_num_seqs = 2, .cache_ram_bytes = 0}),
+  Engine engine_{load_model(model(), deferred_gpus(probe_), {.max_num_seqs = 2, .cache_ram_bytes = 0}),
                  {.max_waiting_requests = 1, .on_failure = [this](auto& text) { failure_.set_value(text); }}};
 };
 

@@ -52,7 +52,7 @@ std::future<Reply> begin_reply(Engine& engine, GenerationRequest request,
 
 // What a plain engine makes of the reply's tokens.
 std::vector<float> scores_by(const ModelSpec& spec, std::vector<TokenId> tokens, const Reply& reply) {
-  Engine engine(load_model(spec, make_cpu_device(1), {}));
+  Engine engine(load_model(spec, cpu_only(), {}));
   tokens.insert(tokens.end(), reply.tokens.begin(), reply.tokens.end());
   const Reply scored = begin_reply(engine, {.prompt = tokens, .max_tokens = 0, .prompt_logprobs = 0}).get();
   return {scored.scores.end() - std::ssize(reply.tokens), scored.scores.end()};
@@ -85,14 +85,12 @@ struct GatedSource final : WeightSource {
 // The parameter says whether the device is asynchronous.
 class Progressive : public testing::TestWithParam<bool> {
  protected:
-  std::unique_ptr<Device> make_device() {
-    return GetParam() ? std::make_unique<DeferredDevice>(probe_) : make_cpu_device(1);
-  }
+  Devices devices() { return GetParam() ? deferred_gpus(probe_) : cpu_only(); }
 
   Engine& start(bool is_manual) {
-    LoadedModel loaded = load_model(deep_model(), make_device(),
-                                    {.max_num_seqs = 8, .cache_ram_bytes = 0, .progressive = true}, {},
-                                    {.source = source_, .late_layers = kLate});
+    LoadedModel loaded =
+        load_model(deep_model(), devices(), {.max_num_seqs = 8, .cache_ram_bytes = 0, .progressive = true},
+                   {}, {.source = source_, .late_layers = kLate});
     loader_ = loaded.stages.get();
     return engine_.emplace(std::move(loaded), EngineOptions{.switches_stages_manually = is_manual});
   }
@@ -198,9 +196,9 @@ TEST_P(Progressive, ASurveyFindsTheLayersThatChangeNothing) {
   const StoredTensor silence{.shape = {spec.width}, .bytes = std::as_bytes(std::span(zeros))};
   for (const int layer : {2, 3})
     spec.layers[layer].mixer_norm = spec.layers[layer].feed_forward_norm = &silence;
-  const LoadedModel loaded = load_model(
-      spec, make_device(), {.max_num_batched_tokens = 100, .cache_ram_bytes = 0, .progressive = true}, {},
-      {.late_layers = LayerRange{5, 0}});
+  const LoadedModel loaded =
+      load_model(spec, devices(), {.max_num_batched_tokens = 100, .cache_ram_bytes = 0, .progressive = true},
+                 {}, {.late_layers = LayerRange{5, 0}});
   const std::vector<TokenId> text = conversation(0, 150, 0).prompt;
   Survey survey(spec, dynamic_cast<DeviceExecutor&>(*loaded.executor), text);
 

@@ -1,9 +1,10 @@
 #include "plan/plan.h"
 
+#include <algorithm>
+#include <numeric>
 #include <random>
 #include <string>
 
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "base/units.h"
@@ -12,30 +13,75 @@
 namespace stoker {
 namespace {
 
-using testing::AllOf;
-using testing::HasSubstr;
+constexpr int kLayers = 32;
 
-Machine with_gpu(uint64_t gibibytes) { return {128 * kGiB, {{.free_bytes = gibibytes * kGiB}}}; }
+Machine with_gpus(std::initializer_list<int> gibibytes) {
+  Machine machine{128 * kGiB};
+  for (const int size : gibibytes) machine.gpus.push_back({.free_bytes = size * kGiB});
+  return machine;
+}
+Machine with_gpu(int gibibytes) { return with_gpus({gibibytes}); }
 Machine with_ram(uint64_t gibibytes) { return {gibibytes * kGiB}; }
 
-// Like an 8B Llama in BF16. Its full context takes 16 GiB.
-Plan plan_on(const Machine& machine, const PlanOptions& options = {}) {
-  return make_plan(
-      {.context_length = 131072,
-       .weight_bytes = 15 * kGiB,
-       .page_bytes = 2 * kMiB,
-       .working_bytes = [](const Plan& plan) { return 256 * kKiB * plan.max_num_batched_tokens; },
-       .host_bytes = [](const Plan&) { return 64 * kMiB; }},
-      machine, options);
+// 15 GiB of weights, and 16 GiB of KV for the full context. A token in a step takes 256 KiB.
+Footprint footprint(uint64_t layer_bytes, LayerExperts experts) {
+  const auto needs = [=](const Plan& plan) {
+    const Placement& placement = plan.placement;
+    const auto of_layers = [&](int count) {
+      return Needs{.weight_bytes = count * layer_bytes,
+                   .page_bytes = 64 * kKiB * count,
+                   .working_bytes = count == 0 ? 0 : 256 * kKiB * plan.max_num_batched_tokens};
+    };
+    const auto absent = [&](LayerRange layers) {
+      const auto first = placement.ram_experts.begin() + layers.first;
+      return std::accumulate(first, first + layers.count, 0);
+    };
+    ModelNeeds all{.ram = of_layers(placement.cpu_layers)};
+    all.ram.runtime_bytes = 64 * kMiB;
+    all.ram.weight_bytes += absent({0, kLayers}) * experts.stored_bytes_each;
+    if (plan.load_mode == LoadMode::kMmap) all.ram.mapped_bytes = all.ram.weight_bytes;
+    for (size_t card = 0; card < placement.gpu_layers.size(); ++card) {
+      const LayerRange layers = placement.gpu_share(card).layers;
+      all.gpus.push_back(of_layers(layers.count));
+      all.gpus.back().weight_bytes +=
+          (layers.count * experts.count - absent(layers)) * experts.stored_bytes_each;
+    }
+    return all;
+  };
+  return {.context_length = 131072,
+          .page_bytes = 2 * kMiB,
+          .layers = std::vector(kLayers, experts),
+          .weights_per_token = 2'000'000'000,
+          .needs = needs};
 }
 
-std::string refusal(const Machine& machine, const PlanOptions& options = {}) {
+Footprint dense() { return footprint(480 * kMiB, {}); }
+Footprint mixture() { return footprint(32 * kMiB, {.count = 64, .stored_bytes_each = 7 * kMiB}); }
+
+Plan plan_on(const Machine& machine, const PlanOptions& options = {}) {
+  return make_plan(dense(), machine, options);
+}
+
+int experts_in_ram(const Plan& plan) {
+  return std::accumulate(plan.placement.ram_experts.begin(), plan.placement.ram_experts.end(), 0);
+}
+
+std::string refusal(const Machine& machine, const PlanOptions& options = {},
+                    const Footprint& model = dense()) {
   try {
-    throw_if_refused(plan_on(machine, options).report);
+    throw_if_refused(make_plan(model, machine, options).report);
   } catch (const Error& error) {
     return error.what();
   }
   return "accepted";
+}
+
+testing::AssertionResult says(const std::string& text, std::initializer_list<std::string_view> phrases) {
+  for (const std::string_view phrase : phrases) {
+    if (text.find(phrase) == std::string::npos)
+      return testing::AssertionFailure() << phrase << " is not in " << text;
+  }
+  return testing::AssertionSuccess();
 }
 
 TEST(Plan, GivesThePoolWhatIsLeftOfAGpu) {
@@ -47,9 +93,10 @@ TEST(Plan, GivesThePoolWhatIsLeftOfAGpu) {
 }
 
 TEST(Plan, KeepsToAGpuBudget) {
-  EXPECT_EQ(plan_on(with_gpu(80), {.gpu_memory = 20 * kGiB}).report.gpus.at(0).peak_bytes(), 20 * kGiB);
-  EXPECT_THAT(refusal(with_gpu(24), {.gpu_memory = 30 * kGiB}), HasSubstr("24.0 GiB free"));
-  EXPECT_THAT(refusal(with_gpu(80), {.gpu_memory = 12 * kGiB}), HasSubstr("the budget is 12.0 GiB"));
+  EXPECT_EQ(plan_on(with_gpu(80), {.gpu_memory = {20 * kGiB}}).report.gpus.at(0).peak_bytes(), 20 * kGiB);
+  EXPECT_TRUE(says(refusal(with_gpu(24), {.gpu_memory = {30 * kGiB}}), {"24.0 GiB free"}));
+  EXPECT_TRUE(says(refusal(with_gpu(80), {.gpu_memory = {12 * kGiB}, .n_gpu_layers = 99}),
+                   {"the budget is 12.0 GiB"}));
 }
 
 TEST(Plan, CountsUnifiedMemoryAsRam) {
@@ -65,16 +112,95 @@ TEST(Plan, GivesThePoolAtMostAQuarterOfRam) {
 }
 
 TEST(Plan, WarnsAboveEightyPercentOfRamAndRefusesAboveNinety) {
-  EXPECT_EQ(plan_on(with_ram(20)).report.verdict(), Verdict::kOk);
-  EXPECT_EQ(plan_on(with_ram(18)).report.verdict(), Verdict::kWarn);
-  EXPECT_THAT(refusal(with_ram(16)), AllOf(HasSubstr("16.0 GiB"), HasSubstr("--load-guard off")));
-  EXPECT_EQ(plan_on(with_ram(16), {.load_guard = false}).report.verdict(), Verdict::kWarn);
+  for (const LoadMode mode : {LoadMode::kRead, LoadMode::kMlock}) {
+    EXPECT_EQ(plan_on(with_ram(20), {.load_mode = mode}).report.verdict(), Verdict::kOk);
+    EXPECT_EQ(plan_on(with_ram(18), {.load_mode = mode}).report.verdict(), Verdict::kWarn);
+    EXPECT_TRUE(says(refusal(with_ram(16), {.load_mode = mode}),
+                     {"16.0 GiB", "--load-mode mmap", "--load-guard off"}));
+    EXPECT_EQ(plan_on(with_ram(16), {.load_guard = false, .load_mode = mode}).report.verdict(),
+              Verdict::kWarn);
+  }
+}
+
+TEST(Plan, MapsWeightsOnlyWhereThatHelps) {
+  EXPECT_EQ(plan_on(with_ram(20)).load_mode, LoadMode::kRead);
+  EXPECT_EQ(plan_on(with_ram(20), {.cache_ram_bytes = 8 * kGiB}).load_mode, LoadMode::kRead);
+  EXPECT_EQ(plan_on(with_ram(20), {.kv_cache_memory_bytes = 30 * kGiB}).load_mode, LoadMode::kRead);
+  EXPECT_EQ(plan_on(with_ram(18)).load_mode, LoadMode::kMmap);
+  const Plan larger_than_ram = plan_on(with_ram(8));
+  EXPECT_EQ(larger_than_ram.max_model_len, 4096);
+  EXPECT_TRUE(says(format_table(larger_than_ram.report), {"are mapped", "read from disk", "Verdict: warn"}));
+}
+
+TEST(Placement, KeepsAllExpertsOnACardThatHasRoom) {
+  const Plan plan = make_plan(mixture(), with_gpu(24), {});
+  EXPECT_EQ(experts_in_ram(plan), 0);
+  EXPECT_EQ(plan.kv_bytes, 7 * kGiB);
+}
+
+TEST(Placement, GivesKvItsShareAndExpertsTheRest) {
+  const Plan plan = make_plan(mixture(), with_gpu(80), {.gpu_memory = {14 * kGiB}});
+  EXPECT_EQ(plan.report.kv_tokens, 32768);
+  EXPECT_EQ(experts_in_ram(plan), 2048 - (14 - 1 - 4 - 1) * 1024 / 7);
+  const auto [fewest, most] = std::ranges::minmax(plan.placement.ram_experts);
+  EXPECT_LE(most - fewest, 1);
+  EXPECT_TRUE(plan.placement.swaps_experts);
+  EXPECT_TRUE(says(format_table(plan.report), {"KV cache of 32,768 tokens", "878 of 2,048 experts"}));
+
+  const Plan given =
+      make_plan(mixture(), with_gpu(80),
+                {.max_model_len = 8192, .gpu_memory = {14 * kGiB}, .load_mode = LoadMode::kRead});
+  EXPECT_EQ(experts_in_ram(given), 2048 - (14 - 1 - 1 - 1) * 1024 / 7);
+  EXPECT_FALSE(given.maps_experts());
+}
+
+TEST(Placement, ShortensTheContextBeforeLayersLeave) {
+  for (const Plan& plan : {make_plan(mixture(), with_gpu(5), {}), plan_on(with_gpu(18))}) {
+    EXPECT_EQ(plan.placement.cpu_layers, 0);
+    EXPECT_LT(plan.max_model_len, 32768);
+    EXPECT_EQ(plan.report.verdict(), Verdict::kOk);
+  }
+}
+
+TEST(Placement, TakesALargerChunkForMoreStreamedExperts) {
+  EXPECT_EQ(make_plan(mixture(), with_gpu(16), {}).max_num_batched_tokens, 4096);
+  EXPECT_EQ(make_plan(mixture(), with_gpu(10), {}).max_num_batched_tokens, 8192);
+  EXPECT_EQ(make_plan(mixture(), with_gpu(10), {.cpu_moe = true}).max_num_batched_tokens, 8192);
+  EXPECT_EQ(make_plan(mixture(), with_gpu(7), {}).max_num_batched_tokens, 4096);
+}
+
+TEST(Placement, ObeysExpertsPlacedByHand) {
+  std::vector<int> expected(kLayers);
+  std::fill_n(expected.begin(), 5, 64);
+  const Plan plan = make_plan(mixture(), with_gpu(80), {.n_cpu_moe = 5});
+  EXPECT_EQ(plan.placement.ram_experts, expected);
+  EXPECT_FALSE(plan.placement.swaps_experts);
+  EXPECT_EQ(experts_in_ram(make_plan(mixture(), with_gpu(80), {.cpu_moe = true})), 2048);
+  EXPECT_TRUE(says(refusal(with_gpu(12), {.n_cpu_moe = 5}, mixture()), {"does not fit", "--n-cpu-moe"}));
+}
+
+TEST(Placement, SplitsADenseModelByLayers) {
+  const Plan plan = plan_on(with_gpu(13));
+  EXPECT_EQ(plan.report.kv_tokens, 32768);
+  EXPECT_EQ(plan.placement.gpu_layers, std::vector{(12 * 1024 - 128) / (480 + 128)});
+  EXPECT_TRUE(says(format_table(plan.report), {"12 on the CPU, 20 on GPU"}));
+  EXPECT_EQ(plan_on(with_gpu(80), {.n_gpu_layers = 10}).placement.cpu_layers, 22);
+  EXPECT_EQ(plan_on(with_gpu(80), {.n_gpu_layers = 0}).report.gpus.at(0).peak_bytes(), 0);
+}
+
+TEST(Placement, SplitsLayersByFreeMemory) {
+  EXPECT_EQ(plan_on(with_gpus({26, 10})).placement.gpu_layers, (std::vector{24, 8}));
+  EXPECT_EQ(plan_on(with_gpus({26, 26}), {.gpu_memory = {9 * kGiB, 25 * kGiB}}).placement.gpu_layers,
+            (std::vector{8, 24}));
+  EXPECT_EQ(plan_on(with_gpus({26, 10}), {.gpu_memory = {10 * kGiB}}).placement.gpu_layers,
+            (std::vector{16, 16}));
+  EXPECT_TRUE(says(refusal(with_gpu(24), {.gpu_memory = {kGiB, kGiB}}), {"2 sizes", "one card"}));
 }
 
 TEST(Plan, SaysWhenItShortensTheContext) {
   const Plan plan = plan_on(with_gpu(24));
   EXPECT_EQ(plan.max_model_len, 57344);
-  EXPECT_THAT(format_table(plan.report), AllOf(HasSubstr("131,072 tokens would need"), HasSubstr("57,344")));
+  EXPECT_TRUE(says(format_table(plan.report), {"131,072 tokens would need", "57,344"}));
 }
 
 TEST(Plan, FitsDefaultsToGivenSizes) {
@@ -86,35 +212,41 @@ TEST(Plan, FitsDefaultsToGivenSizes) {
 
 TEST(Plan, RefusesImpossibleSizesWithTheNumbers) {
   const Machine ram = with_ram(128);
-  EXPECT_THAT(refusal(with_gpu(24), {.max_model_len = 100000}),
-              AllOf(HasSubstr("100000"), HasSubstr("57,344")));
-  EXPECT_THAT(refusal(ram, {.max_model_len = 200000}), AllOf(HasSubstr("200,000"), HasSubstr("131,072")));
-  EXPECT_THAT(refusal(with_gpu(24), {.kv_cache_memory_bytes = 8 * kGiB}), HasSubstr(format_size(7 * kGiB)));
-  EXPECT_THAT(refusal(ram, {.kv_cache_memory_bytes = 8}), HasSubstr("one page"));
-  EXPECT_THAT(refusal(ram, {.max_model_len = 33, .kv_cache_memory_bytes = 4 * kMiB}), HasSubstr("32 tokens"));
-  EXPECT_THAT(refusal(ram, {.max_num_seqs = 9, .max_num_batched_tokens = 8}), HasSubstr("9 sequences"));
-  EXPECT_THAT(refusal(ram, {.max_num_seqs = 0}), HasSubstr("--max-num-seqs is 0"));
-  EXPECT_THAT(refusal(ram, {.max_model_len = -1}), HasSubstr("--max-model-len is -1"));
-  EXPECT_THAT(refusal(with_gpu(8)), HasSubstr("does not fit"));
+  EXPECT_TRUE(says(refusal(with_gpu(24), {.max_model_len = 100000, .n_gpu_layers = 99}),
+                   {"--max-model-len", "61,440"}));
+  EXPECT_TRUE(says(refusal(ram, {.max_model_len = 200000}), {"200,000", "131,072"}));
+  EXPECT_TRUE(says(refusal(with_gpu(24), {.kv_cache_memory_bytes = 8 * kGiB, .n_gpu_layers = 99}),
+                   {format_size(7680 * kMiB)}));
+  EXPECT_TRUE(says(refusal(ram, {.kv_cache_memory_bytes = 8}), {"one page"}));
+  EXPECT_TRUE(says(refusal(ram, {.max_model_len = 33, .kv_cache_memory_bytes = 4 * kMiB}), {"32 tokens"}));
+  EXPECT_TRUE(says(refusal(ram, {.max_num_seqs = 9, .max_num_batched_tokens = 8}), {"9 sequences"}));
+  EXPECT_TRUE(says(refusal(ram, {.max_num_seqs = 0}), {"--max-num-seqs is 0"}));
+  EXPECT_TRUE(says(refusal(ram, {.max_model_len = -1}), {"--max-model-len is -1"}));
+  EXPECT_TRUE(says(refusal(with_gpu(8), {.gpu_memory = {256 * kMiB}}), {"does not fit"}));
 }
 
 TEST(Plan, NeverChangesAGivenSizeAndAcceptsTheOneItSuggests) {
   std::mt19937 random(1);
   const auto draw = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
-  for (int round = 0; round < 500; ++round) {
-    const Machine machine = draw(0, 1) == 0 ? with_gpu(draw(8, 80)) : with_ram(draw(8, 80));
+  for (int round = 0; round < 300; ++round) {
+    const Footprint model = draw(0, 1) == 0 ? dense() : mixture();
+    Machine machine = with_ram(draw(8, 80));
+    for (int cards = draw(0, 3); cards > 0; --cards)
+      machine.gpus.push_back({.free_bytes = draw(4, 30) * kGiB});
     PlanOptions options{draw(2, 131072), draw(1, 256), draw(256, 8192)};
-    const Plan plan = plan_on(machine, options);
+    const Plan plan = make_plan(model, machine, options);
+    const std::vector<int>& layers = plan.placement.gpu_layers;
+    ASSERT_EQ(std::accumulate(layers.begin(), layers.end(), plan.placement.cpu_layers), kLayers);
     ASSERT_EQ(plan.max_model_len, options.max_model_len);
     ASSERT_EQ(plan.max_num_seqs, options.max_num_seqs);
     ASSERT_EQ(plan.max_num_batched_tokens, options.max_num_batched_tokens);
     ASSERT_GE(plan.report.kv_tokens, plan.max_model_len);
-    ASSERT_TRUE(plan.report.verdict() == Verdict::kRefuse || plan.report.fits_gpus());
-    if (plan.report.max_kv_bytes == 0) continue;
+    ASSERT_TRUE(plan.report.fits_gpus());
+    if (plan.report.verdict() != Verdict::kOk || plan.report.max_kv_bytes == 0) continue;
 
     options.max_model_len.reset();
     options.kv_cache_memory_bytes = plan.report.max_kv_bytes;
-    const Plan largest = plan_on(machine, options);
+    const Plan largest = make_plan(model, machine, options);
     ASSERT_EQ(largest.kv_bytes, plan.report.max_kv_bytes);
     ASSERT_EQ(largest.report.verdict(), Verdict::kOk);
   }

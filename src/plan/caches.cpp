@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <limits>
+
+#include "base/units.h"
+#include "plan/draft.h"
+#include "plan/load_guard.h"
+
+namespace stoker::planning {
+namespace {
+
+constexpr uint64_t kMostPages = std::numeric_limits<PageId>::max();
+
+// Less than this is of no use, unless it is asked for.
+constexpr int kLeastDefaultContext = 256;
+
+// Pages reach the disk through RAM. This much keeps the disk busy.
+constexpr uint64_t kDiskBufferBytes = 128 * kMiB;
+constexpr uint64_t kLeastDiskBufferPages = 8;
+
+uint64_t pages_within(uint64_t limit, uint64_t taken, uint64_t page_bytes) {
+  return page_bytes == 0 ? kMostPages : saturating_subtract(limit, taken) / page_bytes;
+}
+
+uint64_t pages_within_budgets(const Draft& draft) {
+  uint64_t pages = kMostPages;
+  for (size_t card = 0; card < draft.budgets.size(); ++card) {
+    const Needs& needs = draft.needs.gpus[card];
+    pages = std::min(pages, pages_within(draft.budgets[card], needs.bytes_beside_kv(), needs.page_bytes));
+  }
+  return pages;
+}
+
+// RAM also holds all that lies on cards with unified memory.
+uint64_t pages_within_ram(const Draft& draft, uint64_t limit) {
+  uint64_t taken = draft.needs.ram.bytes_beside_kv() + draft.plan.cache_ram_bytes;
+  uint64_t page_bytes = draft.needs.ram.page_bytes;
+  for (size_t card = 0; card < draft.budgets.size(); ++card) {
+    if (!draft.machine.gpus[card].is_unified) continue;
+    taken += draft.needs.gpus[card].bytes_beside_kv();
+    page_bytes += draft.needs.gpus[card].page_bytes;
+  }
+  return pages_within(limit, taken, page_bytes);
+}
+
+uint64_t default_pages(const Draft& draft, uint64_t safe_pages) {
+  const Needs& ram = draft.needs.ram;
+  const uint64_t wanted =
+      draft.reserved_pages.value_or(pages_within(draft.ram_bytes() / 4, 0, ram.page_bytes));
+  // For a useful context, mapped weights make way, and resident ones are worth a warning.
+  const uint64_t limit = draft.plan.load_mode == LoadMode::kMmap
+                             ? warning_level(draft.ram_bytes()) + ram.mapped_bytes
+                             : refusal_level(draft.ram_bytes());
+  const uint64_t useful = std::min(
+      {draft.pages_for(kUsefulContext), pages_within_budgets(draft), pages_within_ram(draft, limit)});
+  const uint64_t least = draft.pages_for(draft.options.max_model_len.value_or(kLeastDefaultContext));
+  return std::max({std::min(wanted, safe_pages), useful, least});
+}
+
+void size_pool(Draft& draft) {
+  Plan& plan = draft.plan;
+  const uint64_t safe_pages =
+      std::min(pages_within_budgets(draft), pages_within_ram(draft, warning_level(draft.ram_bytes())));
+  const std::optional<uint64_t>& given = draft.options.kv_cache_memory_bytes;
+  const uint64_t pages = given ? *given / plan.page_bytes : default_pages(draft, safe_pages);
+  plan.kv_pages = static_cast<int>(std::min(pages, kMostPages));
+  plan.kv_bytes = plan.kv_pages * plan.page_bytes;
+  plan.report.max_kv_bytes = safe_pages * plan.page_bytes;
+  plan.max_model_len =
+      static_cast<int>(std::min<uint64_t>(plan.max_model_len, draft.tokens_in(plan.kv_bytes)));
+}
+
+void take_given_prefix_cache(Draft& draft) {
+  Plan& plan = draft.plan;
+  const uint64_t given = draft.options.cache_ram_bytes.value_or(0) / plan.page_bytes;
+  const uint64_t buffer = std::max(kDiskBufferBytes / plan.page_bytes, kLeastDiskBufferPages);
+  plan.cache_ram_is_buffer = given == 0 && draft.options.cache_disk_bytes > 0;
+  plan.cache_ram_bytes = plan.page_bytes * (plan.cache_ram_is_buffer ? buffer : std::min(given, kMostPages));
+}
+
+// Only below a pool that has memory of its own. Pinned memory is lost to all other programs, so it is modest.
+void add_default_prefix_cache(Draft& draft) {
+  Plan& plan = draft.plan;
+  const Needs& ram = draft.needs.ram;
+  if (draft.options.cache_ram_bytes || ram.page_bytes > 0) return;
+  if (std::ranges::any_of(draft.machine.gpus, &Machine::Card::is_unified)) return;
+  const uint64_t room = saturating_subtract(warning_level(draft.ram_bytes()), ram.bytes_beside_kv());
+  const uint64_t pages = std::min({draft.ram_bytes() / 4, room, 4 * plan.kv_bytes}) / plan.page_bytes;
+  if (pages * plan.page_bytes <= plan.cache_ram_bytes) return;
+  plan.cache_ram_is_buffer = false;
+  plan.cache_ram_bytes = pages * plan.page_bytes;
+}
+
+}  // namespace
+
+void size_caches(Draft& draft) {
+  draft.plan.page_bytes = draft.model.page_bytes;
+  take_given_prefix_cache(draft);
+  size_pool(draft);
+  add_default_prefix_cache(draft);
+}
+
+}  // namespace stoker::planning

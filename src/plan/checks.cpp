@@ -1,0 +1,72 @@
+#include "base/error.h"
+#include "base/units.h"
+#include "plan/draft.h"
+
+namespace stoker::planning {
+namespace {
+
+// Keeps every count of rows times a row's width within an int.
+constexpr int kMostStepTokens = 32768;
+constexpr int kMostSequences = 4096;
+
+void check_range(const char* flag, std::optional<int> value, int least, int most) {
+  if (value && (*value < least || *value > most)) {
+    fail("{} is {}, but must be from {} to {}.", flag, *value, least, format_count(most));
+  }
+}
+
+void check_steps(const PlanOptions& options) {
+  check_range("--max-num-seqs", options.max_num_seqs, 1, kMostSequences);
+  check_range("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMostStepTokens);
+  if (options.max_num_seqs > options.max_num_batched_tokens.value_or(kMostStepTokens)) {
+    fail(
+        "--max-num-batched-tokens is {}, but each of {} sequences (--max-num-seqs) needs a token in every "
+        "step. Raise the one or lower the other.",
+        *options.max_num_batched_tokens, *options.max_num_seqs);
+  }
+}
+
+void check_holds_a_page(const char* flag, uint64_t bytes, const Footprint& model) {
+  if (bytes >= model.page_bytes) return;
+  fail("{} is {} bytes, but one page of {} tokens takes {}. Give a size such as 2GiB.", flag,
+       format_count(bytes), kPageTokens, format_size(model.page_bytes));
+}
+
+void check_lengths(const Footprint& model, const PlanOptions& options) {
+  if (options.max_model_len > model.context_length) {
+    fail("--max-model-len is {}, but the model's context is {} tokens. Lower it, or leave it out.",
+         format_count(*options.max_model_len), format_count(model.context_length));
+  }
+  check_range("--max-model-len", options.max_model_len, 2, model.context_length);
+  if (options.cache_ram_bytes > 0) check_holds_a_page("--cache-ram", *options.cache_ram_bytes, model);
+  if (!options.kv_cache_memory_bytes) return;
+  const uint64_t pool_bytes = *options.kv_cache_memory_bytes;
+  check_holds_a_page("--kv-cache-memory-bytes", pool_bytes, model);
+  const uint64_t needed_pages = divide_up(options.max_model_len.value_or(1), kPageTokens);
+  if (pool_bytes / model.page_bytes < needed_pages) {
+    fail(
+        "--max-model-len {} needs {} of KV cache, but --kv-cache-memory-bytes is {}, for {} tokens. "
+        "Lower the one or raise the other.",
+        *options.max_model_len, format_size(needed_pages * model.page_bytes), format_size(pool_bytes),
+        format_count(pool_bytes / model.page_bytes * kPageTokens));
+  }
+}
+
+void check_budgets(const Machine& machine, const PlanOptions& options) {
+  const size_t sizes = options.gpu_memory.size();
+  if (machine.gpus.empty() || sizes <= 1 || sizes == machine.gpus.size()) return;
+  fail(
+      "--gpu-memory lists {} sizes, but --device names {}. Give one size for all cards or one for each: "
+      "--device cuda:0,cuda:1 --gpu-memory 11.5GiB,8GiB.",
+      sizes, machine.gpus.size() == 1 ? "one card" : fmt::format("{} cards", machine.gpus.size()));
+}
+
+}  // namespace
+
+void check_options(const Footprint& model, const Machine& machine, const PlanOptions& options) {
+  check_lengths(model, options);
+  check_steps(options);
+  check_budgets(machine, options);
+}
+
+}  // namespace stoker::planning

@@ -1,0 +1,211 @@
+#include <algorithm>
+#include <string>
+
+#include <fmt/format.h>
+
+#include "base/units.h"
+#include "plan/draft.h"
+#include "plan/load_guard.h"
+
+namespace stoker::planning {
+namespace {
+
+using enum MemoryPart::Kind;
+
+void add_model(const Needs& needs, Plan& plan, MemoryUse& memory) {
+  memory.add({"Weights", needs.weight_bytes - needs.mapped_bytes});
+  memory.add({"Mapped weights", needs.mapped_bytes, kMapped});
+  memory.add({"KV cache", plan.kv_pages * needs.page_bytes});
+  memory.add({"Working buffers", needs.working_bytes});
+  plan.weight_bytes += needs.weight_bytes;
+  plan.working_bytes += needs.working_bytes;
+}
+
+void list_parts(Draft& draft) {
+  Plan& plan = draft.plan;
+  MemoryUse& ram = plan.report.ram;
+  const Needs& in_ram = draft.needs.ram;
+  ram.capacity_bytes = draft.ram_bytes();
+  add_model(in_ram, plan, ram);
+  plan.ram_weight_bytes = in_ram.weight_bytes;
+  plan.report.decode = {.ram = {in_ram.decode_bytes}};
+  for (size_t card = 0; card < draft.budgets.size(); ++card) {
+    const Needs& needs = draft.needs.gpus[card];
+    MemoryUse& gpu =
+        plan.report.gpus.emplace_back(MemoryUse{draft.machine.gpus[card].name, draft.budgets[card]});
+    add_model(needs, plan, gpu);
+    gpu.add({"Runtime", needs.runtime_bytes, kEstimate});
+    plan.report.decode->gpus.bytes_per_token += needs.decode_bytes;
+    if (draft.machine.gpus[card].is_unified) {
+      ram.add({"Unified GPU memory", gpu.peak_bytes(), kEstimate, gpu.least_bytes()});
+    }
+  }
+  ram.add({plan.cache_ram_is_buffer ? "Disk cache buffer" : "Prefix cache", plan.cache_ram_bytes, kCeiling});
+  ram.add({"Program", in_ram.runtime_bytes, kEstimate});
+  // The caches and the buffers are untouched while weights load.
+  const uint64_t untouched = plan.kv_pages * in_ram.page_bytes + in_ram.working_bytes + plan.cache_ram_bytes;
+  ram.add({"File while loading", saturating_subtract(draft.needs.loading_bytes, untouched), kMapped});
+}
+
+void explain_idle_flags(const Draft& draft, MemoryReport& report) {
+  const PlanOptions& options = draft.options;
+  if (draft.budgets.empty()) {
+    if (!options.gpu_memory.empty()) report.note("--gpu-memory has no effect on the CPU.");
+    if (options.n_gpu_layers > 0) report.note("--n-gpu-layers has no effect on the CPU.");
+  }
+  if (options.places_experts() && !draft.has_experts()) {
+    report.note("--cpu-moe and --n-cpu-moe have no effect, since the model has no experts.");
+  }
+}
+
+void explain_budgets(const Draft& draft, MemoryReport& report) {
+  for (size_t card = 0; card < draft.budgets.size(); ++card) {
+    const auto& [name, free_bytes, is_unified] = draft.machine.gpus[card];
+    const uint64_t budget = draft.budgets[card];
+    if (draft.options.gpu_memory.empty()) {
+      report.note(
+          fmt::format("The budget of {} is its {} of free memory less a margin of {}. See --gpu-memory.",
+                      name, format_size(free_bytes), format_size(free_bytes - budget)));
+    } else if (budget > free_bytes) {
+      report.refuse(fmt::format("--gpu-memory is {}, but {} has {} free. Lower it, or leave it out.",
+                                format_size(budget), name, format_size(free_bytes)));
+    }
+  }
+}
+
+// Why the plan has moved weights to RAM, as the start of a sentence.
+std::string shortage(const Draft& draft) {
+  return fmt::format("Not all fits beside a KV cache of {} tokens, so ",
+                     format_count(draft.tokens_in(draft.plan.kv_bytes)));
+}
+
+void explain_layers(const Draft& draft, MemoryReport& report) {
+  const Placement& placement = draft.plan.placement;
+  if (draft.budgets.empty() || (draft.budgets.size() == 1 && placement.cpu_layers == 0)) return;
+  std::vector<std::string> shares;
+  if (placement.cpu_layers > 0) shares.push_back(fmt::format("{} on the CPU", placement.cpu_layers));
+  for (size_t card = 0; card < draft.budgets.size(); ++card) {
+    shares.push_back(fmt::format("{} on {}", placement.gpu_layers[card], draft.machine.gpus[card].name));
+  }
+  const bool were_moved = placement.cpu_layers > 0 && !draft.options.n_gpu_layers;
+  report.note(fmt::format("{} {} layers are split: {}.{}", were_moved ? shortage(draft) + "the" : "The",
+                          draft.model.layers.size(), fmt::join(shares, ", "),
+                          were_moved ? " A smaller --max-model-len leaves fewer to the CPU." : ""));
+}
+
+void explain_experts(const Draft& draft, MemoryReport& report) {
+  const Plan& plan = draft.plan;
+  int all = 0;
+  int in_ram = 0;
+  uint64_t bytes = 0;
+  for (size_t layer = plan.placement.cpu_layers; layer < draft.model.layers.size(); ++layer) {
+    all += draft.model.layers[layer].count;
+    in_ram += plan.placement.ram_experts[layer];
+    bytes += plan.placement.ram_experts[layer] * draft.model.layers[layer].stored_bytes_each;
+  }
+  if (in_ram == 0) return;
+  report.note(fmt::format(
+      "{}{} of {} experts ({}) stay in RAM{}.",
+      draft.options.places_experts() ? "As asked, " : shortage(draft), format_count(in_ram),
+      format_count(all), format_size(bytes),
+      plan.placement.swaps_experts && in_ram < all ? "; busy ones trade places with idle ones" : ""));
+  report.note(
+      fmt::format("The CPU computes those for replies. For prompts they are copied to the GPU once in every "
+                  "{} tokens. See "
+                  "--max-num-batched-tokens.",
+                  format_count(plan.max_num_batched_tokens)));
+}
+
+std::string misfit(const Draft& draft, const MemoryUse& gpu) {
+  const PlanOptions& options = draft.options;
+  const uint64_t room = draft.plan.report.max_kv_bytes.value_or(0);
+  const std::string text =
+      fmt::format("The model does not fit: it needs {} on {}, and the budget is {}. ",
+                  format_size(gpu.peak_bytes()), gpu.name, format_size(gpu.capacity_bytes));
+  if (room > 0 && (options.kv_cache_memory_bytes || options.max_model_len)) {
+    return text + fmt::format("The KV cache is {}, and at most {} ({} bytes) fit, for {} tokens. Lower {}.",
+                              format_size(draft.plan.kv_bytes), format_size(room), room,
+                              format_count(draft.tokens_in(room)),
+                              options.kv_cache_memory_bytes ? "--kv-cache-memory-bytes" : "--max-model-len");
+  }
+  if (options.places_experts() && draft.has_experts()) {
+    return text + "Leave out --n-cpu-moe and --cpu-moe, and the plan moves as much to RAM as it must.";
+  }
+  if (options.n_gpu_layers) return text + "Lower --n-gpu-layers, or leave it out, and the plan chooses.";
+  return text + "Use a lower --max-num-batched-tokens or --max-num-seqs, or --device cpu.";
+}
+
+void explain_caches(const Draft& draft, MemoryReport& report) {
+  const Plan& plan = draft.plan;
+  report.kv_tokens = static_cast<int64_t>(draft.tokens_in(plan.kv_bytes));
+  report.max_model_len = plan.max_model_len;
+  report.max_num_seqs = plan.max_num_seqs;
+  report.max_num_batched_tokens = plan.max_num_batched_tokens;
+  const int context = draft.model.context_length;
+  if (!draft.options.max_model_len && plan.max_model_len < context) {
+    report.note(fmt::format(
+        "The model's context of {} tokens would need {} of KV cache, so the context is {} tokens. See "
+        "--kv-cache-memory-bytes and --max-model-len.",
+        format_count(context), format_size(divide_up(context, kPageTokens) * plan.page_bytes),
+        format_count(plan.max_model_len)));
+  }
+  report.note(fmt::format(
+      "The KV cache holds {} tokens. Up to {} requests run at once, with {} tokens each and {} in a step.",
+      format_count(report.kv_tokens), format_count(plan.max_num_seqs), format_count(plan.max_model_len),
+      format_count(plan.max_num_batched_tokens)));
+  if (plan.cache_ram_bytes == 0 || plan.cache_ram_is_buffer) return;
+  report.note(fmt::format("The prefix cache keeps {} more tokens in RAM. See --cache-ram.",
+                          format_count(draft.tokens_in(plan.cache_ram_bytes))));
+}
+
+std::string way_out_of_ram(const Draft& draft) {
+  const Plan& plan = draft.plan;
+  const MemoryUse& ram = plan.report.ram;
+  const bool may_be_refused = ram.least_bytes() > refusal_level(ram.capacity_bytes);
+  if (draft.options.cache_ram_bytes > 0 && !may_be_refused) return "Lower --cache-ram, or leave it out.";
+  const uint64_t room = plan.report.max_kv_bytes.value_or(0);
+  if (room > 0 && plan.kv_bytes > room) {
+    return fmt::format(
+        "A KV cache of {} tokens is safe: --kv-cache-memory-bytes {}, and no larger --max-model-len.",
+        format_count(draft.tokens_in(room)), room);
+  }
+  if (draft.needs.ram.weight_bytes > 0 && plan.load_mode != LoadMode::kMmap && draft.options.load_mode) {
+    return "Use --load-mode mmap, which can leave weights on disk, or a smaller quantisation.";
+  }
+  return "Lower --max-model-len or --max-num-batched-tokens, or use a smaller quantisation.";
+}
+
+void judge_ram(const Draft& draft, MemoryReport& report) {
+  const uint64_t mapped = draft.needs.ram.mapped_bytes;
+  const uint64_t room = saturating_subtract(report.ram.capacity_bytes, report.ram.committed_bytes());
+  if (mapped > room) {
+    const std::string text = fmt::format(
+        "RAM has room for {} of the {} of mapped weights. The rest is read from disk again and again, which "
+        "is "
+        "slow.",
+        format_size(room), format_size(mapped));
+    report.notes.push_back({draft.options.load_mode ? Verdict::kOk : Verdict::kWarn, text});
+  }
+  guard_ram({.enforced = draft.options.load_guard, .way_out = way_out_of_ram(draft)}, report);
+}
+
+}  // namespace
+
+void explain(Draft& draft) {
+  MemoryReport& report = draft.plan.report;
+  list_parts(draft);
+  explain_idle_flags(draft, report);
+  explain_budgets(draft, report);
+  const auto overfull = std::ranges::find_if(
+      report.gpus, [](const MemoryUse& gpu) { return gpu.peak_bytes() > gpu.capacity_bytes; });
+  if (overfull != report.gpus.end()) {
+    report.refuse(misfit(draft, *overfull));
+  } else {
+    explain_layers(draft, report);
+    explain_experts(draft, report);
+  }
+  explain_caches(draft, report);
+  judge_ram(draft, report);
+}
+
+}  // namespace stoker::planning

@@ -1,0 +1,273 @@
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <numeric>
+
+#include "base/units.h"
+#include "plan/draft.h"
+
+namespace stoker::planning {
+namespace {
+
+struct StepDefaults {
+  int sequences;
+  int tokens;
+  int prefill_beside_decodes = tokens;
+};
+
+// A GPU reads 4,096 tokens in about a tenth of a second. A CPU needs that for a few dozen, so its steps are
+// no larger than its products need to be efficient, and smaller still while users wait for their next token.
+constexpr StepDefaults kGpuSteps{.sequences = 256, .tokens = 4096};
+constexpr StepDefaults kCpuSteps{.sequences = 128, .tokens = 512, .prefill_beside_decodes = 128};
+
+// Where a card is short of memory. Each sequence costs rows as wide as the vocabulary, a megabyte or more.
+constexpr int kFewSequences = 32;
+constexpr int kLeanChunk = 2048;
+constexpr StepDefaults kSplitSteps{.sequences = kFewSequences, .tokens = 512, .prefill_beside_decodes = 128};
+
+// Experts in RAM cross the bus once for each chunk, which should take as long to compute. In the time of one
+// byte, cards from an RTX 4090 to an H100 multiply by roughly this many weights.
+constexpr uint64_t kProductsPerBusByte = 1000;
+constexpr uint64_t kLeastStreamingChunk = 4096;
+constexpr uint64_t kMostStreamingChunk = 16384;
+
+// The pool of a model that does not fit.
+constexpr int kReservedTokens = 32768;
+
+constexpr int kAllExperts = std::numeric_limits<int>::max();
+
+// Of a card's free memory, for other programs and for what no plan sees.
+uint64_t gpu_margin(uint64_t free_bytes) { return std::min(free_bytes / 10, kGiB); }
+
+std::vector<uint64_t> gpu_budgets(const Machine& machine, const PlanOptions& options) {
+  const std::vector<uint64_t>& given = options.gpu_memory;
+  std::vector<uint64_t> budgets;
+  budgets.reserve(machine.gpus.size());
+  for (const Machine::Card& card : machine.gpus) {
+    budgets.push_back(given.empty() ? card.free_bytes - gpu_margin(card.free_bytes)
+                                    : given[std::min(budgets.size(), given.size() - 1)]);
+  }
+  return budgets;
+}
+
+// The highest of 0 to `most` that `fits`, if those that do come first. 0 is not tried.
+int most_that_fit(int most, const auto& fits) {
+  int low = 0;
+  while (low < most) {
+    const int middle = std::midpoint(most, low);
+    if (fits(middle)) {
+      low = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return low;
+}
+
+// Tries placements from the fastest down, by asking the model's own sizing what each would take. Where none
+// fits, the last one stays in the draft.
+class Placer {
+ public:
+  explicit Placer(Draft& draft) : draft_(draft) {}
+
+  void place() {
+    const bool experts_by_hand = draft_.has_experts() && options_.places_experts();
+    const bool may_move_experts = draft_.has_experts() && !experts_by_hand;
+    if (move_nothing(may_move_experts ? kReservedTokens : kUsefulContext)) return;
+    if (may_move_experts && move_experts()) return;
+    if (!experts_by_hand && !options_.n_gpu_layers) move_layers();
+  }
+
+ private:
+  // Other than what the user has moved.
+  bool move_nothing(int context) {
+    pages_ = given_pages().value_or(draft_.pages_for(context));
+    const int layers = cards_ == 0 ? 0 : std::min(options_.n_gpu_layers.value_or(layers_), layers_);
+    split_evenly(layers);
+    return std::ranges::any_of(step_choices(), [&](const StepDefaults& steps) {
+      limit_steps(steps);
+      balance();
+      return fits();
+    });
+  }
+
+  // The layers keep their cards if they can, since they were shared out by their whole size.
+  bool move_experts() {
+    pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
+    placement_.swaps_experts = options_.load_mode.value_or(LoadMode::kMmap) == LoadMode::kMmap;
+    clear_experts();
+    const StepDefaults modest = step_choices().back();
+    limit_steps(modest);
+    if (!fits()) balance();
+    if (!fits()) {
+      pages_ = given_pages().value_or(draft_.pages_for(kUsefulContext));
+      return fits();
+    }
+    draft_.reserved_pages = pages_;
+    add_experts();
+    const StepDefaults paying = step_choices().front();
+    clear_experts();
+    limit_steps(paying);
+    if (!fits()) limit_steps(modest);
+    add_experts();
+    return true;
+  }
+
+  void move_layers() {
+    draft_.reserved_pages = pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
+    limit_steps(kSplitSteps);
+    const auto fits_layers = [&](int layers) {
+      split_evenly(layers);
+      balance();
+      return fits();
+    };
+    fits_layers(std::max(1, most_that_fit(layers_, fits_layers)));
+  }
+
+  std::optional<uint64_t> given_pages() const {
+    if (options_.kv_cache_memory_bytes) return *options_.kv_cache_memory_bytes / draft_.model.page_bytes;
+    if (options_.max_model_len) return draft_.pages_for(*options_.max_model_len);
+    return std::nullopt;
+  }
+
+  // For the present placement, the best first.
+  std::vector<StepDefaults> step_choices() const {
+    if (placement_.cpu_layers == layers_) return {kCpuSteps};
+    if (placement_.cpu_layers > 0) return {kSplitSteps};
+    uint64_t streamed_bytes = 0;
+    for (int layer = 0; layer < layers_; ++layer) {
+      streamed_bytes += placement_.ram_experts[layer] * draft_.model.layers[layer].stored_bytes_each;
+    }
+    if (streamed_bytes == 0) return {kGpuSteps, lean_steps(kLeanChunk)};
+    const uint64_t paying =
+        std::bit_ceil(streamed_bytes * kProductsPerBusByte / draft_.model.weights_per_token);
+    return {lean_steps(std::clamp(paying, kLeastStreamingChunk, kMostStreamingChunk)),
+            lean_steps(kLeastStreamingChunk)};
+  }
+
+  StepDefaults lean_steps(uint64_t chunk) const {
+    return {.sequences = kFewSequences, .tokens = std::min(static_cast<int>(chunk), plan_.max_model_len)};
+  }
+
+  void limit_steps(const StepDefaults& defaults) {
+    const std::optional<int>& tokens = options_.max_num_batched_tokens;
+    plan_.max_num_seqs =
+        options_.max_num_seqs.value_or(std::min(defaults.sequences, tokens.value_or(defaults.sequences)));
+    plan_.max_num_batched_tokens = tokens.value_or(std::max(defaults.tokens, plan_.max_num_seqs));
+    plan_.max_prefill_beside_decodes = tokens.value_or(defaults.prefill_beside_decodes);
+  }
+
+  void split_evenly(int layers) {
+    placement_.cpu_layers = layers_ - layers;
+    placement_.gpu_layers.assign(cards_, 0);
+    for (int layer = 0; layer < layers; ++layer) ++placement_.gpu_layers[layer % cards_];
+    spread_experts();
+  }
+
+  // Hands layers on from the fullest card for as long as that leaves the cards less full.
+  void balance() {
+    if (cards_ < 2) return;
+    while (true) {
+      const std::vector<double> before = fills();
+      const auto fullest = std::ranges::max_element(before);
+      const auto from = static_cast<int>(fullest - before.begin());
+      if (placement_.gpu_layers[from] <= 1) return;
+      double best_fill = *fullest;
+      int best = from;
+      for (int to = 0; to < cards_; ++to) {
+        move_layer(from, to);
+        const std::vector<double> after = fills();
+        move_layer(to, from);
+        if (const double fill = std::max(after[from], after[to]);
+            fill < best_fill && std::ranges::max(after) <= *fullest) {
+          best_fill = fill;
+          best = to;
+        }
+      }
+      if (best == from) return;
+      move_layer(from, best);
+    }
+  }
+
+  void move_layer(int from, int to) {
+    --placement_.gpu_layers[from];
+    ++placement_.gpu_layers[to];
+    spread_experts();
+  }
+
+  void clear_experts() {
+    experts_on_.assign(cards_, 0);
+    spread_experts();
+  }
+
+  void add_experts() {
+    int all = 0;
+    for (const LayerExperts& layer : draft_.model.layers) all += layer.count;
+    for (int card = 0; card < cards_; ++card) {
+      const auto fits_experts = [&](int count) {
+        experts_on_[card] = count;
+        spread_experts();
+        return fills()[card] <= 1;
+      };
+      fits_experts(most_that_fit(all, fits_experts));
+    }
+  }
+
+  // Evenly over each card's layers: then the CPU and the card work at once in every layer, and the room for
+  // one layer's visiting experts is small.
+  void spread_experts() {
+    const std::vector<LayerExperts>& layers = draft_.model.layers;
+    placement_.ram_experts.resize(layers_);
+    std::ranges::transform(layers, placement_.ram_experts.begin(), &LayerExperts::count);
+    for (int card = 0, end = placement_.cpu_layers; card < cards_; ++card) {
+      const int first = std::max(end, options_.cpu_moe ? layers_ : options_.n_cpu_moe.value_or(0));
+      end += placement_.gpu_layers[card];
+      int64_t candidates = 0;
+      for (int layer = first; layer < end; ++layer) candidates += layers[layer].count;
+      int64_t places = std::min<int64_t>(experts_on_[card], candidates);
+      for (int layer = first; layer < end && places > 0; ++layer) {
+        const int64_t taken = places * layers[layer].count / candidates;
+        placement_.ram_experts[layer] -= static_cast<int>(taken);
+        places -= taken;
+        candidates -= layers[layer].count;
+      }
+    }
+  }
+
+  // For each card, its weights and pages over the room that its buffers leave for them.
+  std::vector<double> fills() const {
+    const ModelNeeds needs = draft_.model.needs(plan_);
+    std::vector<double> result(cards_);
+    for (int card = 0; card < cards_; ++card) {
+      const Needs& on_card = needs.gpus[card];
+      const uint64_t room =
+          saturating_subtract(draft_.budgets[card], on_card.working_bytes + on_card.runtime_bytes);
+      result[card] = static_cast<double>(on_card.weight_bytes + pages_ * on_card.page_bytes) /
+                     static_cast<double>(std::max<uint64_t>(room, 1));
+    }
+    return result;
+  }
+
+  bool fits() const {
+    return std::ranges::all_of(fills(), [](double fill) { return fill <= 1; });
+  }
+
+  Draft& draft_;
+  const PlanOptions& options_ = draft_.options;
+  Plan& plan_ = draft_.plan;
+  Placement& placement_ = plan_.placement;
+  const int layers_ = static_cast<int>(draft_.model.layers.size());
+  const int cards_ = static_cast<int>(draft_.budgets.size());
+  std::vector<int> experts_on_ = std::vector<int>(cards_, kAllExperts);  // The most that each card holds.
+  uint64_t pages_ = 0;                                                   // What the pool must have room for.
+};
+
+}  // namespace
+
+void place_weights(Draft& draft) {
+  draft.budgets = gpu_budgets(draft.machine, draft.options);
+  Placer(draft).place();
+  draft.needs = draft.model.needs(draft.plan);
+}
+
+}  // namespace stoker::planning

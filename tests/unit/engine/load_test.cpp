@@ -1,0 +1,49 @@
+#include "execute/load.h"
+
+#include <array>
+
+#include <gtest/gtest.h>
+
+#include "engine/deferred_device.h"
+#include "engine/random_model.h"
+
+namespace stoker {
+namespace {
+
+// Of token 0, after a short prompt.
+float score_after_a_prompt(const LoadedModel& loaded) {
+  const std::array<TokenId, 5> tokens{3, 1, 4, 1, 5};
+  const std::array<PageId, 1> pages{};
+  const std::array draws{Draw{.top_logprobs = 0}};
+  loaded.executor->run_layers({{Chunk{.tokens = tokens, .pages = pages, .draws = 1}}});
+  loaded.executor->sample(draws);
+  return loaded.executor->collect().at(0).logprob;
+}
+
+TEST(LoadModel, EveryPlacementScoresAlikeAndAllocatesWhatThePlanSays) {
+  const RandomModel random(/*expert_layers=*/2);
+  const float expected = score_after_a_prompt(load_model(random.spec(), cpu_only(), {}));
+  const std::vector<PlanOptions> placements{{},
+                                            {.n_gpu_layers = 0},
+                                            {.n_gpu_layers = 1},
+                                            {.n_gpu_layers = 3, .cpu_moe = true},
+                                            {.n_cpu_moe = 3},
+                                            {.n_cpu_moe = 3, .load_mode = LoadMode::kMmap}};
+  for (PlanOptions options : placements) {
+    options.max_num_seqs = options.max_num_batched_tokens = 16;
+    options.kv_cache_memory_bytes = kMiB;
+    options.cache_ram_bytes = 0;
+    for (const int cards : {1, 2}) {
+      DeviceProbe probe;
+      const LoadedModel loaded = load_model(random.spec(), deferred_gpus(probe, cards), options);
+      SCOPED_TRACE(format_table(loaded.plan.report));
+      EXPECT_NEAR(score_after_a_prompt(loaded), expected, 1e-4);
+      uint64_t planned = 0;
+      for (const MemoryUse& gpu : loaded.plan.report.gpus) planned += gpu.least_bytes();
+      EXPECT_EQ(probe.allocated_bytes, planned);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace stoker
