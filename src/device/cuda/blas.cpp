@@ -61,7 +61,7 @@ struct Blas::State {
 Blas::Blas(const Queue& queue) : state_(std::make_unique<State>()) {
   State& s = *state_;
   s.queue = queue;
-  s.workspace = allocate_on_gpu(queue, kWorkspaceBytes);
+  s.workspace = allocate_uncleared(kWorkspaceBytes);
   const cublasOperation_t transpose = CUBLAS_OP_T;
   check_blas(STOKER_BLAS(cublasLtMatmulDescInit_internal)(&s.product, sizeof s.product, CUBLAS_COMPUTE_32F,
                                                           CUDA_R_32F));

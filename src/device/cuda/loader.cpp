@@ -1,6 +1,7 @@
 #include "device/cuda/loader.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -70,8 +71,7 @@ std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
     weights.data = next;
     next += weight_bytes(weights);
     if (part->type == DType::kBF16) {
-      uploader_.upload(weights.data, {&part->bytes, 1});
-      hand_over_copies();
+      send({.reads = uploader_.start(weights.data, {&part->bytes, 1})});
     } else {
       add(cargo, *part, weights);
     }
@@ -82,7 +82,8 @@ std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
     }
   }
   ship(cargo);
-  for (const StoredTensor* part : parts) part->release_pages();
+  send({});
+  release_pages(parts);
   return matrix;
 }
 
@@ -99,6 +100,7 @@ std::vector<ExpertWeights> WeightLoader::load(std::span<const ExpertLoad> loads)
   for (size_t i = 0; i < loads.size(); ++i) add(cargo, loads[i].stored->up, layouts[i].up);
   for (size_t i = 0; i < loads.size(); ++i) add(cargo, loads[i].stored->down, layouts[i].down);
   ship(cargo);
+  send({});
   return experts;
 }
 
@@ -129,18 +131,31 @@ void WeightLoader::ship(Cargo& cargo) {
   const Bay& bay = bays_[next_bay_];
   next_bay_ = (next_bay_ + 1) % bays_.size();
   bay.emptied->hold_back(copies_.get());
-  uploader_.upload(bay.memory.get(), cargo.sources);
-  hand_over_copies();
-  for (const PackBatch& batch : cargo.batches) pack(queue_, batch);
-  // Kernels read weights without waiting for the kernel before them, so none may follow `pack` directly.
-  check(cudaMemsetAsync(bay.memory.get(), 0, 1, queue_.stream), "order the repacking");
-  bay.emptied->place();
+  send({uploader_.start(bay.memory.get(), cargo.sources), &bay, std::move(cargo.batches)});
   cargo = {};
 }
 
-void WeightLoader::hand_over_copies() {
+// The shipment before is awaited only now, so that the readers always have work.
+void WeightLoader::send(Shipment next) {
+  const Shipment arrived = std::exchange(under_way_, std::move(next));
+  if (arrived.reads.empty()) return;
+  Uploader::finish(arrived.reads);
   copied_.place();
   copied_.hold_back(queue_.stream);
+  if (!arrived.bay) return;
+  for (const PackBatch& batch : arrived.batches) pack(queue_, batch);
+  // Kernels read weights without waiting for the kernel before them, so none may follow `pack` directly.
+  check(cudaMemsetAsync(arrived.bay->memory.get(), 0, 1, queue_.stream), "order the repacking");
+  arrived.bay->emptied->place();
+}
+
+// Beside the next copies, since it takes a good part of their time.
+void WeightLoader::release_pages(MatrixParts parts) {
+  std::vector<StoredTensor> copied;
+  for (const StoredTensor* part : parts) copied.push_back(*part);
+  releasing_ = std::async(std::launch::async, [tensors = std::move(copied)] {
+    for (const StoredTensor& tensor : tensors) tensor.release_pages();
+  });
 }
 
 }  // namespace stoker::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <vector>
 
 #include "device/cuda/matrix.h"
@@ -36,10 +37,17 @@ class WeightLoader {
     size_t bytes = 0;
   };
 
+  struct Shipment {
+    Uploader::Reads reads;
+    const Bay* bay = nullptr;  // Null for bytes that go straight to their place.
+    std::vector<PackBatch> batches;
+  };
+
   void add_bays(size_t count);
   void add(Cargo& cargo, const StoredTensor& tensor, const Weights& out);
   void ship(Cargo& cargo);
-  void hand_over_copies();
+  void send(Shipment next);
+  void release_pages(MatrixParts parts);
 
   Queue queue_;
   Stream copies_;
@@ -47,6 +55,8 @@ class WeightLoader {
   std::vector<Bay> bays_;
   size_t next_bay_ = 0;
   Uploader uploader_;
+  Shipment under_way_;  // Empty between calls.
+  std::future<void> releasing_;
 };
 
 }  // namespace stoker::cuda

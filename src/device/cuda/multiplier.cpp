@@ -26,6 +26,15 @@ bool is_dense(const GpuMatrix& matrix) {
   return matrix.segments.size() == 1 && matrix.segments.front().is_row_major;
 }
 
+std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "name the current GPU");
+  return std::async(std::launch::async, [=] {
+    check(cudaSetDevice(ordinal), "select the GPU");
+    return std::make_unique<Blas>(queue);
+  });
+}
+
 }  // namespace
 
 size_t Multiplier::workspace_bytes(const WorkLimits& limits) {
@@ -35,11 +44,12 @@ size_t Multiplier::workspace_bytes(const WorkLimits& limits) {
 Multiplier::Multiplier(const Queue& queue, const WorkLimits& limits)
     : queue_(queue),
       limits_(limits),
-      blas_(queue),
+      loading_blas_(load_blas(queue)),
       sums_(allocate_on_gpu(queue, sums_bytes(limits))),
       unpacked_(allocate_on_gpu(queue, limits.weights * kBf16Bytes)) {}
 
 Sums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
+  if (!blas_) blas_ = loading_blas_.get();
   const bool dense = is_dense(matrix);
   const bool fits_unpacked = size_t{1} * matrix.outputs() * matrix.inputs() <= limits_.weights &&
                              matrix.outputs() <= limits_.outputs;
@@ -51,7 +61,7 @@ Sums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
   // In BF16, a logit of 20 would be off by up to 0.06.
   const bool are_logits = matrix.outputs() == limits_.vocab_size && input.rows <= limits_.logit_rows;
   const DType type = are_logits ? DType::kF32 : DType::kBF16;
-  blas_.multiply(input, as_dense(matrix), matrix.outputs(), type, sums_.get());
+  blas_->multiply(input, as_dense(matrix), matrix.outputs(), type, sums_.get());
   return {sums_.get(), type, 1, input.rows, matrix.outputs()};
 }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <future>
+#include <memory>
+
 #include "device/cuda/blas.h"
 #include "device/cuda/matrix.h"
 
@@ -20,7 +23,8 @@ class Multiplier {
 
   Queue queue_;
   WorkLimits limits_;
-  Blas blas_;
+  std::future<std::unique_ptr<Blas>> loading_blas_;  // Beside the weights, until the first product.
+  std::unique_ptr<Blas> blas_;
   Buffer sums_;
   Buffer unpacked_;
 };

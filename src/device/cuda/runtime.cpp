@@ -1,8 +1,5 @@
 #include "device/cuda/runtime.h"
 
-#include <algorithm>  // TUNE
-#include <cstdlib>    // TUNE
-
 #include "base/error.h"
 #include "base/units.h"
 
@@ -55,25 +52,5 @@ void Event::wait() { check(cudaEventSynchronize(event_), "finish its work"); }
 void Event::hold_back(cudaStream_t other) const {
   check(cudaStreamWaitEvent(other, event_), "order two streams");
 }
-
-static std::vector<const void*>& traces() {
-  static std::vector<const void*> t;
-  return t;
-}                                                         // TUNE
-void add_trace(const void* s) { traces().push_back(s); }  // TUNE
-void dump_trace(int n) {
-  std::vector<unsigned long long> all;
-  for (auto* s : traces()) {
-    all.resize(all.size() + 4096);
-    if (cudaMemcpyFromSymbol(&all[all.size() - 4096], s, 32768) != cudaSuccess) cudaGetLastError();
-  }
-  std::sort(all.begin(), all.end());
-  for (size_t i = all.size() - n; i + 1 < all.size(); ++i)
-    printf(" %llux%llu=%.1f", all[i] & 4095, all[i] >> 12 & 255, ((all[i + 1] >> 20) - (all[i] >> 20)) / 1e3);
-}  // TUNE
-int tune(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}  // TUNE
 
 }  // namespace stoker::cuda

@@ -46,6 +46,4 @@ class Event final : public Fence {
   cudaEvent_t event_ = nullptr;
 };
 
-int tune(const char* name, int fallback);  // TUNE
-
 }  // namespace stoker::cuda

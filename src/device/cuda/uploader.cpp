@@ -51,12 +51,12 @@ Uploader::Uploader(cudaStream_t stream)
     slots_.push_back({ring_.get() + i * kSlotBytes, std::make_unique<Event>(stream)});
 }
 
-void Uploader::upload(std::byte* destination, std::span<const Bytes> sources) {
+Uploader::Reads Uploader::start(std::byte* destination, std::span<const Bytes> sources) {
   const size_t slot_bytes = bytes_per_slot(sources);
-  std::vector<std::future<void>> reads;
+  Reads reads;
   for (std::vector<Bytes>& runs : cut_into_slots(sources, slot_bytes)) {
-    if (reads.size() >= kSlots) reads[reads.size() - kSlots].wait();  // The slot's turn before this one.
-    const Slot& slot = slots_[next_slot_++ % kSlots];
+    Slot& slot = slots_[next_slot_++ % kSlots];
+    if (slot.read.valid()) slot.read.wait();
     const auto read =
         std::make_shared<std::packaged_task<void()>>([this, &slot, destination, runs = std::move(runs)] {
           check(cudaSetDevice(ordinal_), "select the GPU");
@@ -68,12 +68,16 @@ void Uploader::upload(std::byte* destination, std::span<const Bytes> sources) {
                 "copy weights");
           slot.copied->place();
         });
-    reads.push_back(read->get_future());
+    slot.read = reads.emplace_back(read->get_future());
     readers_.run([read] { (*read)(); });
     destination += slot_bytes;
   }
+  return reads;
+}
+
+void Uploader::finish(const Reads& reads) {
   for (const auto& read : reads) read.wait();
-  for (auto& read : reads) read.get();
+  for (const auto& read : reads) read.get();
 }
 
 }  // namespace stoker::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <span>
 #include <vector>
 
@@ -13,17 +14,20 @@ namespace stoker::cuda {
 class Uploader {
  public:
   using Bytes = std::span<const std::byte>;
+  using Reads = std::vector<std::shared_future<void>>;
 
   explicit Uploader(cudaStream_t stream);
 
-  // Puts the sources one after the other, and returns once it has read them. The copy itself ends in the
-  // stream's order.
-  void upload(std::byte* destination, std::span<const Bytes> sources);
+  // Puts the sources one after the other. Once `finish` has returned they have been read, and their copies
+  // are in the stream.
+  Reads start(std::byte* destination, std::span<const Bytes> sources);
+  static void finish(const Reads& reads);
 
  private:
   struct Slot {
     std::byte* data;
     std::unique_ptr<Event> copied;
+    std::shared_future<void> read;
   };
 
   cudaStream_t stream_;

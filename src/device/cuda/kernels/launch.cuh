@@ -18,17 +18,9 @@ __device__ inline void admit_next_kernel() {
 #endif
 }
 
-static __device__ unsigned long long g_trace[4096];    // TUNE
-void add_trace(const void* symbol);                    // TUNE
-static const int g_traced = (add_trace(&g_trace), 0);  // TUNE
 __device__ inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if ((blockIdx.x | blockIdx.y | blockIdx.z) == 0 && threadIdx.x == blockDim.x - 32) {
-    unsigned long long t;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t));
-    g_trace[t >> 8 & 4095] = t << 20 | blockDim.x / 32 << 12 | min(4095, gridDim.x * gridDim.y * gridDim.z);
-  }  // TUNE
 #endif
 }
 

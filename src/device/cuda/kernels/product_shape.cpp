@@ -11,6 +11,7 @@ namespace {
 // Over half of an H100 multiprocessor's, or two blocks would share one while others idle. What is left lets
 // the small kernels in between start early.
 constexpr int kLoneBlockBytes = 148 << 10;
+constexpr int kSharingBlockBytes = 100 << 10;
 
 // In the time that a block takes for one panel.
 constexpr int kWaveCost = 4;
@@ -49,14 +50,15 @@ ProductShape product_shape(const Queue& queue, int tokens, int outputs, int inpu
 
 // Twice the mean, so that most experts are read only once.
 int expert_tile_rows(const Queue& queue, int tokens, int mean_rows_per_expert) {
-  return tune("X_TOKENS", block_tokens(queue, std::min(tokens, 2 * mean_rows_per_expert + 2)));
+  return block_tokens(queue, std::min(tokens, 2 * mean_rows_per_expert + 2));
 }
 
 // These blocks are many and short, so several share a multiprocessor and hide each other's start.
 ProductShape expert_product_shape(const Queue& queue, const Grouping& grouping, int outputs) {
   const bool are_few = grouping.tile_count * divide_up(outputs, kPanelRows) <= queue.multiprocessors;
-  return {grouping.tile_rows, tune("X_PANELS", are_few ? 1 : 2), 1,
-          tune("X_SMEM", grouping.tile_rows == kMostProductTokens ? 227 : 100) << 10};
+  const int shared_bytes =
+      grouping.tile_rows == kMostProductTokens ? queue.shared_bytes_per_block : kSharingBlockBytes;
+  return {grouping.tile_rows, are_few ? 1 : 2, 1, shared_bytes};
 }
 
 }  // namespace stoker::cuda

@@ -7,7 +7,7 @@ namespace stored {
 namespace {
 
 // Far enough to cover the latency of RAM at the speed of one core.
-constexpr size_t kFetchAheadBytes = 3072;
+constexpr size_t kFetchAheadBytes = 4096;
 
 template <typename Step>
 struct RowProduct {
@@ -55,7 +55,7 @@ struct RowProduct {
       for (int step = 0; step < steps; ++step) {
         const size_t offset = step * Step::kStoredBytes;
         STOKER_UNROLL for (size_t line = 0; line < Step::kStoredBytes; line += kCacheLine) {
-          __builtin_prefetch(ahead + offset + line, 0, 2);
+          __builtin_prefetch(ahead + offset + line);
         }
         const Input* inputs[Tokens];
         STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
