@@ -46,7 +46,9 @@ def violations(path: Path, table: dict[str, set[str]]) -> Iterator[str]:
 
 def main() -> int:
     table = read_table()
-    sources = sorted(path for path in (ROOT / "src").rglob("*") if path.suffix in {".h", ".cpp", ".cuh", ".cu"})
+    sources = sorted(
+        path for path in (ROOT / "src").rglob("*") if path.suffix in {".h", ".cpp", ".cuh", ".cu"}
+    )
     found = [violation for path in sources for violation in violations(path, table)]
     print("\n".join(found) or f"{len(sources)} files follow the folder table")
     return 1 if found else 0

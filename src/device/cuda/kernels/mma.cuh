@@ -96,10 +96,10 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 #define STOKER_NAMES_32 STOKER_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STOKER_NAMES_64 \
   STOKER_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define STOKER_NAMES_128                                                                                  \
-  STOKER_NAMES_64                                                                                         \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
-      "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define STOKER_NAMES_96 \
+  STOKER_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define STOKER_NAMES_128 \
+  STOKER_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define STOKER_WGMMA(type, columns, operands, keep, transpose)                                         \
   if constexpr (Columns == columns)                                                                    \
   STOKER_HOPPER_ASM(                                                                                   \
