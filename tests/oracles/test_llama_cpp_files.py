@@ -1,4 +1,7 @@
-"""GGUF files made by llama.cpp's own tools. STOKER_LLAMA_CPP names its tree, built in build/."""
+"""GGUF files made by llama.cpp's own tools.
+
+STOKER_LLAMA_CPP names its source tree. Its programs are sought in build/bin there, then on the PATH.
+"""
 
 import os
 import shutil
@@ -13,6 +16,7 @@ import transformers
 from support import agreement
 from support.agreement import Gap, tolerance
 from support.random_models import MODELS, write_folder
+from support.server import Server
 from transformers_oracle import load, oracle_scores
 
 TREE = Path(os.environ.get("STOKER_LLAMA_CPP", ""))
@@ -30,7 +34,8 @@ def convert(folder: Path, path: Path) -> Path:
 
 
 def run_tool(name: str, *arguments: object) -> None:
-    subprocess.run([TREE / "build/bin" / name, *map(str, arguments)], check=True, capture_output=True)
+    program = shutil.which(name, path=TREE / "build/bin") or name
+    subprocess.run([program, *map(str, arguments)], check=True, capture_output=True)
 
 
 def load_with_weights_of(folder: Path, path: Path) -> transformers.PreTrainedModel:
@@ -50,6 +55,18 @@ def load_with_weights_of(folder: Path, path: Path) -> transformers.PreTrainedMod
 @pytest.fixture(scope="module")
 def real_gguf(tmp_path_factory):
     return convert(agreement.real_model_folder(), tmp_path_factory.mktemp("gguf") / "real.gguf")
+
+
+def test_the_converted_real_model_chats_as_its_folder(real_gguf):
+    messages = [{"role": "user", "content": "Grüße!  In 1984, what was the capital of France? 🦙\n"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(agreement.real_model_folder())
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    choices = []
+    for model in (real_gguf, agreement.real_model_folder()):
+        with Server(model) as server:
+            assert server.http.post("/tokenize", json={"messages": messages}).json()["tokens"] == ids
+            choices.append(server.chat(messages, max_tokens=16)["choices"])
+    assert choices[0] == choices[1]
 
 
 @pytest.mark.parametrize(
