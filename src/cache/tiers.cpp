@@ -37,7 +37,8 @@ PageId Tiers::take_pool_page() {
 
 bool Tiers::can_save_soon() const {
   if (has_ram_room() || open_transfers(Route::kSave) + open_transfers(Route::kRestore) > 0) return true;
-  return limits_.compute_is_slow && has_open_transfers();
+  const bool is_about_to_write = ram_.cached_count() > 0 && disk_.capacity() > 0;
+  return limits_.compute_is_slow && (has_open_transfers() || is_about_to_write);
 }
 
 // With a disk below it, RAM gives up only what has been written.

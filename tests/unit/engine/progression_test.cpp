@@ -18,7 +18,7 @@ namespace {
 constexpr LayerRange kLate{1, 4};
 
 const ModelSpec& deep_model() {
-  static const RandomModel instance(0, 6);
+  static const RandomModel instance(3, 3);  // The late layers are of both kinds.
   return instance.spec();
 }
 

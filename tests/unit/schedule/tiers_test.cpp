@@ -127,6 +127,17 @@ TEST_P(TiersTest, ADiskIsReadOnlyWhereThatBeatsComputing) {
   }
 }
 
+TEST_P(TiersTest, ACpuLosesNoPageBetweenTwoTransfersThroughLittleRam) {
+  TierLimits tiers = kDiskOnly;
+  tiers.ram_pages = 2;
+  Rig rig(pool_of(16), GetParam(), kNoPrefillLimit, tiers);
+  for (const int seed : {0, 1, 2}) {
+    const RequestId id = rig.add(random_prompt(seed, 15 * kPageTokens + 5, 1));  // A decode would not wait.
+    while (!rig.replies[id].finish) rig.advance();
+  }
+  EXPECT_EQ(run_alone(rig, prompt_of_pages(0, 15)), 15);
+}
+
 TEST_P(TiersTest, AFullDiskKeepsTheStartOfTheNewestSequence) {
   TierLimits tiers = kDiskOnly;
   tiers.disk_pages = 6;
