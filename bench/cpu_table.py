@@ -9,6 +9,7 @@ tokens per second, since other work on the machine only adds time. Ratios are to
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -57,14 +58,23 @@ def run_stoker(program: Path, isa: str, model: Path, cases: list[Case], threads:
     ]
 
 
+def peer_row(*command: object) -> dict[str, str]:
+    """Return the one row of llama-batched-bench's table, which ik_llama.cpp prints on standard error."""
+    for _ in range(3):  # llama.cpp may exit before its logging thread has written the last line.
+        lines = output_of(*command, with_stderr=True).decode(errors="replace").splitlines()
+        table = [[cell.strip() for cell in line.split("|")] for line in lines if line.startswith("|")]
+        if len(table) == 3:
+            return dict(zip(table[0], table[2], strict=True))
+    sys.exit(f"error: {command[0]} printed no result:\n" + "\n".join(lines[-20:]))
+
+
 def run_peer(command: list[object], model: Path, cases: list[Case], threads: int) -> Speeds:
     speeds = []
     for each in cases:
         context = each.users * (each.prompt + each.output + 256)
         sizes = ["-c", context, "-npp", each.prompt, "-ntg", each.output, "-npl", each.users]
-        lines = output_of(*command, "-m", model, "-t", threads, *sizes).decode().splitlines()
-        header, _, row = ([cell.strip() for cell in line.split("|")] for line in lines if line[:1] == "|")
-        speeds += each.speeds(float(row[header.index("S_PP t/s")]), float(row[header.index("S_TG t/s")]))
+        row = peer_row(*command, "-m", model, "-t", threads, *sizes)
+        speeds += each.speeds(float(row["S_PP t/s"]), float(row["S_TG t/s"]))
     return speeds
 
 
@@ -75,6 +85,7 @@ def write_model(folder: Path, shape: str, mix: str, layers: int | None) -> Path:
         depth = ["--layers", layers] if layers else []
         output_of(sys.executable, BENCH / "shape_gguf.py", shape, mix, unfinished, *depth)
         unfinished.rename(model)
+        os.sync()  # Or writing the file out would take time from the first engine.
     return model
 
 

@@ -4,14 +4,15 @@ import subprocess
 import sys
 
 
-def output_of(*command: object, given: bytes = b"") -> bytes:
+def output_of(*command: object, given: bytes = b"", with_stderr: bool = False) -> bytes:
     words = [str(word) for word in command]
     try:
-        return subprocess.run(words, input=given, check=True, capture_output=True).stdout
+        result = subprocess.run(words, input=given, check=True, capture_output=True)
     except OSError as error:
         sys.exit(f"error: cannot run {words[0]}: {error.strerror}")
     except subprocess.CalledProcessError as error:
         sys.exit(f"error: {' '.join(words)} failed:\n{error.stderr[-2000:].decode(errors='replace')}")
+    return result.stdout + result.stderr if with_stderr else result.stdout
 
 
 def print_row(*cells: str) -> None:
