@@ -116,7 +116,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     missed = False
     print("streams  TTFT ms (true)  TPOT ms (true)  ITL ms  events/s  client's CPU per event")
-    for users, first, gap, tokens in ((1, 0.05, 0.005, 64), (32, 0.1, 0.01, 64), (1000, 1.0, 0.016, 200)):
+    for users, first, gap, tokens in ((1, 0.05, 0.005, 64), (32, 0.1, 0.01, 64), (1000, 1.0, 0.019, 200)):
         run, cpu_seconds = measure(stoker, first, gap, users, tokens)
         ttft, tpot, itl = (run[f"median_{name}_ms"] for name in ("ttft", "tpot", "itl"))
         print(

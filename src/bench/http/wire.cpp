@@ -1,5 +1,7 @@
 #include "bench/http/wire.h"
 
+#include <algorithm>
+
 #include "bench/json_access.h"
 
 namespace stoker::bench {
@@ -95,6 +97,25 @@ std::string describe_refusal(const ClientResponse& response) {
   return fmt::format("HTTP {}{}{}", response.status, message.empty() ? "" : ": ", message);
 }
 
+std::optional<EventPattern> EventPattern::around(std::string_view text, std::string_view event) {
+  const std::string quoted = fmt::format("\"{}\"", text);
+  const size_t at = event.find(quoted);
+  if (at == std::string_view::npos || at != event.rfind(quoted)) return std::nullopt;
+  EventPattern pattern;
+  pattern.before_ = event.substr(0, at + 1);
+  pattern.after_ = event.substr(at + 1 + text.size());
+  if (!pattern.before_.ends_with(":\"") && !pattern.before_.ends_with(": \"")) return std::nullopt;
+  return pattern;
+}
+
+std::string_view EventPattern::text_in(std::string_view event) const {
+  const size_t frame = before_.size() + after_.size();
+  if (event.size() <= frame || !event.starts_with(before_) || !event.ends_with(after_)) return {};
+  const std::string_view text = event.substr(before_.size(), event.size() - frame);
+  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
+  return std::ranges::all_of(text, is_plain) ? text : std::string_view();
+}
+
 bool ReplyReader::feed(std::string_view piece, Seconds now) {
   const size_t chunks_before = sample_.text_times.size();
   parser_.feed(piece, [&](std::string_view data) { take_event(data, now); });
@@ -104,6 +125,17 @@ bool ReplyReader::feed(std::string_view piece, Seconds now) {
 void ReplyReader::take_event(std::string_view data, Seconds now) {
   if (data == "[DONE]") saw_done_ = true;
   if (saw_done_ || data.empty()) return;
+  if (const std::string_view text = pattern_ ? pattern_->text_in(data) : ""; !text.empty()) {
+    sample_.text += text;
+    sample_.text_times.push_back(now);
+    sample_.ended = now;
+  } else {
+    parse_event(data, now);
+  }
+  if (runs_away(sample_)) fail("the server sent far more than the {} tokens asked for", sample_.max_tokens);
+}
+
+void ReplyReader::parse_event(std::string_view data, Seconds now) {
   const Json chunk = parse_or_discard(data);
   if (!chunk.is_object()) fail("the stream holds an event that is not a JSON object: {}", data);
   if (!member(chunk, "error").is_null() || text_of(member(chunk, "object")) == "error") {
@@ -114,6 +146,7 @@ void ReplyReader::take_event(std::string_view data, Seconds now) {
   const Json& choice = first_element(member(chunk, "choices"));
   saw_choice_ |= choice.is_object();
   read_logprobs(member(choice, "logprobs"), sample_.logprobs);
+  const size_t length_before = sample_.text.size();
   if (read_text(choice, sample_.text)) {
     sample_.text_times.push_back(now);
     sample_.ended = now;
@@ -125,7 +158,11 @@ void ReplyReader::take_event(std::string_view data, Seconds now) {
     sample_.finish_reason = reason;
     sample_.ended = now;
   }
-  if (runs_away(sample_)) fail("the server sent far more than the {} tokens asked for", sample_.max_tokens);
+  const std::string_view text = std::string_view(sample_.text).substr(length_before);
+  const bool holds_only_text =
+      !text.empty() && sample_.logprobs.empty() && reason.empty() && !member(chunk, "usage").is_object();
+  if (auto pattern = holds_only_text ? EventPattern::around(text, data) : std::nullopt)
+    pattern_ = std::move(pattern);
 }
 
 Sample ReplyReader::finish(std::string failure, Seconds now) && {

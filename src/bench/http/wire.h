@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,21 @@ std::string request_body(const Request& request, const std::string& model);
 // "HTTP 400: " and the message in the body.
 std::string describe_refusal(const ClientResponse& response);
 
+// Most events of a stream differ only in their text. Knowing what stands around it spares parsing them, which
+// would otherwise be most of the client's work.
+class EventPattern {
+ public:
+  // None unless `text` is the value of exactly one member of `event`.
+  static std::optional<EventPattern> around(std::string_view text, std::string_view event);
+
+  // Empty unless the event fits, with a text that needs no decoding.
+  std::string_view text_in(std::string_view event) const;
+
+ private:
+  std::string before_;
+  std::string after_;
+};
+
 // Fills in a sample from the body of a 2xx reply.
 class ReplyReader {
  public:
@@ -29,8 +45,10 @@ class ReplyReader {
 
  private:
   void take_event(std::string_view data, Seconds now);
+  void parse_event(std::string_view data, Seconds now);
 
   Sample sample_;
+  std::optional<EventPattern> pattern_;
   EventStreamParser parser_;
   bool saw_choice_ = false;
   bool saw_done_ = false;

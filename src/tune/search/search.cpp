@@ -65,9 +65,10 @@ class Search {
 
   bool challenge(const Settings& reference, const Settings& settings, Stage stage) {
     const int combining = stage == Stage::kScreen ? combining_trials(sweep_) : 0;
-    TrialRequest request{.settings = settings,
-                         .stage = stage,
-                         .reserved_trials = kConfirmingTrials + combining + bisection_steps(sweep_)};
+    // Until something wins, there is nothing to keep time for.
+    const int proving = has_winner_ || stage != Stage::kScreen ? kConfirmingTrials + combining : 0;
+    TrialRequest request{
+        .settings = settings, .stage = stage, .reserved_trials = proving + bisection_steps(sweep_)};
     if (sweep_.strategy == Strategy::kAuto && stage != Stage::kCombine)
       request.gives_up = [&](const Trial& so_far) { return judge().is_clear_loser(so_far, reference); };
     return try_out(request);
@@ -86,6 +87,7 @@ class Search {
     for (const Settings& settings : first_round(sweep_)) {
       if (!challenge(sweep_.base, settings, Stage::kScreen)) break;
       tried.push_back(settings);
+      has_winner_ = has_winner_ || judge().compare(settings, sweep_.base).wins();
     }
     const int later_trials = winners_among(tried).empty() ? 0 : kConfirmingTrials + combining_trials(sweep_);
     try_out({.settings = sweep_.base, .stage = Stage::kDrift, .reserved_trials = later_trials});
@@ -239,6 +241,7 @@ class Search {
   Lab& lab_;
   Outcome& outcome_;
   int most_trials_;
+  bool has_winner_ = false;
 };
 
 }  // namespace

@@ -38,6 +38,23 @@ TEST(ReplyReader, CountsComeFromUsageAndTheFirstTokenIsTheFirstText) {
   EXPECT_EQ(sample.tpot(), Seconds(0.25));
 }
 
+TEST(ReplyReader, EventsThatLookAlikeAreReadAsIfEachWereParsed) {
+  const std::pair<std::string, std::string> spellings[] = {
+      {"a", "a"},      {" b", " b"},    {"m", "m"},         {"text", "text"},         {"é", "é"},
+      {R"(\n)", "\n"}, {R"(\")", "\""}, {R"(\u0061)", "a"}, {R"(c","other":"d)", "c"}};
+  std::mt19937 random(3);
+  std::vector<std::string> events;
+  std::string expected;
+  for (int i = 0; i < 200; ++i) {
+    const auto& [spelled, text] = spellings[random() % std::size(spellings)];
+    events.push_back(R"(data: {"model":"m","choices":[{"text":")" + spelled + R"("}]})");
+    expected += text;
+  }
+  const Sample sample = read_reply(events);
+  EXPECT_EQ(sample.text, expected);
+  EXPECT_EQ(sample.text_times.size(), events.size());
+}
+
 TEST(ReplyReader, OneChunkGivesNoTimePerToken) {
   const Sample sample = read_reply(
       {R"(data: {"choices":[{"text":"a b c","finish_reason":"stop"}],"usage":{"completion_tokens":3}})"});

@@ -157,6 +157,12 @@ TEST(Budget, TimeIsKeptToConfirmWhatWasFound) {
   EXPECT_EQ(rows_of(sweep, outcome).back().verdict, "best");
 }
 
+TEST(Budget, NoTimeIsKeptWhileNothingHasWon) {
+  SimulatedLab lab([](const Settings&) { return running_at(100); });
+  lab.most_starts = 3;
+  EXPECT_EQ(lab.tune(sweep_of({{"-a", {1, 2, 3}}})).trials.back().settings, (Settings{{"-a", 2}}));
+}
+
 TEST(AutoStrategy, DropsAClearLoserAfterOneSample) {
   SimulatedLab lab([](const Settings& s) { return running_at(s.empty() ? 100 : 70); });
   const Trial loser = lab.tune(sweep_of({{"-a", {1}}}, Strategy::kAuto)).trials.at(1);
