@@ -15,7 +15,7 @@ namespace {
 using enum MemoryPart::Kind;
 
 // Fitted to measurements by bench/peak_memory.py.
-constexpr uint64_t kServerBytes = 32 * kMiB;
+constexpr uint64_t kServerBytes = 48 * kMiB;
 constexpr uint64_t kBytesPerToken = 350;        // Of the vocabulary,
 constexpr uint64_t kBytesPerTokenAndSlot = 24;  // and for each slot's sampler.
 constexpr uint64_t kBytesPerCell = 100;         // The KV cache's bookkeeping.
