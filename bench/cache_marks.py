@@ -75,7 +75,7 @@ class Server:
 
     def bench(self, **options: object) -> Figures:
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
-            command = [self.program, "bench", "--url", self.url, "--budget", "30m", "--json", file.name]
+            command = [str(self.program), "bench", "--url", self.url, "--budget", "30m", "--json", file.name]
             subprocess.run([*command, *as_flags(options)], check=True, stdout=subprocess.DEVNULL)
             report: Figures = json.loads(Path(file.name).read_text())
             return report
@@ -137,7 +137,7 @@ class Marks:
         with self.serve(self.sizes.pool, 3 * self.sizes.pool, max_model_len=self.sizes.pool // 2) as server:
             tokens = min(self.sizes.prompt, self.sizes.pool * 3 // 8)
             prefill = server.bench(only="prefill", prefill_len=tokens, repeats=3)["prefill"]
-            figures = {"tokens": tokens, "pinning_s": self.pinning_seconds}
+            figures: Figures = {"tokens": tokens, "pinning_s": self.pinning_seconds}
             for case in ("cold", "warm", "after_eviction"):
                 figures[f"{case}_ms"] = [sample["ttft_ms"] for sample in prefill[case]["samples"]]
             figures["hit_tokens"] = server.by_tier("hit_tokens_total")

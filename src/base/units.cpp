@@ -21,7 +21,7 @@ std::optional<Quantity> split_quantity(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
   const char* end = text.data() + text.size();
   double number = 0;
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
+  const auto [rest, error] = std::from_chars(std::to_address(text.begin()), end, number);
   if (error != std::errc() || !std::isfinite(number) || number < 0) return std::nullopt;
   std::string unit(rest, end);
   std::erase(unit, ' ');

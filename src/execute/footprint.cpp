@@ -165,7 +165,7 @@ class ModelSizer {
       const auto [count, bytes_each] = footprint_.layers[layer];
       bytes = std::max(bytes, (count - plan.placement.ram_experts[layer]) * bytes_each);
     }
-    return bytes;
+    return saturating_subtract(bytes, kCudaLateHostBytes);
   }
 
   const ModelSpec& spec_;

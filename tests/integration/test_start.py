@@ -123,19 +123,17 @@ def test_nothing_inexact_reaches_the_disk(tiny_model, tiny, tmp_path):
     assert scores_of(reply) == same(scores_of(ask(tiny, 0, 100)))
 
 
-def cut_off_layer(model, layer):
-    """Truncates the file, and returns what it has lost."""
+def offset_in_layer(model, layer):
+    """Slow, so it must be called before a server starts to read."""
     tensors = gguf.GGUFReader(model).tensors
-    start = min(tensor.data_offset for tensor in tensors if tensor.name.startswith(f"blk.{layer}.ffn_down"))
-    lost = Path(model).read_bytes()[start:]
-    os.truncate(model, start)
-    return lost
+    return min(tensor.data_offset for tensor in tensors if tensor.name.startswith(f"blk.{layer}.ffn_down"))
 
 
 def test_a_read_error_in_a_later_stage_is_shown_fails_waiters_and_is_retried(tiny_model, tiny, tmp_path):
     model = shutil.copy(tiny_model, tmp_path)
-    with Server(model, "--progressive", "--load-bandwidth", "1.5MB") as server:
-        lost = cut_off_layer(model, 2)
+    cut = offset_in_layer(model, 2)
+    with Server(model, "--progressive", "--load-bandwidth", "700KB") as server:
+        os.truncate(model, cut)
         refused = server.http.post("/v1/completions", json={"prompt": [5], "full_model": True})
         assert refused.status_code == 500
         assert "cut short" in refused.text
@@ -146,16 +144,17 @@ def test_a_read_error_in_a_later_stage_is_shown_fails_waiters_and_is_retried(tin
         assert ask(server, 0, 50)["load_stage"] == 2
 
         with open(model, "ab") as file:
-            file.write(lost)
+            file.write(Path(tiny_model).read_bytes()[cut:])
         wait_until(lambda: server.http.get("/health").json() == {"status": "ok"})
         assert scores_of(ask(server, 0, 60)) == same(scores_of(ask(tiny, 0, 60)))
 
 
 def test_a_read_error_in_an_exact_start_is_a_message(tiny_model, tmp_path):
     model = shutil.copy(tiny_model, tmp_path)
-    with Server(model, "--load-bandwidth", "3MB", wait=False) as server:
+    cut = offset_in_layer(model, 3)
+    with Server(model, "--load-bandwidth", "1.5MB", wait=False) as server:
         wait_until(lambda: "Loading" in server.log)
-        cut_off_layer(model, 3)
+        os.truncate(model, cut)
         assert server.process.wait(30) == 1
         assert "cannot read tiny.gguf at byte" in server.log
 
