@@ -62,8 +62,10 @@ api::ChoiceDelta stream_reply(const api::Job& job, const api::ServedModel& model
   api::ChoiceDecoder decoder(job, 0, model.tokenizer());
   api::ChoiceDelta reply;
   bool is_thinking = false;
+  bool is_partial = false;
   while (!reply.ending && !interrupted) {
     if (auto event = events->pop()) {
+      is_partial = is_partial || event->load_stage.has_value();
       api::ChoiceDelta delta = decoder.decode(std::move(*event));
       for (const ReplyPiece& piece : delta.pieces) {
         const bool was_thinking = std::exchange(is_thinking, piece.kind == ReplyPiece::Kind::kReasoning);
@@ -75,6 +77,7 @@ api::ChoiceDelta stream_reply(const api::Job& job, const api::ServedModel& model
   }
   model.engine->cancel(submission.id);
   show("\n");
+  if (is_partial) std::cerr << "[Layers were still loading, so this reply is weaker than the model's.]\n";
   return reply;
 }
 
@@ -111,6 +114,10 @@ class ChatCommand final : public Command {
   }
 
   int run() override {
+    if (model_options_.start.is_manual) {
+      throw UsageError(
+          "--progressive-manual waits for POST /stages/next, which chat lacks. Use --progressive.");
+    }
     model_options_.apply_log_level();
     if (!model_options_.plan.max_num_seqs) model_options_.plan.max_num_seqs = 1;
     const bool is_piped = isatty(STDIN_FILENO) == 0;

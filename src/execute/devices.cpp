@@ -49,7 +49,7 @@ Devices Devices::open(const DeviceChoice& choice, int threads) {
   Devices devices{.machine = {.ram_bytes = read_ram().total}, .threads = threads};
   if (choice.cards.empty()) return devices;
   if (const std::optional<std::string> obstacle = why_no_cuda(); obstacle && choice.is_automatic) {
-    log::info("Running on the CPU. {}", *obstacle);
+    log::info("Running on the CPU: {}.", *obstacle);
     return devices;
   }
   const std::vector<Gpu> listed = GpuMonitor().read_cards();

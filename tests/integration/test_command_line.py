@@ -149,6 +149,10 @@ def test_chat_answers_a_prompt_and_a_pipe():
     assert "no prompt" in failure(*chat, status=2)
 
 
+def test_chat_cannot_switch_stages_by_hand():
+    assert "/stages/next" in failure("chat", "m", "--progressive-manual", status=2)
+
+
 def test_chat_keeps_thinking_out_of_a_pipe(tmp_path: Path):
     model = ScriptedModel(tmp_path / "thinker.gguf", {"x": ["unused"]}, "{{ messages[0].content }}<think>")
     babble = ("--temperature", 100, "--max-tokens", 9, "--seed", 1)

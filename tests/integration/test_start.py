@@ -216,3 +216,19 @@ def test_a_progressive_start_names_bad_settings(tiny_model, tmp_path, content, a
     result = run_stoker("serve", tiny_model, "--port", 0, "--progressive", "--stage-file", path, *args)
     assert result.returncode in (1, 2)
     assert message in result.stderr
+
+
+def test_chat_says_when_a_partial_model_has_answered(tiny_model):
+    flags = (
+        "--device",
+        DEVICE,
+        "--max-tokens",
+        2,
+        "--chat-template",
+        "{{ messages[0].content }}",
+        "-p",
+        "Hi",
+    )
+    early = run_stoker("chat", tiny_model, *flags, "--progressive", "--load-bandwidth", "1MB")
+    assert "still loading" in early.stderr
+    assert "still loading" not in run_stoker("chat", tiny_model, *flags).stderr

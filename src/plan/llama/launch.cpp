@@ -48,7 +48,8 @@ std::vector<double> to_numbers(const std::string& text) {
   std::vector<double> numbers;
   for (const std::string& item : split_list(text, ",/")) {
     numbers.push_back(to_number<double>(item));
-    if (!(numbers.back() >= 0 && numbers.back() < 1e9)) fail("{} is out of range", item);
+    const bool is_in_range = numbers.back() >= 0 && numbers.back() < 1e9;
+    if (!is_in_range) fail("{} is out of range", item);
   }
   return numbers;
 }

@@ -109,6 +109,7 @@ std::string bounded_syntax(const NumberRules& rules) {
 Language numbers_within(Languages& languages, const NumberRules& rules) {
   DecimalLanguages decimals(languages);
   std::vector<Language> demands;
+  demands.reserve(rules.bounds.size() + rules.divisors.size());
   for (const NumberRules::Bound& bound : rules.bounds) demands.push_back(decimals.within(bound));
   for (const std::string& divisor : rules.divisors)
     demands.push_back(decimals.multiples_of(Decimal(divisor)));

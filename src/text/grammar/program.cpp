@@ -109,7 +109,8 @@ void form_symbol_classes(Program& program) {
     if (node.kind == Node::Kind::kSymbol) sets.insert(node.first);
     for (const char byte : node.text) in_texts.set(static_cast<uint8_t>(byte));
   }
-  for (Symbol symbol = 0; symbol < 256 + program.control_tokens.size(); ++symbol) {
+  const auto symbols = static_cast<Symbol>(256 + program.control_tokens.size());
+  for (Symbol symbol = 0; symbol < symbols; ++symbol) {
     const auto stands_alone = [&](Symbol other) { return other >= 256 || in_texts[other]; };
     const auto is_alike = [&](Symbol other) {
       return !stands_alone(symbol) && !stands_alone(other) &&

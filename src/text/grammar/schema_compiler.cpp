@@ -270,6 +270,7 @@ class SchemaCompiler {
       if (count.max > 1 && schema->value("uniqueItems", false)) reader_.refuse(*schema, "uniqueItems");
     }
     std::vector<Part> leading;
+    leading.reserve(tuple_size);
     for (size_t index = 0; index < tuple_size; ++index) leading.push_back(item(index));
     return syntax_.array(leading, item(tuple_size), count.min, count.max);
   }

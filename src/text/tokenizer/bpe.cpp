@@ -201,7 +201,7 @@ void Bpe::append_smallest_tokens(std::string_view word, std::vector<TokenId>& ou
       out.push_back(token);
     } else if (std::ranges::count(unit, kNone, fallback_of) == 0) {
       for (const char byte : unit) out.push_back(fallback_of(byte));
-    } else if (unknown_ != kNone && !(fuse_unknown_ && out.size() > first && out.back() == unknown_)) {
+    } else if (unknown_ != kNone && (!fuse_unknown_ || out.size() <= first || out.back() != unknown_)) {
       out.push_back(unknown_);
     }
   }

@@ -33,6 +33,7 @@ std::string describe_workload(const Workload& workload, bool on_server) {
 
 std::string describe_gpu_peaks(const Memory& memory) {
   std::vector<std::string> cards;
+  cards.reserve(memory.gpu_bytes.size());
   for (const uint64_t bytes : memory.gpu_bytes) cards.push_back(format_count(bytes / kMiB));
   return cards.empty() ? "-" : fmt::format("{}", fmt::join(cards, " / "));
 }

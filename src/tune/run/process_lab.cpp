@@ -69,7 +69,7 @@ std::optional<Trial> ProcessLab::run(const TrialRequest& request) {
     // One that overran the budget by hanging is a result, and is not tried again.
     const bool in_time = runner_.run(request, *limits, trial);
     const bool has_hung = first_baseline(trial.on_server) != nullptr && trial.duration > 4 * usual_duration();
-    if (!in_time && !(has_hung && trial.status == Status::kHung)) {
+    if (!in_time && (!has_hung || trial.status != Status::kHung)) {
       say("    cut short by the budget");
       return std::nullopt;
     }

@@ -167,7 +167,7 @@ std::string Judge::describe_trade(const Evidence& candidate, const Evidence& ref
     if (const auto change = ratio(candidate, reference, measure))
       changes.push_back(fmt::format("{} {}", format_change(change->value), name_of(measure, kMeasureLabels)));
   }
-  const std::string gains = changes.empty() ? "no difference" : fmt::format("{}", fmt::join(changes, ", "));
+  std::string gains = changes.empty() ? "no difference" : fmt::format("{}", fmt::join(changes, ", "));
   const auto [bytes, where] = extra_memory(candidate, reference);
   if (bytes == 0) return gains;
   return fmt::format("{} for {}{} MiB {}", gains, bytes < 0 ? '-' : '+',
