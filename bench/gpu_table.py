@@ -49,7 +49,8 @@ def llama_engine(model: Path, args: argparse.Namespace) -> list[float]:
         sizes = ["-c", max(users) * (prompt + output + 128), "-npp", prompt, "-ntg", output]
         sizes += ["-npl", ",".join(map(str, users * args.repeats)), "--output-format", "jsonl"]
         command = [args.llama / "llama-batched-bench", "-m", model, *LLAMA_FLAGS, *args.llama_flags, *sizes]
-        for line in output_of(*command).decode().replace("-nan", "0").replace("nan", "0").splitlines():
+        # With no output, its rate of output is printed as nan, which is not JSON.
+        for line in output_of(*command).decode().replace("nan", "0").splitlines():
             if line.startswith("{"):
                 row = json.loads(line)
                 speeds[Case(prompt, output, row["pl"])].append(row["speed_tg" if output else "speed_pp"])
