@@ -147,7 +147,13 @@ TEST_P(SameOutput, AfterPausesAndEvictionsToRam) {
   for (int round = 0; round < 3; ++round) expect_lone_replies(engine);
   EXPECT_GT(engine.statistics().tiers[Tier::kRam].hit_tokens, 300);
   engine.reset_prefix_cache();
-  for (const Tier tier : kTiers) EXPECT_EQ(engine.statistics().tiers[tier].filled_pages, 0);
+  for (const Tier tier : kTiers) {
+    // A copy that is under way keeps its page until it ends.
+    const auto filled = [&] { return engine.statistics().tiers[tier].filled_pages; };
+    for (int i = 0; i < 10'000 && filled() > 0; ++i)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    EXPECT_EQ(filled(), 0);
+  }
 }
 
 TEST(EngineWithRam, ARequestThatWaitsForAFetchCanBeCancelled) {
