@@ -164,7 +164,8 @@ void check_bpe_settings(const json& model) {
   if (model.value("type", "BPE") != "BPE") refuse_step("model type", model.at("type"));
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const json& value = setting(model, key);
-    if (!value.is_null() && value != std::string_view() && value != 0) refuse_step(key, value);
+    // NOLINTNEXTLINE(readability-container-size-empty): json::empty() is false for every string.
+    if (!value.is_null() && value != "" && value != 0) refuse_step(key, value);
   }
 }
 
