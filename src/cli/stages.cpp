@@ -4,6 +4,7 @@
 #include "cli/command.h"
 #include "cli/model_options.h"
 #include "cli/stages_text.h"
+#include "execute/layer_sizes.h"
 #include "execute/start/late_layers.h"
 #include "execute/start/survey.h"
 #include "formats/model_file.h"
@@ -103,7 +104,7 @@ class StagesCommand final : public Command {
     plan.max_model_len = window;
     plan.max_num_seqs = 1;
     plan.max_num_batched_tokens = kWindowTokens;
-    plan.kv_cache_memory_bytes = divide_up(window, kPageTokens) * Transformer::page_bytes(spec);
+    plan.kv_cache_memory_bytes = divide_up(window, kPageTokens) * page_bytes(spec);
     plan.cache_ram_bytes = 0;
     plan.progressive = true;
     return load_model(spec, Devices::open(model_.device, model_.threads), plan, {}, start);

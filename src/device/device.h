@@ -49,6 +49,7 @@ struct WorkLimits {
   int context_length;
   HeadShape heads;
   ExpertLimits experts;
+  DeltaNetShape recurrence;  // All zero without such layers, as `heads` is without attention.
 };
 
 // A point in a device's queue.
@@ -124,6 +125,7 @@ class Device : public DeviceSizes {
   virtual void rotate_and_store(const RotateAndStoreArgs& args) = 0;
   virtual void stash(const StashArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
+  virtual void recur(const RecurArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
 };
 

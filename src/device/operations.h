@@ -3,8 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "base/ids.h"
 #include "base/kv_type.h"
+#include "base/recurrence.h"
 #include "base/sampling.h"
 #include "device/view.h"
 #include "formats/rope_pairing.h"
@@ -53,6 +55,9 @@ struct NormalizeArgs {
 struct GateArgs {
   Sums gate_and_up;  // [tokens, 2 * hidden]: all of gate, then all of up
   Activations out;   // [tokens, hidden]
+  // If set, each row is also multiplied by sigmoid(scale . input).
+  const float* scale = nullptr;  // [width]
+  Activations input;             // [tokens, width]
 };
 
 struct ExpertChoice {
@@ -126,7 +131,7 @@ struct StashArgs {
 
 // Adds the bias, normalises query and key heads, rotates them, and stores keys and values.
 struct RotateAndStoreArgs {
-  Sums qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim]
+  Sums qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim], and the gates if there are any
   HeadShape shape;
   const float* bias;        // One per column of qkv, or null.
   const float* query_norm;  // [head_dim], or null
@@ -139,6 +144,8 @@ struct RotateAndStoreArgs {
   const TokenPlace* places;  // [tokens]
   KvPages pages;
   Activations query;  // [tokens, heads * head_dim], written in a form that only `attend` reads
+  // If it has data, each query head in `qkv` is followed by its gate, whose sigmoid is written here.
+  Activations gate;  // [tokens, heads * head_dim]
 };
 
 struct SequenceRows {
@@ -160,6 +167,64 @@ struct AttendArgs {
   int single_count;  // This many sequences at the front have at most one row, sequence i at row i.
   int most_rows;     // Of any one sequence.
   Activations out;   // [tokens, heads * head_dim]
+  Activations gate;  // Multiplies `out`, if it has data.
+};
+
+// One layer's recurrent states, as floats. Each value head has its matrix and then its own copy of the last
+// inputs to the convolution, so heads never wait for each other. The order within these is the device's own.
+struct RecurrentStates {
+  std::byte* data;      // State 0.
+  size_t state_stride;  // At least recurrent_state_bytes().
+};
+
+constexpr size_t head_state_numbers(const DeltaNetShape& shape) {
+  const size_t history = size_t{kConvolutionTaps - 1} * (2 * shape.key_dim + shape.value_dim);
+  return round_up<size_t>(size_t{1} * shape.key_dim * shape.value_dim + history, 4);
+}
+
+constexpr size_t recurrent_state_bytes(const DeltaNetShape& shape) {
+  return shape.value_heads * head_state_numbers(shape) * sizeof(float);
+}
+
+// A GPU takes this many tokens of a prompt at once through the recurrence.
+constexpr int kTileRows = 64;
+
+// Consecutive rows of one sequence.
+struct StateTile {
+  int32_t sequence;
+  int32_t first_row;
+  int32_t rows;     // At most kTileRows; 0 for padding.
+  StateId save_to;  // Receives the state after these rows, unless it is kNoState.
+};
+
+struct SequenceTiles {
+  int32_t first_tile;
+  int32_t tiles;  // They cover the sequence's rows in order.
+  StateId from;   // kNoState for all zeros. Only the last tile may save to it.
+};
+
+// Gated DeltaNet. Queries, keys and values pass a causal convolution and silu. Then, in each value head,
+//   q /= sqrt(key_dim * (q . q + 1e-6));  k /= sqrt(k . k + 1e-6)
+//   S *= exp(decay_rate * softplus(step + step_bias))
+//   S += k * sigmoid(strength) * (v - S' k)'
+//   out = rms_norm(S' q) * norm * silu(gate)
+// Rows of padding may be left unwritten.
+struct RecurArgs {
+  Sums projected;  // [tokens, projected_width]: all queries, then keys, values, gates, strengths and steps
+  DeltaNetShape shape;
+  const float* convolution;  // [convolved_width, kConvolutionTaps]; the last tap is for the token itself
+  const float* step_bias;    // [value_heads]
+  const float* decay_rates;  // [value_heads], negative
+  const float* norm;         // [value_dim]
+  float epsilon;
+  RecurrentStates states;
+  const SequenceTiles* sequences;  // [sequence_count], in the order of their rows
+  const StateTile* tiles;          // [tile_count], likewise
+  int sequence_count;
+  int tile_count;
+  int single_count;  // This many sequences at the front have at most one row: sequence i has tile i and row
+                     // i.
+  Activations out;   // [tokens, value_width]
 };
 
 // An entry of a sequence's token history: how often the token was generated, and whether the prompt has it.

@@ -31,9 +31,12 @@ DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> as
       stations_(make_stations(spec, std::move(assignments), limits, options)),
       sampler_(stations_.back()->device(), limits) {}
 
-PagePools DeviceExecutor::page_pools() const {
+PagePools DeviceExecutor::pools_of(std::vector<PageRegion> (Transformer::*regions_of)() const) const {
   PagePools pools;
-  for (const auto& station : stations_) pools.add(station->device(), station->transformer().page_regions());
+  for (const auto& station : stations_) {
+    std::vector<PageRegion> regions = (station->transformer().*regions_of)();
+    if (!regions.empty()) pools.add(station->device(), std::move(regions));
+  }
   return pools;
 }
 

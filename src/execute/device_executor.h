@@ -30,7 +30,10 @@ class DeviceExecutor final : public Executor {
   DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> assignments, const StepLimits& limits,
                  const TransformerOptions& options);
 
-  PagePools page_pools() const;
+  PagePools page_pools() const { return pools_of(&Transformer::page_regions); }
+  PagePools state_pools() const {
+    return pools_of(&Transformer::state_regions);
+  }  // A state counts as a page.
   Station& first_station() { return *stations_.front(); }
 
   const StepLimits& limits() const override { return limits_; }
@@ -42,6 +45,7 @@ class DeviceExecutor final : public Executor {
   StepResult collect() override { return sampler_.collect(); }
 
  private:
+  PagePools pools_of(std::vector<PageRegion> (Transformer::*regions_of)() const) const;
   void hand_on(Station& from, Station& to, int rows);
 
   StepLimits limits_;

@@ -7,6 +7,7 @@
 #include "device/cuda/cuda.h"
 #include "execute/device_executor.h"
 #include "execute/devices.h"
+#include "execute/layer_sizes.h"
 #include "execute/start/staged_plan.h"
 
 namespace stoker {
@@ -57,7 +58,7 @@ class ModelSizer {
              const PlanOptions& options)
       : spec_(spec), gpus_(gpus), threads_(threads), options_(options) {
     footprint_.context_length = spec.context_length;
-    footprint_.page_bytes = Transformer::page_bytes(spec, options.kv_type);
+    footprint_.page_bytes = page_bytes(spec, options.kv_type);
     for (const LayerSpec& layer : spec.layers) add_layer(layer);
     footprint_.needs = [this](const Plan& plan) { return needs(plan); };
   }
@@ -96,7 +97,7 @@ class ModelSizer {
         spec_.output == spec_.embedding && share.layers.end() == std::ssize(spec_.layers);
     const uint64_t unread = share.layers.first == 0 && !reads_embedding ? spec_.embedding->bytes.size() : 0;
     return {.weight_bytes = weight_bytes(spec_, device, share),
-            .page_bytes = Transformer::page_bytes(spec_, share.layers, options_.kv_type),
+            .page_bytes = page_bytes(spec_, share.layers, options_.kv_type),
             .working_bytes =
                 DeviceExecutor::working_bytes(spec_, device, share, limits) + options_.extra_working_bytes,
             .decode_bytes = weight_bytes(spec_, SizesInFile(), share) - unread};
@@ -201,7 +202,8 @@ StepLimits step_limits(const ModelSpec& spec, const Plan& plan) {
           .histories = std::min(kHistoriesPerStep, plan.max_num_seqs),
           .sequence_length = plan.max_model_len,
           .pages = plan.kv_pages,
-          .vocab_size = spec.vocab_size};
+          .vocab_size = spec.vocab_size,
+          .states = plan.states};
 }
 
 }  // namespace stoker

@@ -24,12 +24,26 @@ void place_chunks(const Step& step, auto visit) {
   }
 }
 
+// Calls `visit(first, rows, save_to)`, counting rows from the chunk's start. A snapshot ends a tile.
+void cut_into_tiles(const Chunk& chunk, auto visit) {
+  int first = 0;
+  const auto cut_up_to = [&](int end, StateId save_to) {
+    for (; end - first > kTileRows; first += kTileRows) visit(first, kTileRows, kNoState);
+    visit(first, end - first, save_to);
+    first = end;
+  };
+  for (const auto [length, state] : chunk.snapshots) cut_up_to(length - chunk.start, state);
+  cut_up_to(chunk.rows(), chunk.to_state);
+}
+
 void write_padding(const StepShape& shape, int real_sequences, const StepArrays& arrays) {
   std::fill_n(arrays.picked_rows, shape.draws, 0);
   for (int row = real_sequences; row < shape.sequences; ++row) {
     arrays.tokens[row] = 0;
     arrays.places[row] = {.position = 0, .page = -1};
     arrays.sequences[row] = {.first_row = row, .rows = 0, .length = 0, .first_page = 0};
+    arrays.sequence_tiles[row] = {.first_tile = row, .tiles = 1, .from = kNoState};
+    arrays.tiles[row] = {.sequence = row, .first_row = row, .rows = 0, .save_to = kNoState};
   }
 }
 
@@ -50,6 +64,19 @@ void write_chunks(const Step& step, const StepShape& shape, const StepArrays& ar
   });
 }
 
+void write_tiles(const Step& step, const StepShape& shape, const StepArrays& arrays) {
+  int next_tile = shape.singles;
+  place_chunks(step, [&](const Chunk& chunk, int sequence, int first_row) {
+    const bool is_single = chunk.rows() == 1;
+    SequenceTiles& span = arrays.sequence_tiles[sequence];
+    span = {.first_tile = is_single ? sequence : next_tile, .tiles = 0, .from = chunk.from_state};
+    cut_into_tiles(chunk, [&](int first, int rows, StateId save_to) {
+      arrays.tiles[span.first_tile + span.tiles++] = {sequence, first_row + first, rows, save_to};
+    });
+    if (!is_single) next_tile += span.tiles;
+  });
+}
+
 }  // namespace
 
 StepShape exact_shape(const Step& step) {
@@ -60,6 +87,7 @@ StepShape exact_shape(const Step& step) {
     shape.rows += chunk.rows();
     shape.singles += chunk.rows() == 1 ? 1 : 0;
     shape.most_rows = std::max(shape.most_rows, chunk.rows());
+    cut_into_tiles(chunk, [&](auto... /*tile*/) { ++shape.tiles; });
     if (chunk.draws == 0) return;
     const int end = first_row + chunk.rows();
     drawn.first = shape.draws == 0 ? end - chunk.draws : std::min(drawn.first, end - chunk.draws);
@@ -75,6 +103,7 @@ StepShape padded_shape(int rows) {
           .sequences = rows,
           .singles = rows,
           .most_rows = 1,
+          .tiles = rows,
           .draws = rows,
           .drawn_rows = {0, rows}};
 }
@@ -83,11 +112,17 @@ StepArrays::StepArrays(Arena& arena, const StepShape& shape, size_t page_table_l
     : tokens(arena.take<TokenId>(shape.rows)),
       places(arena.take<TokenPlace>(shape.rows)),
       sequences(arena.take<SequenceRows>(shape.sequences)),
+      sequence_tiles(arena.take<SequenceTiles>(shape.sequences)),
+      tiles(arena.take<StateTile>(shape.tiles)),
       picked_rows(arena.take<int32_t>(shape.draws)),
       page_table(arena.take<PageId>(page_table_length)) {}
 
 size_t StepUploader::device_bytes(const StepLimits& limits) {
-  const StepShape largest{.rows = limits.tokens, .sequences = limits.sequences, .draws = limits.draws};
+  // A sequence's first and last tile may be of any size; the others have at least a page.
+  const StepShape largest{.rows = limits.tokens,
+                          .sequences = limits.sequences,
+                          .tiles = 2 * limits.sequences + limits.tokens / kPageTokens,
+                          .draws = limits.draws};
   const size_t pages_each = divide_up<size_t>(limits.sequence_length, kPageTokens);
   return arena_bytes<StepArrays>(largest, limits.sequences * pages_each);
 }
@@ -107,6 +142,7 @@ StepArrays StepUploader::upload(const Step& step, const StepShape& shape) {
   const StepArrays staged(staging, shape, page_table_length);
   write_padding(shape, static_cast<int>(step.chunks.size()), staged);
   write_chunks(step, shape, staged);
+  write_tiles(step, shape, staged);
   device_.upload(destination_.get(), staging_[0].get(), staging.bytes());
   return lay_out<StepArrays>(destination_.get(), shape, page_table_length);
 }

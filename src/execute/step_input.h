@@ -22,6 +22,7 @@ struct StepShape {
   int sequences = 0;
   int singles = 0;  // Sequences of one row, which come first.
   int most_rows = 0;
+  int tiles = 0;
   int draws = 0;
   RowRange drawn_rows;  // Covers all rows whose logits are needed.
   int first_layer = 0;
@@ -39,6 +40,8 @@ struct StepArrays {
   TokenId* tokens;
   TokenPlace* places;
   SequenceRows* sequences;
+  SequenceTiles* sequence_tiles;
+  StateTile* tiles;
   int32_t* picked_rows;  // For each draw, counted from the start of `drawn_rows`.
   PageId* page_table;
 };

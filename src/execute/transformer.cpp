@@ -2,81 +2,21 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <utility>
 
-#include "base/error.h"
+#include "execute/layer_sizes.h"
 
 namespace stoker {
-namespace {
-
-const AttentionSpec& attention_of(const LayerSpec& layer) { return std::get<AttentionSpec>(layer.mixer); }
-
-std::span<const LayerSpec> layers_of(const ModelSpec& spec, LayerRange range) {
-  return std::span(spec.layers).subspan(range.first, range.count);
-}
-
-// 0 for experts, which the device's workspace serves.
-int hidden_width(const LayerSpec& layer) {
-  const auto* dense = std::get_if<DenseFeedForwardSpec>(&layer.feed_forward);
-  return dense ? static_cast<int>(dense->gate->rows()) : 0;
-}
-
-size_t layer_page_bytes(const LayerSpec& layer, KvType type) {
-  const AttentionSpec& attention = attention_of(layer);
-  if (type == KvType::kQ8 && attention.head_dim % kKvGroup != 0) {
-    fail(
-        "--kv-cache-dtype q8 needs heads of a multiple of {} dimensions, and this model's have {}. Use auto.",
-        kKvGroup, attention.head_dim);
-  }
-  return kv_page_bytes(attention.kv_heads, attention.head_dim, type);
-}
-
-WorkLimits work_limits(const ModelSpec& spec, const Share& share, const StepLimits& limits) {
-  const bool samples = share.layers.end() == std::ssize(spec.layers);
-  WorkLimits work{.tokens = limits.tokens,
-                  .logit_rows = samples ? limits.draws : 0,
-                  .vocab_size = spec.vocab_size,
-                  .context_length = limits.sequence_length,
-                  .experts = Experts::limits(spec, share)};
-  const auto include_matrix = [&](int outputs, int inputs) {
-    work.outputs = std::max(work.outputs, outputs);
-    work.inputs = std::max(work.inputs, inputs);
-    work.weights = std::max(work.weights, static_cast<size_t>(outputs) * inputs);
-  };
-  include_matrix(work.experts.count, spec.width);
-  for (const LayerSpec& layer : layers_of(spec, share.layers)) {
-    const AttentionSpec& attention = attention_of(layer);
-    include_matrix((attention.heads + 2 * attention.kv_heads) * attention.head_dim, spec.width);
-    include_matrix(spec.width, attention.heads * attention.head_dim);
-    include_matrix(2 * hidden_width(layer), spec.width);
-    include_matrix(spec.width, hidden_width(layer));
-    work.heads = {std::max(work.heads.heads, attention.heads),
-                  std::max(work.heads.kv_heads, attention.kv_heads),
-                  std::max(work.heads.head_dim, attention.head_dim)};
-  }
-  return work;
-}
-
-}  // namespace
 
 Transformer::Scratch::Scratch(Arena& arena, const ModelSpec& spec, DType type, int rows) {
-  int query_width = 0;
-  int hidden = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    query_width = std::max(query_width, attention_of(layer).heads * attention_of(layer).head_dim);
-    hidden = std::max(hidden, hidden_width(layer));
-  }
+  const ActivationWidths widths = activation_widths(spec);
   const auto take_rows = [&](int width) { return arena.take<std::byte>(rows * stored_bytes(type, width)); };
   residual = arena.take<float>(static_cast<size_t>(rows) * spec.width);
   normalized = take_rows(spec.width);
-  query = take_rows(query_width);
-  block_output = take_rows(std::max(query_width, hidden));
-}
-
-size_t Transformer::page_bytes(const ModelSpec& spec, LayerRange layers, KvType type) {
-  size_t bytes = 0;
-  for (const LayerSpec& layer : layers_of(spec, layers)) bytes += layer_page_bytes(layer, type);
-  return bytes;
+  query = take_rows(widths.query);
+  attention_gate = take_rows(widths.attention_gate);
+  block_output = take_rows(widths.block_output);
 }
 
 size_t Transformer::working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
@@ -96,15 +36,18 @@ Transformer::Transformer(const ModelSpec& spec, Device& device, const Share& sha
       skipped_(options.start.late_layers),
       scratch_memory_(device.allocate(arena_bytes<Scratch>(spec, device.activation_type(), limits.tokens))),
       scratch_(lay_out<Scratch>(scratch_memory_.get(), spec, device.activation_type(), limits.tokens)),
-      pool_memory_(device.allocate(limits.pages * page_bytes(spec, share.layers, options.kv_type))) {
+      kv_type_(options.kv_type),
+      page_memory_(device.allocate(limits.pages * page_bytes(spec, share.layers, kv_type_))),
+      state_memory_(device.allocate(limits.states * state_bytes(spec, share.layers))) {
   const WorkLimits work = work_limits(spec, share, limits);
   device.reserve_workspace(work);
   if (work.experts.count > 0) experts_.emplace(spec, device, share, limits.tokens, options.host_threads);
-  std::byte* next = pool_memory_.get();
-  for (const LayerSpec& layer : layers_of(spec, share.layers)) {
-    layer_pages_.push_back(
-        {.data = next, .page_stride = layer_page_bytes(layer, options.kv_type), .type = options.kv_type});
-    next += limits.pages * layer_pages_.back().page_stride;
+  std::byte* pages = page_memory_.get();
+  std::byte* states = state_memory_.get();
+  for (const LayerSpec& layer : std::span(spec.layers).subspan(share.layers.first, share.layers.count)) {
+    pages +=
+        limits.pages * layer_pages_.emplace_back(PageRegion{pages, page_bytes(layer, kv_type_)}).page_bytes;
+    states += limits.states * layer_states_.emplace_back(PageRegion{states, state_bytes(layer)}).page_bytes;
   }
   if (skipped_) {
     const size_t bytes = limits.pages * saved_input_bytes(spec);
@@ -148,10 +91,9 @@ void Transformer::free_saved_inputs() {
   saved_input_memory_.reset();
 }
 
-std::vector<PageRegion> Transformer::page_regions() const {
+std::vector<PageRegion> Transformer::regions_of(std::span<const PageRegion> layers) {
   std::vector<PageRegion> regions;
-  regions.reserve(layer_pages_.size());
-  for (const KvPages& pages : layer_pages_) regions.push_back({pages.data, pages.page_stride});
+  std::ranges::copy_if(layers, std::back_inserter(regions), &PageRegion::page_bytes);
   return regions;
 }
 
@@ -173,12 +115,15 @@ Sums Transformer::run(const StepShape& shape, const StepArrays& input, const Tok
     const LayerWeights& layer = layers_[i];
     const Activations x = add_and_normalize(all, addend, layer.mixer_norm);
     if (is_gap) stash(StashArgs::kSave, all, input);
-    const Activations query = project_and_store(layer.attention, layer_pages_[i], x, input);
 
-    // Once the last layer has stored its keys and values, only the rows with a draw still matter.
+    // Once the last layer has stored its state, only the rows with a draw still matter.
     const RowRange wanted = output_.matrix && i + 1 == std::ssize(layers_) ? shape.drawn_rows : all;
+    const Activations mixed = std::holds_alternative<AttentionWeights>(layer.mixer)
+                                  ? attend(i, x, shape, input, wanted)
+                                  : recur(i, x, shape, input, wanted);
     if (wanted.count == 0) return {};
-    addend = attend(layer.attention, layer_pages_[i], query, shape, input, wanted);
+    addend =
+        device_.multiply(mixed, *std::visit([](const auto& mixer) { return mixer.output; }, layer.mixer));
     addend = feed_forward(i, wanted, add_and_normalize(wanted, addend, layer.feed_forward_norm));
   }
   if (output_.matrix) return logits(addend, shape, input);
@@ -216,10 +161,15 @@ Activations Transformer::add_and_normalize(RowRange rows, Sums addend, const flo
   return out;
 }
 
-Activations Transformer::project_and_store(const AttentionWeights& attention, KvPages pages, Activations x,
-                                           const StepArrays& input) {
-  const Activations query =
-      activations(scratch_.query, {0, x.rows}, attention.shape.heads * attention.shape.head_dim);
+Activations Transformer::attend(int layer, Activations x, const StepShape& shape, const StepArrays& input,
+                                RowRange wanted) {
+  const auto& attention = std::get<AttentionWeights>(layers_[layer].mixer);
+  const KvPages pages{layer_pages_[layer].data, layer_pages_[layer].page_bytes, kv_type_};
+  const RowRange all{0, x.rows};
+  const int columns = attention.shape.heads * attention.shape.head_dim;
+  const Activations query = activations(scratch_.query, all, columns);
+  const Activations gate =
+      attention.is_gated ? activations(scratch_.attention_gate, all, columns) : Activations{};
   device_.rotate_and_store({.qkv = device_.multiply(x, *attention.qkv),
                             .shape = attention.shape,
                             .bias = attention.bias,
@@ -232,12 +182,9 @@ Activations Transformer::project_and_store(const AttentionWeights& attention, Kv
                             .pairing = spec_.rope.pairing,
                             .places = input.places,
                             .pages = pages,
-                            .query = query});
-  return query;
-}
-
-Sums Transformer::attend(const AttentionWeights& attention, KvPages pages, Activations query,
-                         const StepShape& shape, const StepArrays& input, RowRange wanted) {
+                            .query = query,
+                            .gate = gate});
+  if (wanted.count == 0) return {};
   device_.attend({.query = query,
                   .shape = attention.shape,
                   .window = attention.window,
@@ -247,20 +194,53 @@ Sums Transformer::attend(const AttentionWeights& attention, KvPages pages, Activ
                   .sequence_count = shape.sequences,
                   .single_count = shape.singles,
                   .most_rows = shape.most_rows,
-                  .out = activations(scratch_.block_output, {0, shape.rows}, query.columns)});
-  return device_.multiply(activations(scratch_.block_output, wanted, query.columns), *attention.output);
+                  .out = activations(scratch_.block_output, all, columns),
+                  .gate = gate});
+  return activations(scratch_.block_output, wanted, columns);
+}
+
+Activations Transformer::recur(int layer, Activations x, const StepShape& shape, const StepArrays& input,
+                               RowRange wanted) {
+  const auto& delta_net = std::get<DeltaNetWeights>(layers_[layer].mixer);
+  const int columns = delta_net.shape.value_width();
+  device_.recur({.projected = device_.multiply(x, *delta_net.input),
+                 .shape = delta_net.shape,
+                 .convolution = delta_net.convolution,
+                 .step_bias = delta_net.step_bias,
+                 .decay_rates = delta_net.decay_rates,
+                 .norm = delta_net.norm,
+                 .epsilon = spec_.norm_epsilon,
+                 .states = {layer_states_[layer].data, layer_states_[layer].page_bytes},
+                 .sequences = input.sequence_tiles,
+                 .tiles = input.tiles,
+                 .sequence_count = shape.sequences,
+                 .tile_count = shape.tiles,
+                 .single_count = shape.singles,
+                 .out = activations(scratch_.block_output, {0, x.rows}, columns)});
+  return activations(scratch_.block_output, wanted, columns);
 }
 
 Sums Transformer::feed_forward(int layer, RowRange rows, Activations x) {
   const FeedForwardWeights& block = layers_[layer].feed_forward;
-  if (const auto* routed = std::get_if<RouterWeights>(&block)) {
-    return experts_->mix(share_.layers.first + layer, x, *routed->router,
-                         [&](Sums part) { add(rows, part); });
+  if (const auto* dense = std::get_if<DenseWeights>(&block)) {
+    return device_.multiply(expand(*dense, x), *dense->down);
   }
-  const auto& weights = std::get<DenseWeights>(block);
+  const auto& [router, shared] = std::get<RouterWeights>(block);
+  const auto add_part = [&](Sums part) { add(rows, part); };
+  if (!shared) return experts_->mix(share_.layers.first + layer, x, *router, add_part);
+
+  const Activations hidden = expand(*shared, x);  // First, as adding overwrites x.
+  add_part(experts_->mix(share_.layers.first + layer, x, *router, add_part));
+  return device_.multiply(hidden, *shared->down);
+}
+
+Activations Transformer::expand(const DenseWeights& weights, Activations x) {
   const Activations hidden = activations(scratch_.block_output, {0, x.rows}, weights.down->inputs());
-  device_.gate({.gate_and_up = device_.multiply(x, *weights.gate_and_up), .out = hidden});
-  return device_.multiply(hidden, *weights.down);
+  device_.gate({.gate_and_up = device_.multiply(x, *weights.gate_and_up),
+                .out = hidden,
+                .scale = weights.scale,
+                .input = x});
+  return hidden;
 }
 
 Sums Transformer::logits(Sums addend, const StepShape& shape, const StepArrays& input) {

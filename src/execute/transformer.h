@@ -29,14 +29,9 @@ struct LoadedLayer {
 };
 
 // The one forward pass, for every family and device, over a share of the layers, with the weights,
-// activations and KV pool that it uses.
+// activations and pools of state that it uses.
 class Transformer {
  public:
-  // Throw Error if the type does not suit the model.
-  static size_t page_bytes(const ModelSpec& spec, LayerRange layers, KvType type);
-  static size_t page_bytes(const ModelSpec& spec, KvType type = KvType::kHalf) {
-    return page_bytes(spec, whole_model(spec).layers, type);
-  }
   static size_t saved_input_bytes(const ModelSpec& spec) { return sizeof(float) * kPageTokens * spec.width; }
   // Activations and the device's own workspace.
   static size_t working_bytes(const ModelSpec& spec, const DeviceSizes& device, const Share& share,
@@ -46,7 +41,9 @@ class Transformer {
   Transformer(const ModelSpec& spec, Device& device, const Share& share, const StepLimits& limits,
               const TransformerOptions& options = {});
 
-  std::vector<PageRegion> page_regions() const;
+  // One for each layer that has that kind of state.
+  std::vector<PageRegion> page_regions() const { return regions_of(layer_pages_); }
+  std::vector<PageRegion> state_regions() const { return regions_of(layer_states_); }
   View<float> residual(RowRange rows) const;
 
   // With the device's twin as `loader`, this may run beside the steps.
@@ -72,19 +69,24 @@ class Transformer {
     float* residual;
     std::byte* normalized;
     std::byte* query;
-    std::byte* block_output;  // Of attention or of the gate: what the block's last product reads.
+    std::byte* attention_gate;
+    std::byte* block_output;
   };
+
+  static std::vector<PageRegion> regions_of(std::span<const PageRegion> layers);
 
   void load(const StartOptions& start);
   void stash(StashArgs::Direction direction, RowRange rows, const StepArrays& input);
   Activations activations(std::byte* buffer, RowRange rows, int columns) const;
   void add(RowRange rows, Sums addend);
   Activations add_and_normalize(RowRange rows, Sums addend, const float* weight);
-  Activations project_and_store(const AttentionWeights& attention, KvPages pages, Activations x,
-                                const StepArrays& input);
-  Sums attend(const AttentionWeights& attention, KvPages pages, Activations query, const StepShape& shape,
-              const StepArrays& input, RowRange wanted);
+  // These two return the input of the mixer's last product, for the wanted rows.
+  Activations attend(int layer, Activations x, const StepShape& shape, const StepArrays& input,
+                     RowRange wanted);
+  Activations recur(int layer, Activations x, const StepShape& shape, const StepArrays& input,
+                    RowRange wanted);
   Sums feed_forward(int layer, RowRange rows, Activations x);
+  Activations expand(const DenseWeights& weights, Activations x);
   Sums logits(Sums addend, const StepShape& shape, const StepArrays& input);
 
   const ModelSpec& spec_;
@@ -98,8 +100,11 @@ class Transformer {
   std::optional<Experts> experts_;
   Buffer scratch_memory_;
   Scratch scratch_;
-  Buffer pool_memory_;  // [layer][page]
-  std::vector<KvPages> layer_pages_;
+  KvType kv_type_;
+  Buffer page_memory_;   // [layer][page]
+  Buffer state_memory_;  // [layer][state]
+  std::vector<PageRegion> layer_pages_;
+  std::vector<PageRegion> layer_states_;
   Buffer saved_input_memory_;
   std::span<float> saved_inputs_;
 };

@@ -1,8 +1,11 @@
 #include "execute/weights.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <initializer_list>
 #include <iterator>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -14,6 +17,9 @@ namespace {
 
 using Parts = std::initializer_list<Weight>;
 
+// Turns a number as it is stored into the one to compute with.
+using Conversion = std::function<float(float)>;
+
 // Listing, sizing and loading are the same walk over the spec, with one of these three.
 struct WeightLister {
   std::nullptr_t matrix(Parts parts) {
@@ -21,7 +27,7 @@ struct WeightLister {
     return nullptr;
   }
 
-  std::nullptr_t vector(Parts parts) { return matrix(parts); }
+  std::nullptr_t vector(Parts parts, const Conversion& /*convert*/ = {}) { return matrix(parts); }
 
   std::vector<Weight> weights;
 };
@@ -34,9 +40,11 @@ struct WeightCounter {
 
   const float* numbers(std::span<const float> values) { return vectors.take<float>(values.size()); }
 
-  const float* vector(Parts parts) {
+  const float* vector(Parts parts, const Conversion& /*convert*/ = {}) {
     size_t count = 0;
-    for (const Weight part : parts) count += part ? part->columns() : 0;
+    for (const Weight part : parts) {
+      if (part) count += std::reduce(part->shape.begin(), part->shape.end(), int64_t{1}, std::multiplies{});
+    }
     return vectors.take<float>(count);
   }
 
@@ -55,13 +63,14 @@ struct WeightLoader {
     return place;
   }
 
-  const float* vector(Parts parts) {
+  const float* vector(Parts parts, const Conversion& convert = {}) {
     std::vector<float> joined;
     for (const Weight part : parts) {
       if (!part) continue;
       const std::vector<float> values = decode(*part);
       joined.insert(joined.end(), values.begin(), values.end());
     }
+    if (convert) std::ranges::transform(joined, joined.begin(), convert);
     return numbers(joined);
   }
 
@@ -70,22 +79,43 @@ struct WeightLoader {
   std::vector<std::unique_ptr<Matrix>> matrices;
 };
 
-AttentionWeights place_block(const AttentionSpec& spec, auto& placer) {
-  return {.shape = {spec.heads, spec.kv_heads, spec.head_dim},
-          .window = spec.window,
-          .qkv = placer.matrix({spec.query, spec.key, spec.value}),
-          .bias = placer.vector({spec.query_bias, spec.key_bias, spec.value_bias}),
-          .query_norm = placer.vector({spec.query_norm}),
-          .key_norm = placer.vector({spec.key_norm}),
-          .output = placer.matrix({spec.output})};
+const float* place_norm(Weight norm, float offset, auto& placer) {
+  return placer.vector({norm}, [=](float stored) { return stored + offset; });
 }
 
-FeedForwardWeights place_block(const DenseFeedForwardSpec& spec, auto& placer) {
-  return DenseWeights{.gate_and_up = placer.matrix({spec.gate, spec.up}), .down = placer.matrix({spec.down})};
+MixerWeights place_mixer(const AttentionSpec& spec, float norm_offset, auto& placer) {
+  return AttentionWeights{.shape = {spec.heads, spec.kv_heads, spec.head_dim},
+                          .window = spec.window,
+                          .qkv = placer.matrix({spec.query, spec.key, spec.value}),
+                          .bias = placer.vector({spec.query_bias, spec.key_bias, spec.value_bias}),
+                          .query_norm = place_norm(spec.query_norm, norm_offset, placer),
+                          .key_norm = place_norm(spec.key_norm, norm_offset, placer),
+                          .output = placer.matrix({spec.output}),
+                          .is_gated = spec.is_gated};
 }
 
-FeedForwardWeights place_block(const ExpertsSpec& spec, auto& placer) {
-  return RouterWeights{placer.matrix({spec.router})};
+MixerWeights place_mixer(const DeltaNetSpec& spec, float /*norm_offset*/, auto& placer) {
+  const auto rate = [&](float stored) { return spec.decay_is_log ? -std::exp(stored) : stored; };
+  return DeltaNetWeights{.shape = spec.shape,
+                         .input = placer.matrix({spec.qkv, spec.gate, spec.strength, spec.step}),
+                         .convolution = placer.vector({spec.convolution}),
+                         .step_bias = placer.vector({spec.step_bias}),
+                         .decay_rates = placer.vector({spec.decay}, rate),
+                         .norm = placer.vector({spec.norm}),
+                         .output = placer.matrix({spec.output})};
+}
+
+DenseWeights place_feed_forward(const DenseFeedForwardSpec& spec, auto& placer) {
+  return {.gate_and_up = placer.matrix({spec.gate, spec.up}), .down = placer.matrix({spec.down})};
+}
+
+RouterWeights place_feed_forward(const ExpertsSpec& spec, auto& placer) {
+  RouterWeights weights{placer.matrix({spec.router})};
+  if (spec.shared) {
+    weights.shared = place_feed_forward(*spec.shared, placer);
+    weights.shared->scale = placer.vector({spec.shared_scale});
+  }
+  return weights;
 }
 
 InputWeights place_input(const ModelSpec& spec, const Share& share, auto& placer) {
@@ -94,16 +124,19 @@ InputWeights place_input(const ModelSpec& spec, const Share& share, auto& placer
 }
 
 LayerWeights place_layer(const LayerSpec& layer, auto& placer) {
-  const auto place = [&](const auto& block) { return place_block(block, placer); };
-  return {.mixer_norm = placer.vector({layer.mixer_norm}),
-          .attention = std::visit(place, layer.mixer),
-          .feed_forward_norm = placer.vector({layer.feed_forward_norm}),
-          .feed_forward = std::visit(place, layer.feed_forward)};
+  const auto mixer = [&](const auto& block) { return place_mixer(block, layer.norm_offset, placer); };
+  const auto feed_forward = [&](const auto& block) -> FeedForwardWeights {
+    return place_feed_forward(block, placer);
+  };
+  return {.mixer_norm = place_norm(layer.mixer_norm, layer.norm_offset, placer),
+          .mixer = std::visit(mixer, layer.mixer),
+          .feed_forward_norm = place_norm(layer.feed_forward_norm, layer.norm_offset, placer),
+          .feed_forward = std::visit(feed_forward, layer.feed_forward)};
 }
 
 OutputWeights place_output(const ModelSpec& spec, const Share& share, const Matrix* embedding, auto& placer) {
   const bool is_tied = spec.output == spec.embedding && share.layers.first == 0;
-  return {.norm = placer.vector({spec.output_norm}),
+  return {.norm = place_norm(spec.output_norm, spec.output_norm_offset, placer),
           .matrix = is_tied ? embedding : placer.matrix({spec.output})};
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -19,16 +20,31 @@ struct AttentionWeights {
   const float* query_norm;
   const float* key_norm;
   const Matrix* output;
+  bool is_gated;
 };
+
+struct DeltaNetWeights {
+  DeltaNetShape shape;
+  const Matrix* input;
+  const float* convolution;
+  const float* step_bias;
+  const float* decay_rates;
+  const float* norm;
+  const Matrix* output;
+};
+
+using MixerWeights = std::variant<AttentionWeights, DeltaNetWeights>;
 
 struct DenseWeights {
   const Matrix* gate_and_up;
   const Matrix* down;
+  const float* scale = nullptr;  // Of a shared expert.
 };
 
-// The experts themselves are held by Experts.
+// The routed experts themselves are held by Experts.
 struct RouterWeights {
   const Matrix* router;
+  std::optional<DenseWeights> shared;
 };
 
 using FeedForwardWeights = std::variant<DenseWeights, RouterWeights>;
@@ -47,7 +63,7 @@ struct InputWeights {
 
 struct LayerWeights {
   const float* mixer_norm;
-  AttentionWeights attention;
+  MixerWeights mixer;
   const float* feed_forward_norm;
   FeedForwardWeights feed_forward;
   WeightMemory memory;

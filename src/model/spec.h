@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "base/recurrence.h"
 #include "formats/rope_pairing.h"
 #include "formats/stored_tensor.h"
 
@@ -31,6 +32,19 @@ struct AttentionSpec {
   Weight query{}, key{}, value{}, output{};
   Weight query_bias{}, key_bias{}, value_bias{};  // All or none.
   Weight query_norm{}, key_norm{};                // Both or none; RMS over each head, before RoPE.
+  // Each head's rows of `query` are followed by as many of a gate, whose sigmoid scales the head's output.
+  bool is_gated = false;
+};
+
+// Gated DeltaNet. RecurArgs gives the mathematics.
+struct DeltaNetSpec {
+  DeltaNetShape shape;
+  Weight qkv{}, gate{}, strength{}, step{}, output{};
+  Weight convolution{};  // kConvolutionTaps numbers for each output of `qkv`
+  Weight step_bias{};
+  Weight decay{};
+  bool decay_is_log = false;  // If so, the rates are -exp(decay).
+  Weight norm{};
 };
 
 // down(silu(gate(x)) * up(x))
@@ -44,14 +58,18 @@ struct ExpertsSpec {
   std::vector<StoredExpert> experts;  // Alike in shapes and types.
   int used = 0;
   bool normalizes = false;  // Scales the chosen probabilities to a sum of 1.
+  // One more that every token uses, weighed by sigmoid(shared_scale . x). Both or none.
+  std::optional<DenseFeedForwardSpec> shared;
+  Weight shared_scale{};
 };
 
 // x += mixer(rms_norm(x)); x += feed_forward(rms_norm(x))
 struct LayerSpec {
   Weight mixer_norm{};
-  std::variant<AttentionSpec> mixer;
+  std::variant<AttentionSpec, DeltaNetSpec> mixer;
   Weight feed_forward_norm{};
   std::variant<DenseFeedForwardSpec, ExpertsSpec> feed_forward;
+  float norm_offset = 0;  // Is added to the weights of these two norms, and of the query's and key's.
 };
 
 struct ModelSpec {
@@ -64,6 +82,7 @@ struct ModelSpec {
   Weight embedding{};
   std::vector<LayerSpec> layers;
   Weight output_norm{};
+  float output_norm_offset = 0;
   Weight output{};  // Equals `embedding` where the two are tied.
 };
 

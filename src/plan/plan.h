@@ -61,7 +61,9 @@ struct Plan {
   Placement placement;
   LoadMode load_mode = LoadMode::kRead;
   int kv_pages = 0;
-  uint64_t kv_bytes = 0;  // This and the next three are sums over all devices.
+  int states = 0;            // Recurrent ones: a state for each running sequence, and snapshots.
+  uint64_t state_bytes = 0;  // Of one, over all devices.
+  uint64_t kv_bytes = 0;     // This and the next three are sums over all devices.
   uint64_t page_bytes = 0;
   uint64_t weight_bytes = 0;
   uint64_t working_bytes = 0;

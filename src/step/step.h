@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "base/recurrence.h"
 #include "base/sampling.h"
 
 // What the scheduler asks of an executor. Spans are valid only during the call that receives them.
@@ -19,6 +20,13 @@ struct StepLimits {
   int sequence_length = 0;
   int pages = 0;
   int vocab_size = 0;
+  int states = 0;  // 0 unless the model has recurrent layers.
+};
+
+// A request to keep the recurrent state as it is after a sequence's first `length` tokens.
+struct Snapshot {
+  int length = 0;  // A multiple of kPageTokens.
+  StateId state = kNoState;
 };
 
 // Consecutive tokens of one sequence.
@@ -30,6 +38,12 @@ struct Chunk {
   std::span<const PageId> pages;  // Of the whole sequence, up to the end of this chunk.
   int draws = 0;                  // This many tokens at the end need their logits.
   int unlisted_rows = 1;          // Counts where `tokens` is empty.
+
+  // Recurrent layers start from `from_state`, or from nothing, and end in `to_state`, which may be the same.
+  // No state that a chunk writes may be read or written by another chunk of its step.
+  StateId from_state = kNoState;
+  StateId to_state = kNoState;
+  std::span<const Snapshot> snapshots;  // Strictly inside the chunk, by rising length.
 
   int rows() const { return tokens.empty() ? unlisted_rows : static_cast<int>(tokens.size()); }
 };

@@ -160,6 +160,8 @@ class CpuDevice final : public Device {
 
   void attend(const AttendArgs& args) override { attention_.value().run(args); }
 
+  void recur(const RecurArgs& /*args*/) override { fail("This device has no DeltaNet."); }
+
   void sample(const SampleArgs& args) override {
     STOKER_CHECK(args.logits.columns <= limits_.vocab_size);
     pool_.for_each_in_order(args.logits.rows,

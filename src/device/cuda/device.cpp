@@ -171,6 +171,8 @@ class CudaDevice final : public Device {
   void attend(const AttendArgs& args) override {
     cuda::attend(queue(), args, attention_workspace_.get(), limits_.tokens);
   }
+  void recur(const RecurArgs& /*args*/) override { fail("This device has no DeltaNet."); }
+
   void sample(const SampleArgs& args) override {
     cuda::sample(queue(), args, reinterpret_cast<float*>(scores_.get()));
   }

@@ -9,7 +9,7 @@
 
 #include "engine/deferred_device.h"
 #include "engine/random_model.h"
-#include "execute/transformer.h"
+#include "execute/layer_sizes.h"
 #include "schedule/replies.h"
 
 namespace stoker {
@@ -134,14 +134,14 @@ TEST_P(SameOutput, InSmallChunks) {
 }
 
 TEST_P(SameOutput, AfterPauses) {
-  Engine engine(load({.kv_cache_memory_bytes = 14 * Transformer::page_bytes(model())}));
+  Engine engine(load({.kv_cache_memory_bytes = 14 * page_bytes(model())}));
   expect_lone_replies(engine);
   EXPECT_GT(engine.statistics().preemptions, 2);
   EXPECT_EQ(engine.statistics().used_pages, 0);
 }
 
 TEST_P(SameOutput, AfterPausesAndEvictionsToRam) {
-  const size_t page_bytes = Transformer::page_bytes(model());
+  const size_t page_bytes = stoker::page_bytes(model());
   Engine engine(load({.kv_cache_memory_bytes = 14 * page_bytes, .cache_ram_bytes = 200 * page_bytes}));
   while (engine.statistics().tiers[Tier::kRam].pages == 0) std::this_thread::yield();
   for (int round = 0; round < 3; ++round) expect_lone_replies(engine);
@@ -158,7 +158,7 @@ TEST_P(SameOutput, AfterPausesAndEvictionsToRam) {
 
 TEST(EngineWithRam, ARequestThatWaitsForAFetchCanBeCancelled) {
   DeviceProbe probe;
-  const size_t page_bytes = Transformer::page_bytes(model());
+  const size_t page_bytes = stoker::page_bytes(model());
   Engine engine(load_model(model(), deferred_gpus(probe), {.kv_cache_memory_bytes = 16 * page_bytes}));
   const Plan& plan = engine.plan();
   EXPECT_EQ(probe.allocated_bytes, plan.weight_bytes + plan.working_bytes + plan.kv_bytes);

@@ -8,6 +8,7 @@
 #include "engine/deferred_device.h"
 #include "engine/random_model.h"
 #include "execute/device_executor.h"
+#include "execute/layer_sizes.h"
 
 namespace stoker {
 namespace {
@@ -89,7 +90,7 @@ TEST_F(Placement, TakesTheMemoryThatWasCounted) {
   const std::vector<Share> shares{{.layers = {0, 3}, .absent_experts = {0, 0, 4, 0, 0}}, {.layers = {3, 2}}};
   const auto executor = place(shares);
   const DeferredDevice sizes(probe_);
-  size_t counted = kLimits.pages * Transformer::page_bytes(model_.spec());
+  size_t counted = kLimits.pages * page_bytes(model_.spec());
   for (const Share& share : shares) {
     counted += weight_bytes(model_.spec(), sizes, share) +
                DeviceExecutor::working_bytes(model_.spec(), sizes, share, kLimits);
@@ -101,7 +102,7 @@ TEST_F(Placement, PagesOfSeveralDevicesAreSavedAndRestored) {
   const std::vector<Share> shares{{.layers = {0, 2}}, {.layers = {2, 3}}};
   const auto [first, second] = std::pair(place(shares), place(shares));
   score(*first, 0, kPageTokens);
-  std::vector<std::byte> page(Transformer::page_bytes(model_.spec()));
+  std::vector<std::byte> page(page_bytes(model_.spec()));
   const std::array copies{PageCopy{0, page.data()}};
   const auto [saves, restores] =
       std::pair(first->page_pools().make_copy_queue(), second->page_pools().make_copy_queue());

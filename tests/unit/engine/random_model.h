@@ -11,22 +11,22 @@
 namespace stoker {
 
 // A small model in memory. Its first layer has biases; the others have head norms and a window. Layers with
-// experts come last.
+// experts come last. In a hybrid, the even layers are DeltaNet, attention has a gate, and experts
+// have a shared one.
 class RandomModel {
  public:
   static constexpr int kVocabSize = 250;
   static constexpr int kExperts = 8;
 
-  explicit RandomModel(int expert_layers = 0, int dense_layers = 2) {
+  explicit RandomModel(int expert_layers = 0, int dense_layers = 2, bool is_hybrid = false)
+      : is_hybrid_(is_hybrid) {
     spec_ = {.width = kWidth, .vocab_size = kVocabSize, .context_length = 256, .norm_epsilon = 1e-5F};
     for (int i = 0; i < kHeadDim / 2; ++i)
       spec_.rope.frequencies.push_back(std::pow(1e4F, -2.F * i / kHeadDim));
     spec_.embedding = spec_.output = matrix(kVocabSize, kWidth);
     spec_.output_norm = vector(kWidth);
     for (int i = 0; i < dense_layers; ++i) {
-      spec_.layers.push_back(
-          {vector(kWidth), attention(i == 0), vector(kWidth),
-           DenseFeedForwardSpec{matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)}});
+      spec_.layers.push_back({vector(kWidth), next_mixer(), vector(kWidth), dense()});
     }
     for (int i = 0; i < expert_layers; ++i) {
       ExpertsSpec experts{.router = matrix(kExperts, kWidth), .used = 2, .normalizes = i % 2 == 0};
@@ -34,7 +34,11 @@ class RandomModel {
         experts.experts.push_back(
             {*matrix(kHidden, kWidth), *matrix(kHidden, kWidth), *matrix(kWidth, kHidden)});
       }
-      spec_.layers.push_back({vector(kWidth), attention(false), vector(kWidth), experts});
+      if (is_hybrid) {
+        experts.shared = dense();
+        experts.shared_scale = matrix(1, kWidth);
+      }
+      spec_.layers.push_back({vector(kWidth), next_mixer(), vector(kWidth), experts});
     }
   }
 
@@ -45,14 +49,40 @@ class RandomModel {
   static constexpr int kHidden = 96;
   static constexpr int kHeadDim = 64;
 
+  decltype(LayerSpec::mixer) next_mixer() {
+    if (is_hybrid_ && spec_.layers.size() % 2 == 0) return delta_net();
+    return attention(spec_.layers.empty());
+  }
+
+  DenseFeedForwardSpec dense() {
+    return {matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)};
+  }
+
+  // It forgets slowly, so that a wrong state shows long after.
+  DeltaNetSpec delta_net() {
+    const DeltaNetShape shape{.key_heads = 2, .value_heads = 4, .key_dim = 16, .value_dim = 16};
+    return {.shape = shape,
+            .qkv = matrix(shape.convolved_width(), kWidth),
+            .gate = matrix(shape.value_width(), kWidth),
+            .strength = matrix(shape.value_heads, kWidth),
+            .step = matrix(shape.value_heads, kWidth),
+            .output = matrix(kWidth, shape.value_width()),
+            .convolution = matrix(shape.convolved_width(), kConvolutionTaps),
+            .step_bias = tensor({shape.value_heads}, shape.value_heads, 1, -3),
+            .decay = tensor({shape.value_heads}, shape.value_heads, 1, -2),
+            .decay_is_log = true,
+            .norm = vector(shape.value_dim)};
+  }
+
   AttentionSpec attention(bool is_first) {
     AttentionSpec spec{.heads = 2,
                        .kv_heads = 1,
                        .head_dim = kHeadDim,
-                       .query = matrix(2 * kHeadDim, kWidth),
+                       .query = matrix((is_hybrid_ ? 4 : 2) * kHeadDim, kWidth),
                        .key = matrix(kHeadDim, kWidth),
                        .value = matrix(kHeadDim, kWidth),
-                       .output = matrix(kWidth, 2 * kHeadDim)};
+                       .output = matrix(kWidth, 2 * kHeadDim),
+                       .is_gated = is_hybrid_};
     if (is_first) {
       spec.query_bias = vector(2 * kHeadDim);
       spec.key_bias = vector(kHeadDim);
@@ -70,13 +100,14 @@ class RandomModel {
   }
   Weight vector(int length) { return tensor({length}, length, 1); }
 
-  Weight tensor(const std::vector<int64_t>& shape, int count, double deviation) {
-    std::normal_distribution<float> normal(0, static_cast<float>(deviation));
+  Weight tensor(const std::vector<int64_t>& shape, int count, double deviation, float mean = 0) {
+    std::normal_distribution<float> normal(mean, static_cast<float>(deviation));
     std::vector<float>& numbers = numbers_.emplace_back(count);
     for (float& number : numbers) number = normal(random_);
     return &tensors_.emplace_back(StoredTensor{.shape = shape, .bytes = std::as_bytes(std::span(numbers))});
   }
 
+  bool is_hybrid_;
   std::mt19937 random_{1};
   std::deque<std::vector<float>> numbers_;
   std::deque<StoredTensor> tensors_;
