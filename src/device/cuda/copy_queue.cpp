@@ -10,13 +10,70 @@
 namespace stoker::cuda {
 namespace {
 
-// A page's part in one layer is too small to fill the bus. So a kernel packs pages in a buffer on the GPU,
-// and each run of them that is also in one piece on the host crosses in one copy.
-class StreamCopyQueue final : public CopyQueue {
+// Parts of this size fill the bus by themselves, as those of a recurrent state do.
+constexpr size_t kLeastDirectBytes = size_t{256} << 10;
+
+class StreamCopyQueue : public CopyQueue {
  public:
-  StreamCopyQueue(const Queue& compute, std::span<const PageRegion> regions) : queue_(compute) {
-    check(cudaGetDevice(&ordinal_), "name the current GPU");
-    create_stream();
+  void wait() final { check(cudaStreamSynchronize(queue_.stream), "copy pages"); }
+
+ protected:
+  // Its short kernels go ahead of the model's, or the bus would idle behind each long one.
+  explicit StreamCopyQueue(const Queue& compute) : queue_(compute) {
+    int lowest = 0;
+    int highest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the range of priorities");
+    stream_ = make_stream(highest);
+    queue_.stream = stream_.get();
+    queue_.overlaps_launches = false;
+  }
+
+  const Queue& queue() const { return queue_; }
+
+  auto saver() const {
+    return [this](const std::byte* device, std::byte* host, size_t bytes) {
+      check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue_.stream), "save pages");
+    };
+  }
+
+  auto restorer() const {
+    return [this](std::byte* device, const std::byte* host, size_t bytes) {
+      check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, queue_.stream), "restore pages");
+    };
+  }
+
+ private:
+  Queue queue_;
+  Stream stream_{nullptr, cudaStreamDestroy};
+};
+
+class DirectCopyQueue final : public StreamCopyQueue {
+ public:
+  DirectCopyQueue(const Queue& compute, std::span<const PageRegion> regions)
+      : StreamCopyQueue(compute), regions_(regions.begin(), regions.end()) {}
+
+  void download(std::span<const PageCopy> copies) override { for_parts(copies, saver()); }
+  void upload(std::span<const PageCopy> copies) override { for_parts(copies, restorer()); }
+
+ private:
+  void for_parts(std::span<const PageCopy> copies, auto visit) const {
+    queue().select();
+    for (auto [page, host] : copies) {
+      for (const auto [data, bytes] : regions_) {
+        visit(data + page * bytes, host, bytes);
+        host += bytes;
+      }
+    }
+  }
+
+  std::vector<PageRegion> regions_;
+};
+
+// A KV page's part in one layer is too small to fill the bus. So a kernel packs pages in a buffer on the GPU,
+// and each run of them that is also in one piece on the host crosses in one copy.
+class PackingCopyQueue final : public StreamCopyQueue {
+ public:
+  PackingCopyQueue(const Queue& compute, std::span<const PageRegion> regions) : StreamCopyQueue(compute) {
     std::vector<PackedRegion> table;
     size_t page_bytes = 0;
     for (const PageRegion& region : regions) {
@@ -26,9 +83,9 @@ class StreamCopyQueue final : public CopyQueue {
     }
     const size_t table_bytes = std::span(table).size_bytes();
     round_pages_ = std::clamp<size_t>(kGpuBufferBytes / page_bytes, 1, PageList::kCapacity);
-    packed_ = allocate_on_gpu(queue_, round_pages_ * page_bytes);
-    table_ = allocate_on_gpu(queue_, table_bytes);
-    check(cudaMemcpyAsync(table_.get(), table.data(), table_bytes, cudaMemcpyHostToDevice, queue_.stream),
+    packed_ = allocate_on_gpu(queue(), round_pages_ * page_bytes);
+    table_ = allocate_on_gpu(queue(), table_bytes);
+    check(cudaMemcpyAsync(table_.get(), table.data(), table_bytes, cudaMemcpyHostToDevice, queue().stream),
           "copy to the GPU");
     packing_ = {.regions = reinterpret_cast<const PackedRegion*>(table_.get()),
                 .region_count = static_cast<int>(table.size()),
@@ -39,38 +96,22 @@ class StreamCopyQueue final : public CopyQueue {
 
   void download(std::span<const PageCopy> copies) override {
     for_rounds(copies, [&](std::span<const PageCopy> round, const PageList& list) {
-      pack_pages(queue_, packing_, list);
-      for_runs(round, [&](std::byte* packed, std::byte* host, size_t bytes) {
-        check(cudaMemcpyAsync(host, packed, bytes, cudaMemcpyDeviceToHost, queue_.stream), "save pages");
-      });
+      pack_pages(queue(), packing_, list);
+      for_runs(round, saver());
     });
   }
 
   void upload(std::span<const PageCopy> copies) override {
     for_rounds(copies, [&](std::span<const PageCopy> round, const PageList& list) {
-      for_runs(round, [&](std::byte* packed, std::byte* host, size_t bytes) {
-        check(cudaMemcpyAsync(packed, host, bytes, cudaMemcpyHostToDevice, queue_.stream), "restore pages");
-      });
-      unpack_pages(queue_, packing_, list);
+      for_runs(round, restorer());
+      unpack_pages(queue(), packing_, list);
     });
   }
 
-  void wait() override { check(cudaStreamSynchronize(queue_.stream), "copy pages"); }
-
  private:
-  // Its short kernels go ahead of the model's, or the bus would idle behind each long one.
-  void create_stream() {
-    int lowest = 0;
-    int highest = 0;
-    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the range of priorities");
-    stream_ = make_stream(highest);
-    queue_.stream = stream_.get();
-    queue_.overlaps_launches = false;
-  }
-
   // Each round fills the buffer once.
   void for_rounds(std::span<const PageCopy> copies, auto visit) const {
-    check(cudaSetDevice(ordinal_), "select the GPU");
+    queue().select();
     std::vector<PageCopy> sorted(copies.begin(), copies.end());
     std::ranges::sort(sorted, {}, &PageCopy::host);
     for (std::span<const PageCopy> left = sorted; !left.empty();) {
@@ -90,9 +131,6 @@ class StreamCopyQueue final : public CopyQueue {
     }
   }
 
-  int ordinal_ = 0;
-  Queue queue_;
-  Stream stream_{nullptr, cudaStreamDestroy};
   size_t round_pages_ = 0;
   Buffer packed_;
   Buffer table_;
@@ -117,12 +155,14 @@ void fault_in(std::span<std::byte> memory) {
 }  // namespace
 
 std::unique_ptr<CopyQueue> make_copy_queue(const Queue& compute, std::span<const PageRegion> regions) {
-  return std::make_unique<StreamCopyQueue>(compute, regions);
+  if (std::ranges::all_of(regions, [](PageRegion region) { return region.page_bytes >= kLeastDirectBytes; }))
+    return std::make_unique<DirectCopyQueue>(compute, regions);
+  return std::make_unique<PackingCopyQueue>(compute, regions);
 }
 
-Pin pin_host_memory(int ordinal, std::span<std::byte> memory) {
+Pin pin_host_memory(const Queue& queue, std::span<std::byte> memory) {
   fault_in(memory);
-  check(cudaSetDevice(ordinal), "select the GPU");
+  queue.select();
   check(cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable), "pin host memory");
   return {memory.data(), cudaHostUnregister};
 }

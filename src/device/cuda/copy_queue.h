@@ -10,6 +10,6 @@ namespace stoker::cuda {
 // `compute` is the device's own queue, on the current GPU.
 std::unique_ptr<CopyQueue> make_copy_queue(const Queue& compute, std::span<const PageRegion> regions);
 
-Pin pin_host_memory(int ordinal, std::span<std::byte> memory);
+Pin pin_host_memory(const Queue& queue, std::span<std::byte> memory);
 
 }  // namespace stoker::cuda

@@ -7,6 +7,7 @@
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/build.h"
 #include "device/cuda/kernels/pages.h"
+#include "device/cuda/kernels/recurrence.h"
 #include "device/cuda/kernels/routing.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampling.h"
@@ -44,7 +45,16 @@ size_t scores_bytes(const WorkLimits& limits) {
 size_t workspace_bytes(const Queue& queue, const WorkLimits& limits) {
   return Multiplier::workspace_bytes(limits) + ExpertMixer::workspace_bytes(limits) +
          WeightLoader::widening_bytes(limits.experts.streamed_bytes) + scores_bytes(limits) +
-         attention_workspace_bytes(queue, limits.heads, limits.tokens);
+         attention_workspace_bytes(queue, limits.heads, limits.tokens) +
+         recurrence_workspace_bytes(limits.recurrence, limits.tokens);
+}
+
+void require_head_size(int dimensions, int most) {
+  if (dimensions % 8 == 0 && dimensions <= most) return;
+  fail(
+      "the model has heads of {} dimensions, and the CUDA kernels need a multiple of 8 up to {}. Use "
+      "--device cpu.",
+      dimensions, most);
 }
 
 // Only attention's workspace depends on the card. An H100's is among the largest.
@@ -61,8 +71,8 @@ class AbsentCardSizes final : public DeviceSizes {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal) : ordinal_(ordinal) {
-    select();
+  explicit CudaDevice(int ordinal) : queue_{.ordinal = ordinal} {
+    queue_.select();
     cudaDeviceProp card{};
     check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
     name_ = card.name;
@@ -89,7 +99,7 @@ class CudaDevice final : public Device {
   DType activation_type() const override { return DType::kBF16; }
 
   size_t free_bytes() const override {
-    select();
+    queue_.select();
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "read the free memory");
@@ -104,26 +114,24 @@ class CudaDevice final : public Device {
   }
 
   void reserve_workspace(const WorkLimits& limits) override {
-    if (limits.heads.head_dim % 8 != 0 || limits.heads.head_dim > kMaxHeadDim) {
-      fail(
-          "the model has heads of {} dimensions, and the CUDA kernels need a multiple of 8 up to {}. Use "
-          "--device cpu.",
-          limits.heads.head_dim, kMaxHeadDim);
-    }
+    require_head_size(limits.heads.head_dim, kMaxHeadDim);
+    require_head_size(limits.recurrence.key_dim, kMaxRecurrentDim);
+    require_head_size(limits.recurrence.value_dim, kMaxRecurrentDim);
     limits_ = limits;
     multiplier_.emplace(queue(), limits);
     if (limits.experts.count > 0) mixer_.emplace(queue_, limits);
     loader_->widen(limits.experts.streamed_bytes);
     scores_ = allocate(scores_bytes(limits));
     attention_workspace_ = allocate(attention_workspace_bytes(queue_, limits.heads, limits.tokens));
+    recurrence_workspace_ = allocate(recurrence_workspace_bytes(limits.recurrence, limits.tokens));
   }
 
   std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override {
-    select();
+    queue_.select();
     return loader_->load(parts);
   }
   std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) override {
-    select();
+    queue_.select();
     return loader_->load(loads);
   }
   Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue(), bytes); }
@@ -132,8 +140,8 @@ class CudaDevice final : public Device {
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
     return cuda::make_copy_queue(queue(), regions);
   }
-  std::unique_ptr<Device> make_twin() const override { return std::make_unique<CudaDevice>(ordinal_); }
-  Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(ordinal_, memory); }
+  std::unique_ptr<Device> make_twin() const override { return std::make_unique<CudaDevice>(queue_.ordinal); }
+  Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(queue_, memory); }
 
   std::unique_ptr<Recording> record(const std::function<void()>& calls) override {
     return std::make_unique<Graph>(queue().stream, calls);
@@ -154,12 +162,12 @@ class CudaDevice final : public Device {
   }
 
   Sums multiply(Activations input, const Matrix& weights) override {
-    select();
+    queue_.select();
     return multiplier_->multiply(input, static_cast<const GpuMatrix&>(weights));
   }
 
   Sums mix_experts(const MixExpertsArgs& args) override {
-    select();
+    queue_.select();
     return mixer_->mix(args);
   }
 
@@ -170,23 +178,24 @@ class CudaDevice final : public Device {
   void stash(const StashArgs& args) override { cuda::stash(queue(), args); }
   void attend(const AttendArgs& args) override {
     cuda::attend(queue(), args, attention_workspace_.get(), limits_.tokens);
+    if (args.gate.data) scale_by(queue_, args.out, args.gate);
   }
-  void recur(const RecurArgs& /*args*/) override { fail("This device has no DeltaNet."); }
+
+  void recur(const RecurArgs& args) override {
+    if (args.single_count > 0) recur_singles(queue(), args);
+    if (args.sequence_count > args.single_count) recur_tiles(queue(), args, recurrence_workspace_.get());
+  }
 
   void sample(const SampleArgs& args) override {
     cuda::sample(queue(), args, reinterpret_cast<float*>(scores_.get()));
   }
 
  private:
-  // CUDA keeps a current card for each thread, and one thread may feed several.
-  void select() const { check(cudaSetDevice(ordinal_), "select the GPU"); }
-
   const Queue& queue() const {
-    select();
+    queue_.select();
     return queue_;
   }
 
-  int ordinal_;
   std::string name_;
   Stream stream_{nullptr, cudaStreamDestroy};
   Queue queue_;
@@ -196,6 +205,7 @@ class CudaDevice final : public Device {
   std::optional<ExpertMixer> mixer_;
   Buffer scores_;
   Buffer attention_workspace_;
+  Buffer recurrence_workspace_;
 };
 
 }  // namespace

@@ -42,7 +42,7 @@ size_t WeightLoader::widening_bytes(size_t ahead_bytes) {
 }
 
 WeightLoader::WeightLoader(const Queue& queue)
-    : queue_(queue), copies_(make_stream()), copied_(copies_.get()), uploader_(copies_.get()) {
+    : queue_(queue), copies_(make_stream()), copied_(copies_.get()), uploader_(queue, copies_.get()) {
   add_bays(kLeastBays);
 }
 

@@ -27,10 +27,8 @@ bool is_dense(const GpuMatrix& matrix) {
 }
 
 std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
-  int ordinal = 0;
-  check(cudaGetDevice(&ordinal), "name the current GPU");
   return std::async(std::launch::async, [=] {
-    check(cudaSetDevice(ordinal), "select the GPU");
+    queue.select();
     return std::make_unique<Blas>(queue);
   });
 }

@@ -13,11 +13,15 @@ void check(cudaError_t status, const char* action);
 
 // Where kernels are queued, and the facts of the card that decide their shapes.
 struct Queue {
+  int ordinal = 0;
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
   bool overlaps_launches = false;  // Programmatic dependent launch: sm_90 and later.
   bool is_hopper = false;          // Warpgroup products and the copy engine: code built for sm_90a.
+
+  // CUDA keeps a current card for each thread, and one thread may feed several.
+  void select() const { check(cudaSetDevice(ordinal), "select the GPU"); }
 };
 
 template <typename Handle>

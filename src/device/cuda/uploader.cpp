@@ -44,9 +44,8 @@ std::vector<std::vector<Uploader::Bytes>> cut_into_slots(std::span<const Uploade
 
 }  // namespace
 
-Uploader::Uploader(cudaStream_t stream)
-    : stream_(stream), ring_(allocate_pinned(kSlots * kSlotBytes)), readers_(kReaders) {
-  check(cudaGetDevice(&ordinal_), "name the current GPU");
+Uploader::Uploader(const Queue& card, cudaStream_t stream)
+    : card_(card), stream_(stream), ring_(allocate_pinned(kSlots * kSlotBytes)), readers_(kReaders) {
   for (size_t i = 0; i < kSlots; ++i)
     slots_.push_back({ring_.get() + i * kSlotBytes, std::make_unique<Event>(stream)});
 }
@@ -59,7 +58,7 @@ Uploader::Reads Uploader::start(std::byte* destination, std::span<const Bytes> s
     if (slot.read.valid()) slot.read.wait();
     const auto read =
         std::make_shared<std::packaged_task<void()>>([this, &slot, destination, runs = std::move(runs)] {
-          check(cudaSetDevice(ordinal_), "select the GPU");
+          card_.select();
           slot.copied->wait();
           std::byte* end = slot.data;
           // Not ranges::copy, which GCC 12 turns into a loop over bytes.

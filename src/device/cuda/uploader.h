@@ -16,7 +16,7 @@ class Uploader {
   using Bytes = std::span<const std::byte>;
   using Reads = std::vector<std::shared_future<void>>;
 
-  explicit Uploader(cudaStream_t stream);
+  Uploader(const Queue& card, cudaStream_t stream);
 
   // Puts the sources one after the other. Once `finish` has returned they have been read, and their copies
   // are in the stream.
@@ -30,8 +30,8 @@ class Uploader {
     std::shared_future<void> read;
   };
 
+  Queue card_;
   cudaStream_t stream_;
-  int ordinal_ = 0;
   Buffer ring_;
   std::vector<Slot> slots_;
   size_t next_slot_ = 0;

@@ -20,6 +20,7 @@ struct Layer {
   bool head_norms = false;
   SumsForm form;
   KvType kv_type = KvType::kHalf;
+  bool is_gated = false;
 };
 
 // One sequence's share of a step. With no rows it is padding, and takes up a row among the single ones.
@@ -39,7 +40,7 @@ class AttentionTest : public DeviceTest {
     random_ = {};
     layer_ = layer;
     const auto [heads, kv_heads, dim] = layer.shape;
-    const int columns = (heads + 2 * kv_heads) * dim;
+    const int columns = ((layer.is_gated ? 2 : 1) * heads + 2 * kv_heads) * dim;
     start({.tokens = kMostTokens,
            .logit_rows = 256,
            .inputs = heads * dim,
@@ -98,7 +99,9 @@ class AttentionTest : public DeviceTest {
       args.most_rows = std::max(args.most_rows, chunk.rows);
     }
     args.sequences = put(sequences);
-    args.query = rotate(rows, layer_.form);
+    const RotateAndStoreArgs rotated = rotate(rows, layer_.form);
+    args.query = rotated.query;
+    args.gate = rotated.gate;
     args.out = poisoned(args.query.rows, args.query.columns);
     device().attend(args);
 
@@ -115,8 +118,7 @@ class AttentionTest : public DeviceTest {
     store_cached(chunks);
     const std::vector<Table> outputs = step(chunks);
     for (size_t i = 0; i < chunks.size(); ++i) {
-      const Table expected = reference::attend(reference::rotate(sequences_[i].qkv, on_host_), chunks[i].rows,
-                                               layer.shape, layer.window);
+      const Table expected = expected_output(sequences_[i].qkv, chunks[i].rows);
       EXPECT_TRUE(
           is_close(outputs[i], expected, layer.kv_type == KvType::kQ8 ? 2.5e-2 : tolerance(2e-3, 2e-2)))
           << fmt::format(
@@ -166,13 +168,27 @@ class AttentionTest : public DeviceTest {
     }
   }
 
-  Activations rotate(const Rows& rows, SumsForm form) {
+  RotateAndStoreArgs rotate(const Rows& rows, SumsForm form) {
     RotateAndStoreArgs args = on_device_;
     args.qkv = put_sums(rows.qkv, form);
     args.places = put(rows.places);
     args.query = poisoned(rows.qkv.rows, layer_.shape.heads * layer_.shape.head_dim);
+    if (layer_.is_gated) args.gate = poisoned(args.query.rows, args.query.columns);
     device().rotate_and_store(args);
-    return args.query;
+    return args;
+  }
+
+  Table expected_output(const Table& projected, int rows) const {
+    const auto attend = [&](const Table& qkv) {
+      return reference::attend(reference::rotate(qkv, on_host_), rows, layer_.shape, layer_.window);
+    };
+    if (!layer_.is_gated) return attend(projected);
+    const auto [qkv, gates] = reference::split_gates(projected, layer_.shape);
+    Table out = attend(qkv);
+    const Table last_gates = gates.slice(gates.rows - rows, rows);
+    for (size_t i = 0; i < out.numbers.size(); ++i)
+      out.numbers[i] *= reference::sigmoid(last_gates.numbers[i]);
+    return out;
   }
 
   Layer layer_{};
@@ -241,6 +257,13 @@ TEST_P(AttentionTest, AppliesEachSetting) {
     }
     for (const SumsForm form : kSumsForms)
       check({.shape = shape, .bias = true, .head_norms = true, .form = form}, chunks);
+  }
+}
+
+TEST_P(AttentionTest, AppliesOutputGates) {
+  for (const HeadShape shape : {HeadShape{3, 1, 64}, {12, 2, 256}}) {
+    check({.shape = shape, .unrotated = shape.head_dim * 3 / 4, .head_norms = true, .is_gated = true},
+          {{300, 1}, {0, 0}, {5, 20}});
   }
 }
 

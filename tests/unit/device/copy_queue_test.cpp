@@ -9,14 +9,22 @@
 namespace stoker {
 namespace {
 
-using CopyQueueTest = DeviceTest;
+class CopyQueueTest : public DeviceTest {
+ protected:
+  // To host places both in runs and apart.
+  void check_round_trip(int page_count, int copied, const std::vector<size_t>& part_bytes);
+};
+
 STOKER_TEST_ON_ALL_DEVICES(CopyQueueTest);
 
-// More pages than a GPU packs at once, in parts of unequal sizes, to host places both in runs and apart.
+// More pages than a GPU packs at once.
 TEST_P(CopyQueueTest, PagesComeBackBitForBitAndOthersStayUntouched) {
-  constexpr int kPages = 1500;
-  constexpr int kCopied = 700;
-  const std::vector<size_t> part_bytes{16, 1088, 4112};
+  check_round_trip(1500, 700, {16, 1088, 4112});
+}
+
+TEST_P(CopyQueueTest, SoDoPagesAsLargeAsRecurrentStates) { check_round_trip(5, 2, {262160, 300000}); }
+
+void CopyQueueTest::check_round_trip(int page_count, int copied, const std::vector<size_t>& part_bytes) {
   const size_t page_bytes = std::reduce(part_bytes.begin(), part_bytes.end());
   start({.tokens = 1,
          .logit_rows = 1,
@@ -31,26 +39,26 @@ TEST_P(CopyQueueTest, PagesComeBackBitForBitAndOthersStayUntouched) {
   std::vector<std::vector<uint64_t>> expected;
   std::vector<PageRegion> regions;
   for (const size_t bytes : part_bytes) {
-    auto& words = expected.emplace_back(kPages * bytes / sizeof(uint64_t));
+    auto& words = expected.emplace_back(page_count * bytes / sizeof(uint64_t));
     std::ranges::generate(words, std::ref(random));
     regions.push_back({reinterpret_cast<std::byte*>(put(words)), bytes});
   }
   get(regions.back().data, 1);  // A copy queue does not wait for the uploads.
 
-  const Buffer host = cpu::map_memory(kPages * page_bytes);
-  const Pin pin = device().pin({host.get(), kPages * page_bytes});
-  std::vector<PageId> pages(kPages);
+  const Buffer host = cpu::map_memory(page_count * page_bytes);
+  const Pin pin = device().pin({host.get(), page_count * page_bytes});
+  std::vector<PageId> pages(page_count);
   std::iota(pages.begin(), pages.end(), 0);
   std::ranges::shuffle(pages, random);
   std::vector<PageCopy> saves;
   std::vector<PageCopy> restores;
-  for (int i = 0; i < kCopied; ++i) {
+  for (int i = 0; i < copied; ++i) {
     std::byte* place = host.get() + (i + i / 7) * page_bytes;
     saves.push_back({pages[i], place});
-    restores.push_back({pages[kCopied + i], place});
+    restores.push_back({pages[copied + i], place});
     for (auto& words : expected) {
-      const auto count = std::ssize(words) / kPages;
-      std::copy_n(words.begin() + pages[i] * count, count, words.begin() + pages[kCopied + i] * count);
+      const auto count = std::ssize(words) / page_count;
+      std::copy_n(words.begin() + pages[i] * count, count, words.begin() + pages[copied + i] * count);
     }
   }
   std::ranges::shuffle(restores, random);

@@ -153,6 +153,22 @@ TEST_P(DeviceTest, ReplaysARecordingOnNewData) {
   }
 }
 
+TEST_P(DeviceTest, ScalesTheRowsOfASharedExpert) {
+  start(kSmallLimits);
+  const Table gate_and_up = random_.normal(5, 2 * 136);
+  const Table input = random_.normal(5, 1096);
+  const Table scale = random_.normal(1, input.columns, 0.05F);
+  const Activations out = poisoned(5, 136);
+  device().gate({put_sums(gate_and_up), out, put(scale.numbers), put_activations(input)});
+
+  Table expected = reference::gate(gate_and_up);
+  const Table scores = reference::multiply(input, scale);
+  for (int row = 0; row < expected.rows; ++row) {
+    for (float& number : expected.row(row)) number *= reference::sigmoid(scores.numbers[row]);
+  }
+  EXPECT_TRUE(is_close(get(out), expected, tolerance(1e-4, 1e-2)));
+}
+
 TEST_P(DeviceTest, StashesRowsInPagesAndBringsThemBack) {
   start(kSmallLimits);
   const Table rows = random_.normal(3, 264);

@@ -253,6 +253,66 @@ Table attend(const Table& rotated, int rows, HeadShape shape, int window) {
   return out;
 }
 
+std::pair<Table, Table> split_gates(const Table& qkv, HeadShape shape) {
+  Table gates(0, shape.heads * shape.head_dim);
+  Table rest(0, qkv.columns - gates.columns);
+  gates.rows = rest.rows = qkv.rows;
+  for (size_t i = 0; i < qkv.numbers.size(); ++i) {
+    const int run = static_cast<int>(i % qkv.columns) / shape.head_dim;
+    (run < 2 * shape.heads && run % 2 == 1 ? gates : rest).numbers.push_back(qkv.numbers[i]);
+  }
+  return {rest, gates};
+}
+
+Table recur(const Table& projected, const RecurArgs& args) {
+  const DeltaNetShape& shape = args.shape;
+  const auto convolve = [&](int row, int first_column, int count) {
+    std::vector<double> out(count);
+    for (int i = 0; i < count; ++i) {
+      for (int age = 0; age < std::min(kConvolutionTaps, row + 1); ++age) {
+        out[i] += projected.row(row - age)[first_column + i] *
+                  args.convolution[(first_column + i + 1) * kConvolutionTaps - 1 - age];
+      }
+      out[i] *= sigmoid(out[i]);
+    }
+    return out;
+  };
+  const auto inner = [](const std::vector<double>& a, const std::vector<double>& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  };
+
+  Table out(projected.rows, shape.value_width());
+  for (int head = 0; head < shape.value_heads; ++head) {
+    const int group = shape.value_heads / shape.key_heads;
+    const int key_head = shape.order == HeadOrder::kTiled ? head % shape.key_heads : head / group;
+    std::vector state(shape.value_dim, std::vector<double>(shape.key_dim));
+    for (int row = 0; row < out.rows; ++row) {
+      const auto query = convolve(row, key_head * shape.key_dim, shape.key_dim);
+      const auto key = convolve(row, (shape.key_heads + key_head) * shape.key_dim, shape.key_dim);
+      const auto value = convolve(row, 2 * shape.key_width() + head * shape.value_dim, shape.value_dim);
+      const auto scalars = projected.row(row).last(2 * shape.value_heads);
+      const double step =
+          std::log1p(std::exp(double{scalars[shape.value_heads + head]} + args.step_bias[head]));
+      const double decay = std::exp(args.decay_rates[head] * step);
+      const double key_length = std::sqrt(inner(key, key) + 1e-6);
+      const double query_length = std::sqrt(shape.key_dim * (inner(query, query) + 1e-6));
+      const auto result = out.row(row).subspan(head * shape.value_dim, shape.value_dim);
+      for (int i = 0; i < shape.value_dim; ++i) {
+        const double change = sigmoid(scalars[head]) * (value[i] - decay * inner(state[i], key) / key_length);
+        for (int j = 0; j < shape.key_dim; ++j)
+          state[i][j] = decay * state[i][j] + change * key[j] / key_length;
+        result[i] = inner(state[i], query) / query_length;
+      }
+      normalize_in_place(result, args.norm, args.epsilon);
+      const auto gates = projected.row(row).subspan(shape.convolved_width() + head * shape.value_dim);
+      for (int i = 0; i < shape.value_dim; ++i) result[i] *= gates[i] * sigmoid(gates[i]);
+    }
+  }
+  return out;
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 std::vector<double> log_softmax(std::span<const float> logits) {
   const double largest = std::ranges::max(logits);
   double total = 0;

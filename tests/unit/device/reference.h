@@ -4,6 +4,7 @@
 #include <random>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "device/operations.h"
@@ -66,7 +67,13 @@ Table gate(const Table& gate_and_up);
 Table rotate(Table qkv, const RotateAndStoreArgs& args);
 // For the last `rows` of `rotated`.
 Table attend(const Table& rotated, int rows, HeadShape shape, int window);
+// Returns the same without the gates, and the gates.
+std::pair<Table, Table> split_gates(const Table& qkv, HeadShape shape);
 
+// A whole sequence. `args` points to host memory, and only its weights and settings are read.
+Table recur(const Table& projected, const RecurArgs& args);
+
+double sigmoid(double x);
 std::vector<double> log_softmax(std::span<const float> logits);
 // The probability of each token after temperature, min_p, top_k and top_p.
 std::vector<double> distribution(std::span<const float> logits, const SamplingParams& params);

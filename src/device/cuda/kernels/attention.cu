@@ -290,7 +290,7 @@ void run_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, cons
 }  // namespace
 
 size_t attention_workspace_bytes(const Queue& queue, const HeadShape& shape, int tokens) {
-  return layout_of(queue, shape, tokens).end;
+  return shape.heads > 0 ? layout_of(queue, shape, tokens).end : 0;
 }
 
 void attend(const Queue& queue, const AttendArgs& args, std::byte* workspace, int tokens) {

@@ -28,6 +28,8 @@ __device__ inline void await_earlier_kernels() {
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ inline int uniform_warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
 struct LaunchShape {
   dim3 grid;
   int threads;

@@ -71,7 +71,7 @@ class Fill {
 #else
     for (int offset = threadIdx.x % kWarpSize * kChunkBytes; offset < count;
          offset += kWarpSize * kChunkBytes) {
-      chunk(destination + offset, source + offset, true);
+      start_chunk_copy(destination + offset, source + offset, true);
     }
 #endif
   }
@@ -109,7 +109,8 @@ class Fill {
         reinterpret_cast<const uint16_t*>(page) + size_t{1} * from.row * table.columns + column;
 #pragma unroll 8
     for (int row = lane / kChunks; row < Rows; row += kWarpSize / kChunks) {
-      chunk(tile.chunk(first_row + row, lane % kChunks), first + row * table.columns, row < rows_present);
+      start_chunk_copy(tile.chunk(first_row + row, lane % kChunks), first + row * table.columns,
+                       row < rows_present);
     }
 #endif
   }
@@ -129,12 +130,6 @@ class Fill {
 #if STOKER_COPY_ENGINE
   __device__ void expect(int count) const {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(full_.address), "r"(count) : "memory");
-  }
-#else
-  __device__ static void chunk(uint32_t destination, const void* source, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(present ? kChunkBytes : 0)
-                 : "memory");
   }
 #endif
 

@@ -28,12 +28,18 @@ struct alignas(16) Run {
     return of([&](int i) { return at[i] + other.at[i]; });
   }
 
-  __device__ float squares() const {
+  __device__ Run operator*(const Run& other) const {
+    return of([&](int i) { return at[i] * other.at[i]; });
+  }
+
+  __device__ float dot(const Run& other) const {
     float sum = 0;
 #pragma unroll
-    for (const float number : at) sum += number * number;
+    for (int i = 0; i < kRun; ++i) sum += at[i] * other.at[i];
     return sum;
   }
+
+  __device__ float squares() const { return dot(*this); }
 };
 
 __device__ Run load(const float* numbers) { return *reinterpret_cast<const Run*>(numbers); }
@@ -104,8 +110,7 @@ __global__ __launch_bounds__(kMaxNormalizeThreads, 2) void normalize_rows(Normal
       if (args.picked_rows == nullptr) store(args.residual.row(row) + column, run);
     }
     squares += run.squares();
-    const Run weight = load(weighted + column);
-    store(weighted + column, Run::of([&](int i) { return run.at[i] * weight.at[i]; }));
+    store(weighted + column, run * load(weighted + column));
   }
   const float scale = rsqrtf(reduce_block(squares, Add{}) / width + args.epsilon);
   for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
@@ -115,15 +120,32 @@ __global__ __launch_bounds__(kMaxNormalizeThreads, 2) void normalize_rows(Normal
   }
 }
 
+__device__ float scale_of_row(const GateArgs& args) {
+  float sum = 0;
+  for (int column = threadIdx.x * kRun; column < args.input.columns; column += kThreads * kRun)
+    sum += load(args.scale + column).dot(load(place_in<__nv_bfloat16>(args.input, blockIdx.x, column)));
+  return sigmoid(reduce_block(sum, Add{}));
+}
+
 __global__ __launch_bounds__(kThreads, 8) void gate_rows(GateArgs args) {
   admit_next_kernel();
   await_earlier_kernels();
+  const float scale = args.scale != nullptr ? scale_of_row(args) : 1;
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   if (column >= args.out.columns) return;
   const Run gate = load(args.gate_and_up, blockIdx.x, column);
   const Run up = load(args.gate_and_up, blockIdx.x, args.out.columns + column);
   store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
-        Run::of([&](int i) { return __fdividef(gate.at[i], 1 + __expf(-gate.at[i])) * up.at[i]; }));
+        Run::of([&](int i) { return __fdividef(gate.at[i], 1 + __expf(-gate.at[i])) * up.at[i] * scale; }));
+}
+
+__global__ __launch_bounds__(kThreads) void multiply_rows(Activations rows, Activations factors) {
+  admit_next_kernel();
+  await_earlier_kernels();
+  const int column = (blockIdx.y * kThreads + threadIdx.x) * kRun;
+  if (column >= rows.columns) return;
+  auto* place = place_in<__nv_bfloat16>(rows, blockIdx.x, column);
+  store(place, load(place) * load(place_in<__nv_bfloat16>(factors, blockIdx.x, column)));
 }
 
 // The fast sine is exact only near zero, and positions reach millions of radians.
@@ -191,13 +213,21 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   const bool is_query = head < heads;
   const bool is_value = head >= heads + kv_heads;
   const TokenPlace place = args.places[blockIdx.x];
-  Run run = active && args.bias != nullptr ? load(args.bias + head * head_dim + dim) : Run{};
+  const bool has_gates = args.gate.data != nullptr;
+  const int column = (head + (has_gates ? min(head, heads) : 0)) * head_dim + dim;
+  Run run = active && args.bias != nullptr ? load(args.bias + column) : Run{};
   Rotation rotations[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
     rotations[i] = rotation_of(args, dim + i, place.position, is_query ? query_scale(head_dim) : 1);
   await_earlier_kernels();
-  if (active) run = run + load(args.qkv, blockIdx.x, head * head_dim + dim);
+  if (active) run = run + load(args.qkv, blockIdx.x, column);
+  if (active && is_query && has_gates) {
+    Run gate = load(args.qkv, blockIdx.x, column + head_dim);
+    if (args.bias != nullptr) gate = gate + load(args.bias + column + head_dim);
+    store(place_in<__nv_bfloat16>(args.gate, blockIdx.x, head * head_dim + dim),
+          Run::of([&](int i) { return sigmoid(gate.at[i]); }));
+  }
 
   if (args.query_norm != nullptr) {
     squares[threadIdx.x] = run.squares();
@@ -245,6 +275,11 @@ void normalize(const Queue& queue, const NormalizeArgs& args) {
 void gate(const Queue& queue, const GateArgs& args) {
   launch<gate_rows>(queue, {dim3(args.out.rows, divide_up(args.out.columns, kThreads * kRun)), kThreads},
                     args);
+}
+
+void scale_by(const Queue& queue, const Activations& rows, const Activations& factors) {
+  launch<multiply_rows>(queue, {dim3(rows.rows, divide_up(rows.columns, kThreads * kRun)), kThreads}, rows,
+                        factors);
 }
 
 void rotate_and_store(const Queue& queue, const RotateAndStoreArgs& args) {

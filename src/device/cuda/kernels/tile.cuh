@@ -43,6 +43,15 @@ __device__ inline void store_chunk(uint32_t address, uint4 chunk) {
                : "memory");
 }
 
+// Writes zeros where the source is not present.
+__device__ inline void start_chunk_copy(uint32_t destination, const void* source, bool is_present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(is_present ? kChunkBytes : 0)
+               : "memory");
+}
+
+__device__ inline void finish_chunk_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Four 8 x 8 matrices; lane i names row i % 8 of matrix i / 8.
 __device__ inline uint4 load_matrices(uint32_t row_address) {
   uint4 m;

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+
+#include "device/cuda/runtime.h"
+
+// Gated DeltaNet. A head's matrix is stored as [value_dim, key_dim].
+namespace stoker::cuda {
+
+constexpr int kMaxRecurrentDim = 128;  // Smaller heads are padded to it. They are multiples of 8.
+
+// The sequences of one row, each in one pass over its state.
+void recur_singles(const Queue& queue, const RecurArgs& args);
+
+// The others, a tile at a time on the tensor cores.
+size_t recurrence_workspace_bytes(const DeltaNetShape& shape, int tokens);
+void recur_tiles(const Queue& queue, const RecurArgs& args, std::byte* workspace);
+
+}  // namespace stoker::cuda
