@@ -9,7 +9,6 @@ tokens per second, since other work on the machine only adds time. Ratios are to
 
 import argparse
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -17,9 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tables import output_of, print_header, print_row
+from tables import BENCH, output_of, print_header, print_row, write_model
 
-BENCH = Path(__file__).parent
 Speeds = list[float]  # In the order of Case.works().
 
 
@@ -76,17 +74,6 @@ def run_peer(command: list[object], model: Path, cases: list[Case], threads: int
         row = peer_row(*command, "-m", model, "-t", threads, *sizes)
         speeds += each.speeds(float(row["S_PP t/s"]), float(row["S_TG t/s"]))
     return speeds
-
-
-def write_model(folder: Path, shape: str, mix: str, layers: int | None) -> Path:
-    model = folder / (f"{shape}-{mix}-{layers}-layers.gguf" if layers else f"{shape}-{mix}.gguf")
-    if not model.exists():
-        unfinished = model.with_suffix(".part")
-        depth = ["--layers", layers] if layers else []
-        output_of(sys.executable, BENCH / "shape_gguf.py", shape, mix, unfinished, *depth)
-        unfinished.rename(model)
-        os.sync()  # Or writing the file out would take time from the first engine.
-    return model
 
 
 def best_speeds(engines: list[Engine], model: Path, args: argparse.Namespace) -> list[list[float]]:

@@ -16,9 +16,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from cpu_table import BENCH, Case, write_model
-from peak_memory import running
-from tables import output_of, print_header, print_row
+from cpu_table import Case
+from servers import running
+from tables import BENCH, output_of, print_header, print_row, write_model
 
 LLAMA_FLAGS = ["-fa", "on", "-b", "4096", "-ub", "2048"]
 

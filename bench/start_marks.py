@@ -12,7 +12,6 @@ import json
 import os
 import random
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +26,7 @@ from typing import Any
 
 import httpx
 from cache_marks import Figures, as_flags
+from servers import free_port
 
 TURNS = 20
 SWITCH_BEFORE = (8, 15)
@@ -69,8 +69,7 @@ class Launch:
     """A server from its launch on. Its port is open."""
 
     def __init__(self, command: list[str], log: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
         self.log = log
         self.start = time.monotonic()

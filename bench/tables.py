@@ -1,7 +1,11 @@
 """What the scripts that print Markdown tables share."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
+
+BENCH = Path(__file__).parent
 
 
 def output_of(*command: object, given: bytes = b"", with_stderr: bool = False) -> bytes:
@@ -13,6 +17,17 @@ def output_of(*command: object, given: bytes = b"", with_stderr: bool = False) -
     except subprocess.CalledProcessError as error:
         sys.exit(f"error: {' '.join(words)} failed:\n{error.stderr[-2000:].decode(errors='replace')}")
     return result.stdout + result.stderr if with_stderr else result.stdout
+
+
+def write_model(folder: Path, shape: str, mix: str, layers: int | None) -> Path:
+    model = folder / (f"{shape}-{mix}-{layers}-layers.gguf" if layers else f"{shape}-{mix}.gguf")
+    if not model.exists():
+        unfinished = model.with_suffix(".part")
+        depth = ["--layers", layers] if layers else []
+        output_of(sys.executable, BENCH / "shape_gguf.py", shape, mix, unfinished, *depth)
+        unfinished.rename(model)
+        os.sync()  # Or writing the file out would take time from the first engine.
+    return model
 
 
 def print_row(*cells: str) -> None:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from peak_memory import running
+from servers import running
 from support.server import ROOT, run_stoker
 
 SERVER = str(Path(os.environ.get("STOKER_LLAMA_CPP", "")) / "build/bin/llama-server")
