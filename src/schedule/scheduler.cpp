@@ -57,7 +57,7 @@ void Scheduler::abort(RequestId id, FinishReason reason) {
 
 void Scheduler::enter_stage(Stage stage, bool keeps_cache) {
   STOKER_CHECK(in_flight_.empty());
-  if (!keeps_cache) {
+  if (!keeps_cache || limits_.states > 0) {
     while (!running_.empty()) pause_youngest();
     cache_.forget_pool();
   }
@@ -224,6 +224,10 @@ void Scheduler::schedule_chunk(const SequencePtr& sequence, int most_tokens) {
   Chunk chunk{.slot = sequence->slot, .start = start, .pages = sequence->state.pages};
   if (start < std::ssize(sequence->tokens)) {
     chunk.tokens = std::span(sequence->tokens).subspan(start, stop - start);
+  }
+  if (sequence->is_recurrent) {
+    chunk.to_state = sequence->slot;
+    if (start > 0) chunk.from_state = sequence->slot;
   }
   chunk.draws = std::max(stop + 1 - sequence->next_draw, 0);
   step_.chunks.push_back(chunk);

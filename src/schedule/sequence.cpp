@@ -40,6 +40,7 @@ Sequence::Sequence(RequestId request_id, GenerationRequest from, const StepLimit
   check_request(request, limits);
   tokens = std::exchange(request.prompt, {});
   prompt_length = static_cast<int>(tokens.size());
+  is_recurrent = limits.states > 0;
   end = prompt_length + std::min(request.max_tokens, limits.sequence_length - prompt_length);
   next_draw = request.prompt_logprobs ? 1 : prompt_length;
   state.keys.extend(tokens);

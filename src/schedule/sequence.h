@@ -22,7 +22,7 @@ struct Sequence {
   bool is_decoding() const { return remaining() == 1 && !needs_history; }
 
   // Logits are not cached, so the token before a draw must be computed.
-  int reusable() const { return next_draw - 1; }
+  int reusable() const { return is_recurrent ? 0 : next_draw - 1; }
 
   int all_cached_tokens() const {
     return std::reduce(cached_tokens.values.begin(), cached_tokens.values.end());
@@ -36,6 +36,7 @@ struct Sequence {
   GenerationRequest request;    // Its prompt has moved to `tokens`.
   std::vector<TokenId> tokens;  // The prompt, and the output that has reached the host.
   int prompt_length;
+  bool is_recurrent;  // Its state cannot be cut back to a cached prefix.
   int end;        // The length at which it finishes.
   int next_draw;  // The position of the first token whose draw has not been scheduled.
   SequenceState state;

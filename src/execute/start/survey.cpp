@@ -90,7 +90,9 @@ double Survey::perplexity(std::optional<LayerRange> missing) {
 Chunk Survey::chunk_of(std::span<const TokenId> window, int start, int rows) const {
   return {.tokens = window.subspan(start, rows),
           .start = start,
-          .pages = std::span(pages_).first(divide_up(start + rows, kPageTokens))};
+          .pages = std::span(pages_).first(divide_up(start + rows, kPageTokens)),
+          .from_state = start == 0 ? kNoState : 0,
+          .to_state = 0};
 }
 
 }  // namespace stoker
