@@ -1,6 +1,7 @@
 #include "device/cpu/attention.h"
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -48,6 +49,15 @@ class LocatedGroup : public QueryGroup {
  private:
   Query storage_[kMostQueries];
 };
+
+void apply_gates(const AttendArgs& args, const QueryGroup& group) {
+  if (!args.gate.data) return;
+  for (const Query& query : std::span(group.queries, group.count)) {
+    const float* gate =
+        static_cast<float*>(args.gate.data) + (query.out - static_cast<float*>(args.out.data));
+    for (int i = 0; i < group.head_dim; ++i) query.out[i] *= gate[i];
+  }
+}
 
 }  // namespace
 
@@ -114,6 +124,7 @@ void Attention::run_whole_tasks(const AttendArgs& args) {
       kernels_.merge(group, latest, total);
     }
     kernels_.finish(group, total);
+    apply_gates(args, group);
   });
 }
 
@@ -133,6 +144,7 @@ void Attention::run_by_segment(const AttendArgs& args, int pieces) {
       kernels_.merge(group, partial(task.first_partial + segment * task.queries), total);
     }
     kernels_.finish(group, total);
+    apply_gates(args, group);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "device/cpu/copy_queue.h"
 #include "device/cpu/memory.h"
 #include "device/cpu/packed_matrix.h"
+#include "device/cpu/recurrence_kernel.h"
 #include "device/cpu/stored/experts.h"
 #include "device/cpu/stored/matrix.h"
 #include "host/resources.h"
@@ -30,7 +31,8 @@ size_t sum_floats(const WorkLimits& limits) {
 }
 
 size_t scratch_floats(const WorkLimits& limits) {
-  return round_up(std::max(limits.vocab_size, 2 * limits.heads.head_dim), kSampleChunk);
+  return std::max<size_t>(round_up(std::max(limits.vocab_size, 2 * limits.heads.head_dim), kSampleChunk),
+                          recur_scratch_floats(limits.recurrence));
 }
 
 class CpuDevice final : public Device {
@@ -160,7 +162,15 @@ class CpuDevice final : public Device {
 
   void attend(const AttendArgs& args) override { attention_.value().run(args); }
 
-  void recur(const RecurArgs& /*args*/) override { fail("This device has no DeltaNet."); }
+  // Prompts come last in a step and take longest, so the sequences start from the back.
+  void recur(const RecurArgs& args) override {
+    STOKER_CHECK(recur_scratch_floats(args.shape) <= scratch_floats(limits_));
+    const RecurKernel kernel = recur_kernel_for(level_);
+    const int heads = args.shape.value_heads;
+    pool_.for_each_in_order(args.sequence_count * heads, [&](int task, int thread) {
+      kernel(args, args.sequence_count - 1 - task / heads, task % heads, scratch(thread));
+    });
+  }
 
   void sample(const SampleArgs& args) override {
     STOKER_CHECK(args.logits.columns <= limits_.vocab_size);

@@ -1,28 +1,13 @@
 #include <cmath>
 
 #include "device/cpu/kernels.h"
+#include "device/cpu/kernels/activations.h"
 #include "device/cpu/kernels/page_layout.h"
 #include "device/cpu/kernels/sums.h"
 
 // The operations that treat each token alone.
 namespace stoker::cpu::STOKER_ISA {
 namespace {
-
-float* row_of(const Activations& activations, int row) {
-  return static_cast<float*>(activations.data) + ptrdiff_t{row} * activations.columns;
-}
-
-void rms_normalize(const float* numbers, int count, const float* weight, float epsilon, float* out) {
-  Floats squares{};
-  for_vectors(count, [&](int i, int lanes) {
-    const Floats x = load(numbers + i, lanes);
-    squares = fma(x, x, squares);
-  });
-  const float scale = 1 / std::sqrt(sum_of_lanes(squares) / count + epsilon);
-  for_vectors(count, [&](int i, int lanes) {
-    store(out + i, load(numbers + i, lanes) * scale * load(weight + i, lanes), lanes);
-  });
-}
 
 [[gnu::flatten]] void normalize_row(const NormalizeArgs& args, int out_row) {
   const int width = args.residual.columns;
@@ -45,9 +30,10 @@ void rms_normalize(const float* numbers, int count, const float* weight, float e
   const int first = slice * kSliceLength;
   const SumsRow sums(args.gate_and_up, row);
   float* out = row_of(args.out, row) + first;
+  const Floats scale =
+      args.scale ? sigmoid(splat(dot(args.scale, row_of(args.input, row), args.input.columns))) : splat(1.0F);
   for_vectors(std::min(kSliceLength, hidden - first), [&](int i, int lanes) {
-    const Floats gate = sums.at(first + i, lanes);
-    store(out + i, gate / (1 + exp(-gate)) * sums.at(hidden + first + i, lanes), lanes);
+    store(out + i, silu(sums.at(first + i, lanes)) * sums.at(hidden + first + i, lanes) * scale, lanes);
   });
 }
 
@@ -99,19 +85,25 @@ template <KvType Type>
     if (norm) rms_normalize(out, dim, norm, args.epsilon, out);
   };
 
+  const int query_step = args.gate.data ? 2 : 1;
   for (int head = 0; head < args.shape.heads; ++head) {
     float* query = row_of(args.query, row) + head * dim;
-    read_head(head, args.query_norm, query);
+    read_head(head * query_step, args.query_norm, query);
     rotation.apply(query);
+    if (!args.gate.data) continue;
+    float* gate = row_of(args.gate, row) + head * dim;
+    read_head(head * query_step + 1, nullptr, gate);
+    for_vectors(dim, [&](int i, int lanes) { store(gate + i, sigmoid(load(gate + i, lanes)), lanes); });
   }
 
+  const int first_key = args.shape.heads * query_step;
   const int slot = place.position % kPageTokens;
   for (int head = 0; head < args.shape.kv_heads; ++head) {
     const HeadPage<Type> page(args.pages, place.page, head, dim);
-    read_head(args.shape.heads + head, args.key_norm, scratch);
+    read_head(first_key + head, args.key_norm, scratch);
     rotation.apply(scratch);
     page.store_key(slot, scratch);
-    read_head(args.shape.heads + args.shape.kv_heads + head, nullptr, scratch);
+    read_head(first_key + args.shape.kv_heads + head, nullptr, scratch);
     page.store_value(slot, scratch);
   }
 }

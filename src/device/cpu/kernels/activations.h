@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cmath>
+
+#include "device/cpu/kernels/simd.h"
+#include "device/view.h"
+
+// Arithmetic on rows of floats that several operations share.
+namespace stoker::cpu::STOKER_ISA {
+
+STOKER_INLINE float* row_of(const Activations& activations, int row) {
+  return static_cast<float*>(activations.data) + ptrdiff_t{row} * activations.columns;
+}
+
+STOKER_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+STOKER_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
+inline float dot(const float* left, const float* right, int count) {
+  Floats sums{};
+  for_vectors(count,
+              [&](int i, int lanes) { sums = fma(load(left + i, lanes), load(right + i, lanes), sums); });
+  return sum_of_lanes(sums);
+}
+
+inline void rms_normalize(const float* numbers, int count, const float* weight, float epsilon, float* out) {
+  const float scale = 1 / std::sqrt(dot(numbers, numbers, count) / count + epsilon);
+  for_vectors(count, [&](int i, int lanes) {
+    store(out + i, load(numbers + i, lanes) * scale * load(weight + i, lanes), lanes);
+  });
+}
+
+}  // namespace stoker::cpu::STOKER_ISA
