@@ -11,6 +11,7 @@ namespace stoker {
 namespace {
 
 constexpr Spelling kEmbedding{"model.embed_tokens.weight", "token_embd.weight"};
+constexpr Spelling kFeedForwardWidth{"intermediate_size", "feed_forward_length"};
 constexpr Spelling kOutput{"lm_head.weight", "output.weight"};
 
 void refuse_other_mathematics(ModelSource& source) {
@@ -18,8 +19,7 @@ void refuse_other_mathematics(ModelSource& source) {
   const std::string_view causal = source.spell({"is_causal", "attention.causal"});
   if (!settings.find_flag(causal).value_or(true)) settings.refuse(causal);
   if (source.is_gguf()) return;
-  const std::string activation = settings.find_text("hidden_act").value_or("silu");
-  if (activation != "silu" && activation != "swish") settings.refuse("hidden_act");
+  require_silu(settings, "hidden_act");
   for (const char* key :
        {"quantization_config", "mlp_bias", "dual_chunk_attention_config", "per_layer_config"}) {
     settings.refuse_if_on(key);
@@ -34,8 +34,11 @@ int read_vocab_size(ModelSource& source) {
 
 // A stored output matrix wins over tie_word_embeddings, as it does in transformers.
 bool is_tied(ModelSource& source) {
+  const auto ties = [](Settings settings) {
+    return settings.find_flag("tie_word_embeddings").value_or(false);
+  };
   return source.peek(kOutput) == nullptr &&
-         (source.is_gguf() || source.settings().find_flag("tie_word_embeddings").value_or(false));
+         (source.is_gguf() || ties(source.settings()) || ties(source.outer_settings()));
 }
 
 }  // namespace
@@ -45,11 +48,10 @@ DecoderShape read_decoder_shape(ModelSource& source, std::optional<int> default_
   Settings& settings = source.settings();
   const std::string_view kv_heads = source.spell({"num_key_value_heads", "attention.head_count_kv"});
   const std::string_view head_dim = source.spell({"head_dim", "attention.key_length"});
-  DecoderShape shape{
-      .layers = settings.count(source.spell({"num_hidden_layers", "block_count"})),
-      .width = settings.count(source.spell({"hidden_size", "embedding_length"})),
-      .feed_forward_width = settings.count(source.spell({"intermediate_size", "feed_forward_length"})),
-      .heads = settings.count(source.spell({"num_attention_heads", "attention.head_count"}))};
+  DecoderShape shape{.layers = settings.count(source.spell({"num_hidden_layers", "block_count"})),
+                     .width = settings.count(source.spell({"hidden_size", "embedding_length"})),
+                     .heads = settings.count(source.spell({"num_attention_heads", "attention.head_count"}))};
+  settings.ignore(source.spell(kFeedForwardWidth));  // Only dense layers need it.
   shape.kv_heads = settings.find_count(kv_heads).value_or(shape.heads);
   shape.head_dim =
       settings.find_count(head_dim).value_or(default_head_dim.value_or(shape.width / shape.heads));
@@ -63,7 +65,17 @@ DecoderShape read_decoder_shape(ModelSource& source, std::optional<int> default_
   return shape;
 }
 
-AttentionSpec read_attention(ModelSource& source, const DecoderShape& shape, int layer) {
+int read_feed_forward_width(ModelSource& source) {
+  return source.settings().count(source.spell(kFeedForwardWidth));
+}
+
+void require_silu(Settings& settings, std::string_view key) {
+  const std::string activation = settings.find_text(key).value_or("silu");
+  if (activation != "silu" && activation != "swish") settings.refuse(key);
+}
+
+AttentionSpec read_attention(ModelSource& source, const DecoderShape& shape, int layer, bool is_gated) {
+  const int64_t query_rows = shape.query_width() * (is_gated ? 2 : 1);
   const auto weight = [&](Spelling name, int64_t outputs, int64_t inputs) {
     return source.layer_weight(layer, name, {outputs, inputs});
   };
@@ -71,10 +83,11 @@ AttentionSpec read_attention(ModelSource& source, const DecoderShape& shape, int
       .heads = shape.heads,
       .kv_heads = shape.kv_heads,
       .head_dim = shape.head_dim,
-      .query = weight({"self_attn.q_proj.weight", "attn_q.weight"}, shape.query_width(), shape.width),
+      .query = weight({"self_attn.q_proj.weight", "attn_q.weight"}, query_rows, shape.width),
       .key = weight({"self_attn.k_proj.weight", "attn_k.weight"}, shape.kv_width(), shape.width),
       .value = weight({"self_attn.v_proj.weight", "attn_v.weight"}, shape.kv_width(), shape.width),
-      .output = weight({"self_attn.o_proj.weight", "attn_output.weight"}, shape.width, shape.query_width())};
+      .output = weight({"self_attn.o_proj.weight", "attn_output.weight"}, shape.width, shape.query_width()),
+      .is_gated = is_gated};
 }
 
 void read_head_norms(ModelSource& source, int layer, AttentionSpec& attention) {
@@ -85,7 +98,7 @@ void read_head_norms(ModelSource& source, int layer, AttentionSpec& attention) {
 }
 
 DenseFeedForwardSpec read_dense_feed_forward(ModelSource& source, const DecoderShape& shape, int layer) {
-  const int inner = shape.feed_forward_width;
+  const int inner = read_feed_forward_width(source);
   return {
       .gate = source.layer_weight(layer, {"mlp.gate_proj.weight", "ffn_gate.weight"}, {inner, shape.width}),
       .up = source.layer_weight(layer, {"mlp.up_proj.weight", "ffn_up.weight"}, {inner, shape.width}),
@@ -122,7 +135,7 @@ int read_window(ModelSource& source, int if_unmentioned) {
 }
 
 ModelSpec read_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
-                       const std::function<AttentionSpec(int layer)>& read_mixer,
+                       const std::function<MixerSpec(int layer)>& read_mixer,
                        const std::function<FeedForwardSpec(int layer)>& read_feed_forward) {
   const std::string_view epsilon = source.spell({"rms_norm_eps", "attention.layer_norm_rms_epsilon"});
   ModelSpec spec{.family = source.family(),
@@ -136,8 +149,7 @@ ModelSpec read_decoder(ModelSource& source, const DecoderShape& shape, RopePairi
         .mixer_norm =
             source.layer_weight(layer, {"input_layernorm.weight", "attn_norm.weight"}, {spec.width}),
         .mixer = read_mixer(layer),
-        .feed_forward_norm =
-            source.layer_weight(layer, {"post_attention_layernorm.weight", "ffn_norm.weight"}, {spec.width}),
+        .feed_forward_norm = source.layer_weight(layer, shape.feed_forward_norm, {spec.width}),
         .feed_forward = read_feed_forward(layer),
     });
   }
@@ -145,14 +157,14 @@ ModelSpec read_decoder(ModelSource& source, const DecoderShape& shape, RopePairi
   spec.output = is_tied(source) ? spec.embedding : source.weight(kOutput, {spec.vocab_size, spec.width});
 
   // Last, because the weights have now vouched for head_dim, which sizes RoPE's table.
-  Positions positions = read_positions(source, shape.head_dim, pairing, shape.defaults.rope_theta);
+  Positions positions = read_positions(source, shape.head_dim, pairing, shape.defaults);
   spec.rope = std::move(positions.rope);
   spec.context_length = positions.context_length;
   return spec;
 }
 
 ModelSpec read_dense_decoder(ModelSource& source, const DecoderShape& shape, RopePairing pairing,
-                             const std::function<AttentionSpec(int layer)>& read_mixer) {
+                             const std::function<MixerSpec(int layer)>& read_mixer) {
   return read_decoder(source, shape, pairing, read_mixer,
                       [&](int layer) { return read_dense_feed_forward(source, shape, layer); });
 }

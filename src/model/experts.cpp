@@ -55,6 +55,26 @@ ExpertsSpec ExpertsReader::read(int layer) const {
           .normalizes = normalizes_};
 }
 
+ExpertsSpec ExpertsReader::read_with_shared(int layer, int shared_hidden) const {
+  const auto matrix = [&](std::string_view role, int rows, int columns) {
+    return source_.layer_weight(
+        layer,
+        {fmt::format("mlp.shared_expert.{}_proj.weight", role), fmt::format("ffn_{}_shexp.weight", role)},
+        {rows, columns});
+  };
+  ExpertsSpec spec = read(layer);
+  spec.shared = {.gate = matrix("gate", shared_hidden, width_),
+                 .up = matrix("up", shared_hidden, width_),
+                 .down = matrix("down", width_, shared_hidden)};
+
+  // llama.cpp's converter writes a matrix of one row, and its quantiser makes a vector of that.
+  constexpr Spelling kScale{"mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"};
+  const Weight scale = source_.peek(layer, kScale);
+  spec.shared_scale = scale && scale->shape.size() == 1 ? source_.layer_weight(layer, kScale, {width_})
+                                                        : source_.layer_weight(layer, kScale, {1, width_});
+  return spec;
+}
+
 std::vector<StoredExpert> ExpertsReader::read_stacks(int layer, std::string_view block) const {
   const auto stack = [&](std::string_view name, std::string_view in_gguf, int64_t rows, int64_t columns) {
     return source_.layer_weight(layer, {fmt::format("{}.experts.{}", block, name), in_gguf},

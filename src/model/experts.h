@@ -20,6 +20,7 @@ class ExpertsReader {
   ExpertsReader(ModelSource& source, int width, int hidden, bool normalizes, ExpertNames names);
 
   ExpertsSpec read(int layer) const;
+  ExpertsSpec read_with_shared(int layer, int shared_hidden) const;
 
  private:
   std::vector<StoredExpert> read_stacks(int layer, std::string_view block) const;

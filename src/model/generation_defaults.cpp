@@ -42,8 +42,12 @@ GenerationDefaults read_folder_defaults(const Checkpoint& checkpoint) {
   const nlohmann::json config = parse_json_object(checkpoint.read_side_file(kFile).value_or("{}"), path);
   GenerationDefaults defaults = read_sampling({config, path}, "temperature", "repetition_penalty");
   add_stop_tokens({config, path}, "eos_token_id", defaults.stop_tokens);
-  if (defaults.stop_tokens.empty())
-    add_stop_tokens(settings_of(checkpoint), "eos_token_id", defaults.stop_tokens);
+  if (defaults.stop_tokens.empty()) {
+    Settings model = settings_of(checkpoint);
+    add_stop_tokens(model, "eos_token_id", defaults.stop_tokens);
+    if (const auto text = model.find_object("text_config"))
+      add_stop_tokens(*text, "eos_token_id", defaults.stop_tokens);
+  }
   return defaults;
 }
 

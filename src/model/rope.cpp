@@ -28,8 +28,8 @@ double yarn_magnitude(double factor, double weight = 1) {
 
 class RopeBuilder {
  public:
-  RopeBuilder(int head_dim, double theta, int context)
-      : theta_(theta), context_(context), frequencies_(head_dim / 2) {
+  RopeBuilder(int rotated, double theta, int context)
+      : theta_(theta), context_(context), frequencies_(rotated / 2) {
     for (int pair = 0; pair < pairs(); ++pair) frequencies_[pair] = std::pow(theta, -1.0 * pair / pairs());
   }
 
@@ -107,17 +107,32 @@ Yarn read_config_yarn(Settings& scaling, int context, int original_context) {
           .magnitude = scaling.find_number("attention_factor").value_or(magnitude)};
 }
 
-RopeBuilder read_config_rope(Settings& config, int head_dim, double default_theta) {
+int read_rotated_dimensions(Settings& config, std::optional<Settings>& scaling, int head_dim,
+                            const DecoderDefaults& defaults) {
+  constexpr std::string_view kShare = "partial_rotary_factor";
+  if (!defaults.rotated_share) {
+    refuse_unless_one(config, kShare);
+    if (scaling) refuse_unless_one(*scaling, kShare);
+    return head_dim;
+  }
+  Settings& holder = scaling && scaling->mentions(kShare) ? *scaling : config;
+  const int rotated =
+      static_cast<int>(head_dim * holder.find_number(kShare, 0, 1).value_or(*defaults.rotated_share));
+  if (rotated == 0 || rotated % 2 != 0) holder.reject(kShare, "a share of a head that has whole pairs");
+  return rotated;
+}
+
+RopeBuilder read_config_rope(Settings& config, int head_dim, const DecoderDefaults& defaults) {
   const int context = config.count("max_position_embeddings");
-  const double theta = config.find_number("rope_theta").value_or(default_theta);
-  refuse_unless_one(config, "partial_rotary_factor");
+  const double theta = config.find_number("rope_theta").value_or(defaults.rope_theta);
   config.refuse_if_on("rope_interleaved");
 
   std::optional<Settings> scaling = config.find_object("rope_scaling");
   if (!scaling) scaling = config.find_object("rope_parameters");  // Since transformers 5.
-  if (!scaling) return {head_dim, theta, context};
+  const int rotated = read_rotated_dimensions(config, scaling, head_dim, defaults);
+  if (!scaling) return {rotated, theta, context};
 
-  RopeBuilder rope(head_dim, scaling->find_number("rope_theta").value_or(theta), context);
+  RopeBuilder rope(rotated, scaling->find_number("rope_theta").value_or(theta), context);
   const std::string_view kind_key = scaling->mentions("rope_type") ? "rope_type" : "type";
   const std::string kind = scaling->find_text(kind_key).value_or("default");
   constexpr std::string_view kOriginal = "original_max_position_embeddings";
@@ -133,19 +148,25 @@ RopeBuilder read_config_rope(Settings& config, int head_dim, double default_thet
   } else if (kind != "default") {
     scaling->refuse(kind_key);
   }
-  refuse_unless_one(*scaling, "partial_rotary_factor");
+  if (defaults.rotated_share) {
+    // Multimodal RoPE shares the pairs out among time, height and width, which are all alike for text.
+    scaling->ignore("mrope_section");
+    scaling->ignore("mrope_interleaved");
+  }
   scaling->ignore("type");
   scaling->ignore("finetuned");
   scaling->refuse_unread_if_on();
   return rope;
 }
 
-RopeBuilder read_gguf_rope(ModelSource& source, int head_dim, double default_theta) {
+RopeBuilder read_gguf_rope(ModelSource& source, int head_dim, const DecoderDefaults& defaults) {
   Settings& settings = source.settings();
   const int context = settings.count("context_length");
-  if (settings.find_count("rope.dimension_count").value_or(head_dim) != head_dim)
-    settings.refuse("rope.dimension_count");
-  RopeBuilder rope(head_dim, settings.find_number("rope.freq_base").value_or(default_theta), context);
+  const int rotated = settings.find_count("rope.dimension_count").value_or(head_dim);
+  const bool is_part = defaults.rotated_share && rotated < head_dim && rotated % 2 == 0;
+  if (rotated != head_dim && !is_part) settings.refuse("rope.dimension_count");
+  if (defaults.rotated_share) settings.ignore("rope.dimension_sections");
+  RopeBuilder rope(rotated, settings.find_number("rope.freq_base").value_or(defaults.rope_theta), context);
 
   const std::string kind = settings.find_text("rope.scaling.type").value_or("linear");
   const std::string_view factor_key =
@@ -173,15 +194,16 @@ RopeBuilder read_gguf_rope(ModelSource& source, int head_dim, double default_the
 
   constexpr Spelling kLlama3Factors{.gguf = "rope_freqs.weight"};
   if (source.peek(kLlama3Factors) != nullptr)
-    rope.scale_each(decode(*source.weight(kLlama3Factors, {head_dim / 2})));
+    rope.scale_each(decode(*source.weight(kLlama3Factors, {rotated / 2})));
   return rope;
 }
 
 }  // namespace
 
-Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing, double default_theta) {
-  return (source.is_gguf() ? read_gguf_rope(source, head_dim, default_theta)
-                           : read_config_rope(source.settings(), head_dim, default_theta))
+Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing,
+                         const DecoderDefaults& defaults) {
+  return (source.is_gguf() ? read_gguf_rope(source, head_dim, defaults)
+                           : read_config_rope(source.settings(), head_dim, defaults))
       .finish(pairing);
 }
 

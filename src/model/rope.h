@@ -1,7 +1,6 @@
 #pragma once
 
-#include "model/source.h"
-#include "model/spec.h"
+#include "model/decoder.h"
 
 namespace stoker {
 
@@ -10,7 +9,8 @@ struct Positions {
   int context_length = 0;  // As the scaling extends it.
 };
 
-// RoPE over whole heads: plain, or with linear, Llama 3 or YaRN scaling. Throws Error for any other kind.
-Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing, double default_theta);
+// RoPE: plain, or with linear, Llama 3 or YaRN scaling. Throws Error for any other kind.
+Positions read_positions(ModelSource& source, int head_dim, RopePairing pairing,
+                         const DecoderDefaults& defaults);
 
 }  // namespace stoker

@@ -1,5 +1,8 @@
 #include "model/source.h"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include <fmt/format.h>
 
 #include "base/error.h"
@@ -30,22 +33,54 @@ ModelSource::ModelSource(const Checkpoint& checkpoint)
 
 bool ModelSource::is_gguf() const { return checkpoint_.format() == Checkpoint::Format::kGguf; }
 
+Settings ModelSource::outer_settings() const { return settings_of(checkpoint_); }
+
+void ModelSource::enter_text_model(std::string_view prefix) {
+  if (is_gguf()) return;
+  settings_.refuse_if_on("quantization_config");
+  if (std::optional<Settings> text = settings_.find_object("text_config")) settings_ = std::move(*text);
+  const auto is_inside = [&](const StoredTensor& tensor) { return tensor.name.starts_with(prefix); };
+  if (std::ranges::any_of(checkpoint_.tensors(), is_inside)) text_prefix_ = prefix;
+}
+
+void ModelSource::skip(std::initializer_list<std::string_view> prefixes) {
+  for (const StoredTensor& tensor : checkpoint_.tensors()) {
+    const auto matches = [&](std::string_view prefix) { return tensor.name.starts_with(prefix); };
+    if (std::ranges::any_of(prefixes, matches)) taken_.insert(&tensor);
+  }
+}
+
+void ModelSource::skip_blocks(int first, int count) {
+  constexpr std::string_view kBlock = "blk.";
+  for (const StoredTensor& tensor : checkpoint_.tensors()) {
+    if (!tensor.name.starts_with(kBlock)) continue;
+    const long block = std::strtol(tensor.name.c_str() + kBlock.size(), nullptr, 10);
+    if (block >= first && block - first < count) taken_.insert(&tensor);
+  }
+}
+
 Weight ModelSource::weight(Spelling name, const std::vector<int64_t>& shape) {
-  return take(spell(name), shape);
+  return take(stored_name(spell(name)), shape);
 }
 
 Weight ModelSource::layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape) {
   return take(name_in_layer(layer, name), shape);
 }
 
-Weight ModelSource::peek(Spelling name) const { return checkpoint_.find(spell(name)); }
+Weight ModelSource::peek(Spelling name) const { return checkpoint_.find(stored_name(spell(name))); }
 
 Weight ModelSource::peek(int layer, Spelling name) const {
   return checkpoint_.find(name_in_layer(layer, name));
 }
 
 std::string ModelSource::name_in_layer(int layer, Spelling name) const {
-  return fmt::format("{}.{}.{}", spell({"model.layers", "blk"}), layer, spell(name));
+  return stored_name(fmt::format("{}.{}.{}", spell({"model.layers", "blk"}), layer, spell(name)));
+}
+
+std::string ModelSource::stored_name(std::string_view name) const {
+  constexpr std::string_view kModel = "model.";
+  return name.starts_with(kModel) ? text_prefix_ + std::string(name.substr(kModel.size()))
+                                  : std::string(name);
 }
 
 Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shape) {

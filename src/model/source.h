@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <unordered_set>
@@ -28,6 +29,15 @@ class ModelSource {
   std::string_view spell(Spelling name) const { return is_gguf() ? name.gguf : name.hugging_face; }
   Settings& settings() { return settings_; }
 
+  Settings outer_settings() const;  // All of the file's, even after `enter_text_model`.
+
+  // In a multimodal checkpoint, `settings` becomes text_config, and `prefix` stands in for "model.".
+  void enter_text_model(std::string_view prefix);
+
+  // For tensors that play no part in answering text.
+  void skip(std::initializer_list<std::string_view> prefixes);
+  void skip_blocks(int first, int count);  // Of a GGUF.
+
   // Each checks the weight's shape and storage type.
   Weight weight(Spelling name, const std::vector<int64_t>& shape);
   Weight layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape);
@@ -40,11 +50,13 @@ class ModelSource {
 
  private:
   std::string name_in_layer(int layer, Spelling name) const;
+  std::string stored_name(std::string_view name) const;
   Weight take(std::string_view name, const std::vector<int64_t>& shape);
 
   const Checkpoint& checkpoint_;
   std::string family_;
   Settings settings_;
+  std::string text_prefix_ = "model.";
   std::unordered_set<Weight> taken_;
 };
 

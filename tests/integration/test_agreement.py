@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 from support import agreement
 from support.agreement import Gap, tolerance
-from support.random_models import MODELS, fused_weights, write_folder, write_gguf
+from support.random_models import MODELS, fused_weights, write_folder, write_gguf, write_multimodal_folder
+from support.random_weights import Type, random_weight
 from support.server import REAL_MODEL
 
 FLOAT_MODELS = [name for name, model in MODELS.items() if not model.quantised]
 GGUF_MODELS = [name for name in MODELS if name != "qwen2-window"]  # GGUF has no key for Qwen's windows.
 
 
-def gap_to_record(name: str, path: Path, prompt: list[int] | None = None) -> Gap:
-    scores = agreement.served_scores(path, prompt or agreement.random_prompt())
+def gap_to_record(name: str, path: Path, *flags: object, prompt: list[int] | None = None) -> Gap:
+    scores = agreement.served_scores(path, prompt or agreement.random_prompt(), *flags)
     routed = name in MODELS and MODELS[name].experts > 0
     return Gap.between(agreement.recorded_part(scores), agreement.recorded_scores(name), routed)
 
@@ -44,12 +45,34 @@ def test_other_forms_of_experts_in_gguf_agree(name, form, tmp_path):
     assert gap_to_record(name, path).within(tolerance(quantised=False))
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-narrow", "qwen3.5-moe"])
+def test_a_hybrid_agrees_as_it_is_published(name, tmp_path):
+    folder = write_multimodal_folder(MODELS[name], tmp_path)
+    assert gap_to_record(name, folder).within(tolerance(quantised=False))
+
+
+def test_a_hybrid_agrees_in_odd_chunks_and_without_its_drafting_block(tmp_path):
+    model = MODELS["qwen3.5"]
+    metadata = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
+    unused = random_weight("draft", (128, 256), Type.Q8_0, 1)
+    weights = {"blk.4.nextn.eh_proj.weight": unused, "blk.4.attn_q.weight": unused}
+    path = write_gguf(model, tmp_path / "m.gguf", metadata, weights)
+    assert gap_to_record(model.name, path, "--max-num-batched-tokens", 67).within(tolerance(quantised=False))
+
+
+def test_a_hybrid_of_mixed_types_agrees_when_mapped(tmp_path):
+    path = write_gguf(MODELS["qwen3.5-mixed"], tmp_path / "m.gguf")
+    assert gap_to_record("qwen3.5-mixed", path, "--load-mode", "mmap").within(tolerance(quantised=True))
+
+
 def test_the_real_model_agrees():
     try:
         folder = agreement.real_model_folder()
     except OSError as error:
         pytest.skip(f"{REAL_MODEL} cannot be had: {error}")
-    assert gap_to_record(REAL_MODEL, folder, agreement.real_prompt(folder)).within(agreement.REAL_TOLERANCE)
+    assert gap_to_record(REAL_MODEL, folder, prompt=agreement.real_prompt(folder)).within(
+        agreement.REAL_TOLERANCE
+    )
 
 
 @pytest.mark.parametrize(
@@ -63,6 +86,7 @@ def test_the_real_model_agrees():
         ("llama-q8", {"rms_norm_eps": 1e-6}),
         ("qwen3-moe", {"norm_topk_prob": False}),
         ("mixtral-moe", {"num_experts_per_tok": 3}),
+        ("qwen3.5", {"rope_parameters": MODELS["qwen3.5"].rope | {"partial_rotary_factor": 0.5}}),
     ],
 )
 def test_a_planted_fault_breaks_the_tolerance(name, fault, tmp_path):

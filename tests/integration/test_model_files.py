@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 from support.model_probe import output_of, refusal_of, spec_of
-from support.random_models import MODELS, YARN_SCALING, write_folder, write_gguf
+from support.random_models import MODELS, YARN_SCALING, write_folder, write_gguf, write_multimodal_folder
 from support.random_weights import ALL_TYPES, Type, Weight, random_bytes, random_weight
 
 LLAMA = MODELS["llama-linear"]
@@ -208,6 +208,43 @@ def test_a_gguf_setting_that_cannot_be_followed_is_refused_by_name(key, value, t
 def test_experts_that_belie_the_config_are_refused_by_name(changes, named, tmp_path):
     edit_json(write_folder(MODELS["qwen3-moe"], tmp_path) / "config.json", **changes)
     assert named in refusal_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"linear_conv_kernel_dim": 3}, "text_config.linear_conv_kernel_dim to 3"),
+        ({"linear_num_key_heads": 4}, "a divisor of the 6 value heads"),
+        ({"linear_key_head_dim": 2**30}, "linear_key_head_dim"),
+        ({"linear_value_head_dim": 32}, "model.language_model.layers.0.linear_attn.in_proj_qkv.weight"),
+        ({"full_attention_interval": 4}, "at most the 3 layers"),
+        ({"layer_types": ["linear_attention"] * 3}, "with some full_attention"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "a list of 3"),
+        ({"layer_types": ["linear_attention", "full_attention", "sliding_attention"]}, "layer_types"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.02}}, "partial_rotary_factor"),
+        ({"attention_bias": True}, "attention_bias"),
+    ],
+)
+def test_a_hybrid_that_cannot_be_followed_is_refused_by_name(changes, named, tmp_path):
+    config = write_multimodal_folder(MODELS["qwen3.5-narrow"], tmp_path) / "config.json"
+    edit_json(config, text_config=json.loads(config.read_text())["text_config"] | changes)
+    assert named in refusal_of(tmp_path)
+
+
+def test_a_multimodal_config_counts_at_both_levels(tmp_path):
+    listed = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    config = write_multimodal_folder(MODELS["qwen3.5-narrow"], tmp_path) / "config.json"
+    edit_json(
+        config,
+        text_config=json.loads(config.read_text())["text_config"]
+        | listed
+        | {"full_attention_interval": None},
+    )
+    spec = spec_of(tmp_path)
+    assert (spec["tied"], spec["stop_tokens"], spec["windows"]) == (True, [0], [None, 0, None])
+    edit_json(config, quantization_config={"quant_method": "fp8"})
+    assert "quantization_config" in refusal_of(tmp_path)
 
 
 def test_unlike_experts_are_refused_by_name(tmp_path):

@@ -10,12 +10,14 @@ import sys
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
+from peak_memory import running
 from support import agreement
 from support.agreement import Gap, tolerance
-from support.random_models import MODELS, write_folder
+from support.random_models import MODELS, RandomModel, write_folder
 from support.server import Server
 from transformers_oracle import load, oracle_scores
 
@@ -25,17 +27,37 @@ PROMPT_LENGTH = 600
 pytestmark = pytest.mark.skipif("STOKER_LLAMA_CPP" not in os.environ, reason="STOKER_LLAMA_CPP is not set")
 
 
-def convert(folder: Path, path: Path) -> Path:
+def convert(folder: Path, path: Path, *flags: str) -> Path:
     subprocess.run(
-        [sys.executable, TREE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", path],
+        [
+            sys.executable,
+            TREE / "convert_hf_to_gguf.py",
+            folder,
+            "--outtype",
+            "bf16",
+            "--outfile",
+            path,
+            *flags,
+        ],
         check=True,
     )
     return path
 
 
+def convertible_folder(model: RandomModel, folder: Path) -> Path:
+    """The converter accepts only tokenizers that it knows, so the model borrows the real one."""
+    write_folder(model.with_config(vocab_size=49152), folder)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(agreement.real_model_folder() / file, folder / file)
+    return folder
+
+
+def tool(name: str) -> str:
+    return shutil.which(name, path=TREE / "build/bin") or name
+
+
 def run_tool(name: str, *arguments: object) -> None:
-    program = shutil.which(name, path=TREE / "build/bin") or name
-    subprocess.run([program, *map(str, arguments)], check=True, capture_output=True)
+    subprocess.run([tool(name), *map(str, arguments)], check=True, capture_output=True)
 
 
 def load_with_weights_of(folder: Path, path: Path) -> transformers.PreTrainedModel:
@@ -86,10 +108,32 @@ def test_the_real_model_agrees_quantised_and_split(mix, real_gguf, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama3", "llama-linear", "qwen2", "qwen2-yarn", "qwen3-yarn"])
 def test_a_converted_family_agrees(name, tmp_path):
-    # The converter accepts only tokenizers that it knows, so the model borrows the real one.
-    folder = write_folder(MODELS[name].with_config(vocab_size=49152), tmp_path / "folder")
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(agreement.real_model_folder() / file, folder / file)
+    folder = convertible_folder(MODELS[name], tmp_path / "folder")
     prompt = agreement.random_prompt()[:PROMPT_LENGTH]
     scores = agreement.served_scores(convert(folder, tmp_path / "m.gguf"), prompt)
     assert Gap.between(scores, oracle_scores(load(folder), prompt)).within(tolerance(quantised=False))
+
+
+def llama_server_continuation(path: Path, prompt: list[int]) -> tuple[list[int], np.ndarray]:
+    """Sampled tokens, and their log-probabilities before sampling."""
+    with running([tool("llama-server"), "-m", str(path), "-c", "4352", "-np", "1", "-dev", "none"]) as (
+        _,
+        client,
+    ):
+        # Early tokens are letters and signs, so that the reply is UTF-8 and has an entry for each token.
+        bias = [[token, 100] for token in range(40, 100)]
+        body = {"prompt": prompt, "n_predict": 100, "n_probs": 1, "seed": 1, "logit_bias": bias}
+        steps = client.post("/completion", json=body).raise_for_status().json()["completion_probabilities"]
+    return [step["id"] for step in steps], np.array([step["logprob"] for step in steps])
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+def test_a_converted_hybrid_agrees_with_transformers_and_llama_server(name, tmp_path):
+    folder = convertible_folder(MODELS[name], tmp_path / "folder")
+    path, routed = convert(folder, tmp_path / "m.gguf", "--no-mtp"), MODELS[name].experts > 0
+    generated, peer_scores = llama_server_continuation(path, agreement.random_prompt())
+    prompt = agreement.random_prompt() + generated
+    scores = agreement.served_scores(path, prompt)
+    assert Gap.between(scores, oracle_scores(load(folder), prompt), routed).within(tolerance(quantised=False))
+    own_scores = scores[-agreement.DECODE_STEPS - len(generated) : -agreement.DECODE_STEPS]
+    assert Gap.between(own_scores, peer_scores, routed).within(tolerance(quantised=False))

@@ -50,6 +50,47 @@ def test_experts_agree_as_transformers_saves_them(name, as_published, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-narrow", "qwen3.5-moe"])
+def test_a_hybrid_agrees_as_transformers_saves_it_with_a_vision_tower(name, tmp_path):
+    text = load(write_folder(MODELS[name], tmp_path / "folder"))
+    config = transformers.AutoConfig.for_model(
+        text.config.model_type.removesuffix("_text"),
+        text_config=text.config.to_dict(),
+        vision_config={
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_heads": 2,
+            "out_hidden_size": 128,
+        },
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path / "saved")
+    write_tokenizer(MODELS[name].config["vocab_size"], tmp_path / "saved")
+    scores = agreement.recorded_part(agreement.served_scores(tmp_path / "saved", agreement.random_prompt()))
+    gap = Gap.between(scores, agreement.recorded_scores(name), routed=MODELS[name].experts > 0)
+    assert gap.within(tolerance(quantised=False))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}, "partial_rotary_factor": 0.75},
+        {"partial_rotary_factor": 0.25},
+    ],
+    ids=str,
+)
+def test_partial_rope_settings_mean_the_same(settings, tmp_path):
+    folder = write_folder(MODELS["qwen3.5-narrow"].with_config(**settings), tmp_path)
+    np.testing.assert_allclose(
+        spec_of(folder)["frequencies"], load(folder).model.rotary_emb.inv_freq, rtol=1e-5
+    )
+
+
 def test_the_real_model_agrees():
     folder = agreement.real_model_folder()
     prompt = agreement.real_prompt(folder)

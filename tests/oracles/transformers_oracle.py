@@ -1,9 +1,11 @@
-"""The scores that transformers gives in 32-bit floats. As a script, rewrites the records of them:
+"""The scores that transformers gives in 32-bit floats. As a script, rewrites the records of all models,
+or of those named:
 
-PYTHONPATH=tests python tests/oracles/transformers_oracle.py
+PYTHONPATH=tests python tests/oracles/transformers_oracle.py [NAME...]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,17 +32,20 @@ def oracle_scores(model: transformers.PreTrainedModel, prompt: list[int]) -> np.
     return -torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none").double().numpy()
 
 
-def main() -> None:
-    scores = {}
-    for name, model in MODELS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            scores[name] = oracle_scores(load(write_folder(model, Path(folder))), agreement.random_prompt())
-    real = agreement.real_model_folder()
-    scores[REAL_MODEL] = oracle_scores(load(real), agreement.real_prompt(real))
+def scores_of(name: str) -> np.ndarray:
+    if name == REAL_MODEL:
+        real = agreement.real_model_folder()
+        return oracle_scores(load(real), agreement.real_prompt(real))
+    with tempfile.TemporaryDirectory() as folder:
+        return oracle_scores(load(write_folder(MODELS[name], Path(folder))), agreement.random_prompt())
 
-    lines = [
-        f'"{name}": {json.dumps(agreement.recorded_part(s).round(4).tolist())}' for name, s in scores.items()
-    ]
+
+def main() -> None:
+    names = [*MODELS, REAL_MODEL]
+    records = json.loads(agreement.RECORDS.read_text())
+    for name in sys.argv[1:] or names:
+        records[name] = agreement.recorded_part(scores_of(name)).round(4).tolist()
+    lines = [f'"{name}": {json.dumps(records[name])}' for name in names]
     agreement.RECORDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

@@ -33,8 +33,10 @@ void print_spec(const Checkpoint& checkpoint) {
                         {"frequencies", spec.rope.frequencies},
                         {"magnitude", spec.rope.magnitude},
                         {"stop_tokens", defaults.stop_tokens}};
-  for (const LayerSpec& layer : spec.layers)
-    out["windows"].push_back(std::get<AttentionSpec>(layer.mixer).window);
+  for (const LayerSpec& layer : spec.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    out["windows"].push_back(attention ? nlohmann::json(attention->window) : nlohmann::json());
+  }
   if (defaults.temperature) out["temperature"] = *defaults.temperature;
   if (defaults.top_k) out["top_k"] = *defaults.top_k;
   std::puts(out.dump().c_str());

@@ -44,8 +44,8 @@ def real_prompt(folder: Path) -> list[int]:
     return tokenizer.encode(" ".join(diary) + "\n\nIn short:\n" + "\n".join(summary)).ids
 
 
-def served_scores(model: Path, prompt: list[int]) -> np.ndarray:
-    with Server(model, *SERVE_FLAGS) as server:
+def served_scores(model: Path, prompt: list[int], *flags: object) -> np.ndarray:
+    with Server(model, *SERVE_FLAGS, *flags) as server:
         reply = server.complete(
             prompt, echo=True, logprobs=1, max_tokens=DECODE_STEPS, logit_bias={FORCED_TOKEN: 100}
         )

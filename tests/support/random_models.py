@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import tokenizers
+from support import random_hybrids as hybrids
 from support.random_weights import (
     ALL_TYPES,
     FLOAT_TYPES,
@@ -48,6 +49,10 @@ class RandomModel:
         return not set(self.types) <= set(FLOAT_TYPES)
 
     @property
+    def hybrid(self) -> bool:
+        return hybrids.is_hybrid(self.config)
+
+    @property
     def experts(self) -> int:
         return self.config.get("num_experts") or self.config.get("num_local_experts", 0)
 
@@ -77,6 +82,12 @@ class RandomModel:
             seed = f"{self.name}/{name}"
             if name.endswith("norm.weight"):
                 weights[name] = random_norm(seed, shape[0], vector_type, scale)
+                if self.hybrid and hybrids.is_zero_centred(name):
+                    weights[name] = from_values(weights[name].values - 1, vector_type)
+            elif special := hybrids.special_weight(name, seed, shape, scale, vector_type):
+                weights[name] = special
+            elif self.quantised and "out_proj" in name:  # GGUF moves heads, so a block must not span two.
+                weights[name] = random_weight(seed, shape, Type.Q8_0, scale)
             elif name.endswith(".gate.weight") or not shape[1:]:  # Routers are not quantised.
                 weights[name] = random_weight(seed, shape, vector_type, scale)
             else:
@@ -96,7 +107,11 @@ def feed_forward_list(model: RandomModel, layer: int) -> Iterator[tuple[str, int
         yield f"{block}.gate", model.experts, width, ROUTER_GAIN
         prefixes = [f"{block}.experts.{expert}" for expert in range(model.experts)]
         inner = config.get("moe_intermediate_size", inner)
-    for prefix in prefixes:
+    blocks = [(prefix, inner) for prefix in prefixes]
+    if shared := config.get("shared_expert_intermediate_size"):
+        yield "mlp.shared_expert_gate", 1, width, 1
+        blocks.append(("mlp.shared_expert", shared))
+    for prefix, inner in blocks:
         yield f"{prefix}.{gate}", inner, width, 1
         yield f"{prefix}.{up}", inner, width, 1
         yield f"{prefix}.{down}", width, inner, EMBEDDING_DEVIATION
@@ -111,11 +126,18 @@ def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], floa
     yield "model.embed_tokens.weight", (vocabulary, width), EMBEDDING_DEVIATION
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
-        for name, outputs, inputs, gain in [
-            ("self_attn.q_proj", queries, width, QUERY_GAIN),
+        attends = not hybrids.has_delta_net_in(config, layer)
+        attention = [
+            ("self_attn.q_proj", queries * (2 if model.hybrid else 1), width, QUERY_GAIN),
             ("self_attn.k_proj", keys, width, 1),
             ("self_attn.v_proj", keys, width, 1),
             ("self_attn.o_proj", width, queries, 2 * EMBEDDING_DEVIATION),
+        ]
+        if not attends:
+            for name, shape, scale in hybrids.delta_net_list(config, 2 * EMBEDDING_DEVIATION):
+                yield f"{prefix}.{name}", shape, scale
+        for name, outputs, inputs, gain in [
+            *(attention if attends else []),
             *feed_forward_list(model, layer),
         ]:
             yield f"{prefix}.{name}.weight", (outputs, inputs), gain / math.sqrt(inputs)
@@ -124,7 +146,7 @@ def tensor_list(model: RandomModel) -> Iterator[tuple[str, tuple[int, ...], floa
         if config["model_type"] == "qwen2":
             for name, outputs in [("q", queries), ("k", keys), ("v", keys)]:
                 yield f"{prefix}.self_attn.{name}_proj.bias", (outputs,), 0.3
-        if config["model_type"].startswith("qwen3"):
+        if attends and config["model_type"].startswith("qwen3"):
             yield f"{prefix}.self_attn.q_norm.weight", (model.head_dim,), QUERY_GAIN
             yield f"{prefix}.self_attn.k_norm.weight", (model.head_dim,), 1
     yield "model.norm.weight", (width,), power_of_two_near(1 / EMBEDDING_DEVIATION / math.sqrt(width))
@@ -171,11 +193,66 @@ LAST_LAYER_WINDOW = {"use_sliding_window": True, "sliding_window": 100, "max_win
 BF16 = (Type.BF16,)
 TWO_OF_EIGHT = {"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6}
 FOUR_OF_SIXTEEN = {"num_experts": 16, "num_experts_per_tok": 4, "norm_topk_prob": True, "head_dim": 128}
+PARTIAL_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
+}
+ENDS_IN_DELTA_NET = {"num_hidden_layers": 3, "full_attention_interval": 2}
+NARROW_HEADS = {
+    "head_dim": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "rope_parameters": PARTIAL_ROPE | YARN_PARAMETERS | {"partial_rotary_factor": 0.5},
+}
+SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+# Each DeltaNet layer then joins matrices of four types, two of them with just four rows.
+DYNAMIC_MIX = (
+    Type.Q4_K,
+    Type.Q5_K,
+    Type.F32,
+    Type.Q8_0,
+    Type.Q6_K,
+    Type.IQ4_XS,
+    Type.Q4_K,
+    Type.Q6_K,
+    Type.Q4_K,
+    Type.F16,
+    Type.Q5_K,
+)
 ONE_SPARSE_LAYER = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "head_dim": 64}
 
 
 def qwen3_moe_config(width: int, hidden: int, **settings) -> dict:
     return make_config("qwen3_moe", width, 2, 1, moe_intermediate_size=hidden, **FOUR_OF_SIXTEEN) | settings
+
+
+def hybrid_config(width: int, key_heads: int, value_heads: int, **settings) -> dict:
+    """With the published models' sizes of heads."""
+    family, title = ("qwen3_5_moe", "Qwen3_5Moe") if "num_experts" in settings else ("qwen3_5", "Qwen3_5")
+    return (
+        make_config(f"{family}_text", width, 2, 1)
+        | {
+            "architectures": [f"{title}ForCausalLM"],
+            "num_hidden_layers": 4,
+            "full_attention_interval": 4,
+            "head_dim": 256,
+            "linear_conv_kernel_dim": hybrids.TAPS,
+            "linear_num_key_heads": key_heads,
+            "linear_num_value_heads": value_heads,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "rope_parameters": PARTIAL_ROPE,
+        }
+        | settings
+    )
 
 
 MODELS = {
@@ -211,6 +288,12 @@ MODELS = {
             "qwen3-moe-part", qwen3_moe_config(128, 64, norm_topk_prob=False, **ONE_SPARSE_LAYER), BF16
         ),
         RandomModel("qwen3-moe-q4-q6", qwen3_moe_config(256, 256), (Type.Q4_K, Type.Q4_K, Type.Q6_K)),
+        RandomModel("qwen3.5", hybrid_config(128, 2, 6), BF16),
+        RandomModel(
+            "qwen3.5-narrow", hybrid_config(128, 3, 6, **NARROW_HEADS, **ENDS_IN_DELTA_NET, **TIED), BF16
+        ),
+        RandomModel("qwen3.5-mixed", hybrid_config(256, 2, 4, **ENDS_IN_DELTA_NET), DYNAMIC_MIX),
+        RandomModel("qwen3.5-moe", hybrid_config(128, 2, 4, **SHARED_EXPERT), BF16, shards=2),
     ]
 }
 
@@ -294,6 +377,14 @@ def write_folder(model: RandomModel, folder: Path, weights: dict[str, Weight] | 
     return folder
 
 
+def write_multimodal_folder(model: RandomModel, folder: Path) -> Path:
+    """A hybrid, in the form that Qwen publishes."""
+    config, weights = hybrids.as_published(model.config, fused_weights(model))
+    write_folder(model, folder, weights)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
 def gguf_settings(model: RandomModel) -> dict:
     config, rope = model.config, model.rope
     settings = {
@@ -313,6 +404,8 @@ def gguf_settings(model: RandomModel) -> dict:
         "expert_weights_norm": None if config.get("norm_topk_prob", True) else False,
         "rope.freq_base": rope["rope_theta"],
     }
+    if model.hybrid:
+        settings |= hybrids.gguf_settings(config, model.head_dim)
     if rope["rope_type"] in ("linear", "yarn"):
         settings |= {
             "rope.scaling.type": rope["rope_type"],
@@ -360,12 +453,18 @@ def gguf_weights(model: RandomModel, architecture: str, expert_form: str = "stac
         )
         weights[f"blk.{layer}.ffn_gate_inp.weight"] = from_values(originals.pop(router).values, Type.F32)
     for name, weight in originals.items():
+        if model.hybrid:
+            weight = hybrids.as_converted(model.config, name, weight)
         if weight.stored.ndim == 1:
             weight = from_values(weight.values, Type.F32)
         elif architecture == "llama" and ("q_proj" in name or "k_proj" in name):
             halves = weight.stored.reshape(-1, 2, model.head_dim // 2, weight.stored.shape[1])
             weight = Weight(weight.type, halves.swapaxes(1, 2).reshape(weight.stored.shape))
-        weights[names.get_name(name, try_suffixes=(".weight", ".bias"))] = weight
+        layer, _, in_layer = name.removeprefix("model.layers.").partition(".")
+        if model.hybrid and in_layer in hybrids.GGUF_NAMES:
+            weights[f"blk.{layer}.{hybrids.GGUF_NAMES[in_layer]}"] = weight
+        else:
+            weights[names.get_name(name, try_suffixes=(".weight", ".bias"))] = weight
     if model.rope["rope_type"] == "llama3":
         weights["rope_freqs.weight"] = from_values(llama3_divisors(model), Type.F32)
     return weights
@@ -381,7 +480,7 @@ def write_gguf(
 ) -> Path:
     """Returns the first file. `metadata` and `weights` add to the model's own, or replace them."""
     family = model.config["model_type"]
-    architecture = "llama" if family in MISTRALS else family.replace("_", "")
+    architecture = "llama" if family in MISTRALS else family.removesuffix("_text").replace("_", "")
     tokens, merges = vocabulary(model.config["vocab_size"])
     own_metadata = {f"{architecture}.{key}": value for key, value in gguf_settings(model).items()} | {
         "tokenizer.ggml.model": "gpt2",

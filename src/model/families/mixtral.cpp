@@ -10,7 +10,7 @@ ModelSpec read_mixtral(ModelSource& source) {
   DecoderShape shape = read_decoder_shape(source);
   if (!source.is_gguf()) shape.defaults = {.norm_epsilon = 1e-5, .rope_theta = 1e6};
   const int window = read_window(source, 0);
-  const ExpertsReader experts(source, shape.width, shape.feed_forward_width, /*normalizes=*/true,
+  const ExpertsReader experts(source, shape.width, read_feed_forward_width(source), /*normalizes=*/true,
                               {.gate = "w1", .up = "w3", .down = "w2"});
   const auto read_mixer = [&](int layer) {
     AttentionSpec attention = read_attention(source, shape, layer);
