@@ -195,7 +195,9 @@ def test_other_architectures_say_what_is_estimated(guard, tmp_path):
         report = guard.check(
             write_hollow(tmp_path / "m.gguf", "llama-8b", arch=arch, **arguments), "-c 8192 -np 1"
         )
-        return in_ram(report, "KV cache"), "KV cache is an estimate" in report["text"]
+        return in_ram(report, "KV cache") + in_ram(
+            report, "Recurrent states"
+        ), "KV cache is an estimate" in report["text"]
 
     layer = GIB // 32
     assert kv("unheard-of") == (GIB, False)
@@ -206,6 +208,22 @@ def test_other_architectures_say_what_is_estimated(guard, tmp_path):
         "extra": [("blk.0.ssm_out.weight", (8, 8), Type.F32)],
     }
     assert kv("falcon-h1", **recurrent) == (GIB + 4 * 16 * 64, True)
+
+
+def test_a_hybrid_has_kv_in_some_layers_and_a_state_for_each_slot(guard, tmp_path):
+    model = write_hollow(tmp_path / "m.gguf", "qwen35-27b")
+    state = 48 * 4 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128)
+    report = guard.check(model, "-c 65536 -np 4")
+    assert in_ram(report, "KV cache") == 65536 * 64 * 1024
+    assert (report["states"], report["state_bytes"]) == (4, state)
+    assert in_ram(report, "Recurrent states") == 4 * state
+    assert in_ram(report, "Context checkpoints") == 4 * 32 * state
+    drafting = guard.check(model, "-c 65536 -np 4 --spec-type ngram-mod,draft-mtp --spec-draft-n-max 2")
+    assert in_ram(drafting, "Recurrent states") == 4 * 3 * state
+
+    crowded = guard.check(model, "-c 65536 -np 64 -lm none", ram="32GiB")
+    assert crowded["verdict"] == "refuse"
+    assert "lower --ctx-checkpoints" in crowded["text"]
 
 
 @pytest.mark.parametrize(

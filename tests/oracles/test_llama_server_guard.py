@@ -17,12 +17,10 @@ MIB = 2**20
 pytestmark = pytest.mark.skipif("STOKER_LLAMA_CPP" not in os.environ, reason="STOKER_LLAMA_CPP is not set")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    path = tmp_path_factory.mktemp("guard") / "moe.gguf"
-    subprocess.run(
-        [sys.executable, ROOT / "bench/shape_gguf.py", "qwen3moe-tiny", "q4_k_m", path], check=True
-    )
+@pytest.fixture(scope="module", params=["qwen3moe-tiny", "qwen35-tiny"])
+def model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("guard") / "model.gguf"
+    subprocess.run([sys.executable, ROOT / "bench/shape_gguf.py", request.param, "q4_k_m", path], check=True)
     return path
 
 
@@ -54,6 +52,7 @@ def test_sizes_and_load_mode(model, tmp_path, monkeypatch, flags, env):
         return pytest.approx(sum(map(float, re.findall(rf"{buffer} buffer size = +([\d.]+)", log))), abs=0.02)
 
     assert parts["KV cache"] == logged("KV")
+    assert parts.get("Recurrent states", 0) == logged("RS")
     if mode == "mmap":
         assert parts.get("Repacked weights", 0) == logged("REPACK model")
         assert parts["Mapped file"] == logged("Mapped model")

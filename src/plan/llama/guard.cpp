@@ -84,11 +84,16 @@ class LaunchCheck {
                      launch_.is_resident() ? usage.host.weights : 0});
   }
 
-  MemoryPart state_part(uint64_t bytes) const {
+  MemoryPart kv_part(uint64_t bytes) const {
     if (!shape_.state_doubt.empty()) return {"KV cache", bytes, kEstimate};
     if (!fitted_.shortened_context && !fitted_.moved_weights) return {"KV cache", bytes};
     const uint64_t least = bytes / std::max<uint64_t>(fitted_.usage.kv_tokens, 1) * launch_.fit_least_context;
     return {"KV cache", bytes, kEstimate, fitted_.moved_weights ? 0 : std::min(bytes, least)};
+  }
+
+  MemoryPart recurrent_part(uint64_t bytes) const {
+    const bool is_exact = shape_.state_doubt.empty() && !fitted_.moved_weights;
+    return {"Recurrent states", bytes, is_exact ? kExact : kEstimate};
   }
 
   void report_cards() {
@@ -99,18 +104,19 @@ class LaunchCheck {
           std::min(card.count * kDriverCardBytes, saturating_subtract(card.total_bytes, card.free_bytes));
       MemoryUse& gpu = report_.gpus.emplace_back(MemoryUse{card.name, card.free_bytes + driver});
       gpu.add({"Weights", used.weights, fitted_.moved_weights ? kEstimate : kExact});
-      gpu.add(state_part(used.state));
+      gpu.add(kv_part(used.kv));
+      gpu.add(recurrent_part(used.recurrent));
       gpu.add({"Working buffers", used.working, kEstimate});
       gpu.add({"Draft and projector", card.reserved_bytes, kEstimate});
       gpu.add({"Runtime", driver, kEstimate});
+      const uint64_t certain =
+          used.weights + kv_part(used.kv).certain_bytes() + recurrent_part(used.recurrent).certain_bytes();
       if (card.is_unified) {
-        report_.ram.add({"Unified GPU memory", gpu.peak_bytes(), kEstimate,
-                         used.weights + state_part(used.state).certain_bytes()});
+        report_.ram.add({"Unified GPU memory", gpu.peak_bytes(), kEstimate, certain});
       } else if (gpu.peak_bytes() > gpu.capacity_bytes) {
         report_.warn(fmt::format("{} has {} free, and this launch needs {} there.", card.name,
                                  format_size(gpu.capacity_bytes), format_size(gpu.peak_bytes())));
-        overflow_bytes_ +=
-            saturating_subtract(used.weights + state_part(used.state).certain_bytes(), card.free_bytes);
+        overflow_bytes_ += saturating_subtract(certain, card.free_bytes);
       }
     }
   }
@@ -133,11 +139,13 @@ class LaunchCheck {
     if (launch_.is_resident()) ram.add({"Too large for the GPUs", overflow_bytes_});
     if (launch_.maps && !launch_.direct_io) {
       // All of the file is mapped while it loads, which is before the context is made.
-      const uint64_t mapped = std::max(
-          usage.mapped_bytes, saturating_subtract(file_bytes(shape_), usage.host.state + usage.host.working));
+      const uint64_t mapped =
+          std::max(usage.mapped_bytes,
+                   saturating_subtract(file_bytes(shape_), usage.host.total() - usage.host.weights));
       ram.add({"Mapped file", saturating_subtract(mapped + usage.repacked_bytes, weights), kMapped});
     }
-    ram.add(state_part(usage.host.state));
+    ram.add(kv_part(usage.host.kv));
+    ram.add(recurrent_part(usage.host.recurrent));
     ram.add({"Working buffers", usage.host.working, kEstimate});
     for (const MemoryPart& part : companions_.parts) ram.add(part);
     ram.add({"Program",
@@ -155,6 +163,13 @@ class LaunchCheck {
     report_.max_model_len = static_cast<int64_t>(std::min(usage.tokens_per_slot, shape_.context_length));
     report_.max_num_seqs = launch_.slots;
     report_.max_num_batched_tokens = launch_.micro_batch;
+    report_.state_bytes = usage.state_bytes;
+    if (usage.state_bytes > 0) {
+      report_.states = static_cast<int64_t>(launch_.recurrent_states());
+      report_.note(fmt::format(
+          "A recurrent state takes {}. Each slot holds {}, and up to {} more in RAM. See --ctx-checkpoints.",
+          format_size(usage.state_bytes), launch_.recurrent_states() / launch_.slots, launch_.checkpoints));
+    }
     report_.note("Working buffers and the program's own memory are estimates.");
     if (!shape_.state_doubt.empty()) {
       report_.note(
@@ -169,7 +184,7 @@ class LaunchCheck {
       report_.note(
           fmt::format("--fit will keep about {} of the weights in RAM.", format_size(usage.host.weights)));
     }
-    if (!launch_.is_resident() && usage.host.weights + usage.host.state > machine_.ram_bytes) {
+    if (!launch_.is_resident() && usage.host.total() - usage.host.working > machine_.ram_bytes) {
       report_.note(
           "The mapped weights do not all fit in RAM, so some will be read from disk again and again.");
     }
@@ -190,6 +205,7 @@ class LaunchCheck {
                                               : "map the model (drop --mlock and --no-mmap), ";
     }
     if (fitted_.usage.repacked_bytes > 0) ways += "add --no-repack, ";
+    if (fitted_.usage.snapshot_bytes > 0 && launch_.checkpoints > 0) ways += "lower --ctx-checkpoints, ";
     if (launch_.cache_mib != 0) ways += "lower --cache-ram, ";
     return fmt::format("To need less, {}lower --ctx-size, or take a smaller quantisation.", ways);
   }

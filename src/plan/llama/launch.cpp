@@ -94,6 +94,7 @@ class LaunchReader {
     const int64_t context = program.default_number("--ctx-size").value_or(launch_.fit ? 0 : 4096);
     if (context > 0) launch_.context = context;
     launch_.slots = static_cast<int>(program.default_number("--parallel").value_or(-1));
+    launch_.draft_tokens = static_cast<int>(program.default_number("--spec-draft-n-max").value_or(3));
     launch_.reserves_all_logits = !program.has_flag("--load-mode");
     add_model_settings();
     add_placement_settings();
@@ -245,6 +246,13 @@ class LaunchReader {
     add_value("-ub --ubatch-size", "UBATCH", launch_.micro_batch, to_count);
     add_value("-cram --cache-ram", "CACHE_RAM", launch_.cache_mib, to_number<int>);
     add_value("-ctxcp --ctx-checkpoints --swa-checkpoints", "CTX_CHECKPOINTS", launch_.checkpoints, to_count);
+    add_value("--spec-draft-n-max", "SPEC_DRAFT_N_MAX", launch_.draft_tokens, to_count);
+    settings_.push_back({"--spec-type", "SPEC_TYPE", Setting::kValue, [this](const std::string& list) {
+                           for (const std::string& type : split_list(list, ",")) {
+                             launch_.rolls_back_states |=
+                                 type.starts_with("draft-") && type != "draft-simple";
+                           }
+                         }});
     add_switch("-kvu --kv-unified", "-no-kvu --no-kv-unified", "KV_UNIFIED", launch_.unified_kv);
     add_switch("-kvo --kv-offload", "-nkvo --no-kv-offload", "KV_OFFLOAD", launch_.offloads_kv);
     add_switch("--swa-full", "", "SWA_FULL", launch_.full_windows);

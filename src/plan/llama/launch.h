@@ -61,6 +61,8 @@ struct Launch {
   bool full_windows = false;
   int64_t cache_mib = 8192;  // Negative for no limit.
   int checkpoints = 32;
+  bool rolls_back_states = false;  // Speculation then keeps a recurrent state for each drafted token.
+  int draft_tokens = 0;
   bool reserves_all_logits = false;  // For a whole micro-batch, as older builds do.
 
   std::optional<std::vector<std::string>> devices;
@@ -76,6 +78,9 @@ struct Launch {
   int n_cpu_moe = 0;
   int largest_n_cpu_moe = 0;  // Of all that were given.
 
+  uint64_t recurrent_states() const {
+    return slots * (1 + (rolls_back_states ? uint64_t{1} * draft_tokens : 0));
+  }
   bool is_resident() const { return !maps || locks || direct_io; }
   uint64_t fit_margin_bytes(size_t card) const;
 };

@@ -126,7 +126,7 @@ class ShapeReader {
         find(layer, "ssm_out") || find(layer, "time_mix_key") || find(layer, "shortconv.conv");
     if (is_recurrent) {
       state.recurrent_bytes = sizeof(float) * recurrent_floats();
-      shape_.state_doubt = "recurrent layers";
+      if (!architecture_.starts_with("qwen35")) shape_.state_doubt = "recurrent layers";
       if (!find(layer, "attn_k")) return;
     }
     if (number("attention.causal") == 0) return;

@@ -157,8 +157,10 @@ void UsageModel::add_state(std::span<const int> card_of_layer, Usage& usage) con
       usage.snapshot_bytes += std::min(cells, state.window) * token_bytes;
     }
     usage.snapshot_bytes += state.recurrent_bytes;
-    on_device(usage, launch_.offloads_kv ? card_of_layer[layer] : kHost).state +=
-        streams * cells * token_bytes + slots * state.recurrent_bytes;
+    usage.state_bytes += state.recurrent_bytes;
+    DeviceUsage& device = on_device(usage, launch_.offloads_kv ? card_of_layer[layer] : kHost);
+    device.kv += streams * cells * token_bytes;
+    device.recurrent += launch_.recurrent_states() * state.recurrent_bytes;
   }
 }
 

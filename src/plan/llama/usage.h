@@ -33,10 +33,11 @@ struct Placement {
 
 struct DeviceUsage {
   uint64_t weights = 0;
-  uint64_t state = 0;
+  uint64_t kv = 0;
+  uint64_t recurrent = 0;
   uint64_t working = 0;
 
-  uint64_t total() const { return weights + state + working; }
+  uint64_t total() const { return weights + kv + recurrent + working; }
 };
 
 struct Usage {
@@ -46,6 +47,7 @@ struct Usage {
   uint64_t mapped_bytes =
       0;  // What stays mapped of a mapped file: all between the first and last tensor in use.
   uint64_t snapshot_bytes = 0;  // One checkpoint of one sequence, for layers that cannot be cut back.
+  uint64_t state_bytes = 0;     // One recurrent state, over all layers.
   uint64_t kv_tokens = 0;
   uint64_t tokens_per_slot = 0;
   bool has_cpu_experts = false;
