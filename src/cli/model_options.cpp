@@ -131,6 +131,8 @@ void ModelOptions::declare_sizes(Options& options) {
                    "Tokens in one step [default: by device]");
   options.optional("--kv-cache-memory-bytes", "SIZE", plan.kv_cache_memory_bytes, parse_size,
                    "The KV pool, such as 8GiB [default: the GPU's free memory, or up to a quarter of RAM]");
+  options.optional("--state-snapshots", "N", plan.state_snapshots, integer_between(2, 1 << 14),
+                   "Recurrent states of a hybrid model, beyond one for each sequence [default: by memory]");
   options.optional("--ram", "SIZE", plan.ram, parse_size,
                    "The RAM to plan with [default: the host's, or the cgroup's limit if that is less]");
   declare_load_guard(options, plan.load_guard);

@@ -59,6 +59,7 @@ class ModelSizer {
       : spec_(spec), gpus_(gpus), threads_(threads), options_(options) {
     footprint_.context_length = spec.context_length;
     footprint_.page_bytes = page_bytes(spec, options.kv_type);
+    footprint_.state_bytes = state_bytes(spec, whole_model(spec).layers);
     for (const LayerSpec& layer : spec.layers) add_layer(layer);
     footprint_.needs = [this](const Plan& plan) { return needs(plan); };
   }
@@ -74,7 +75,7 @@ class ModelSizer {
     const auto& [gate, up, down] = experts->experts.front();
     sizes = {static_cast<int>(experts->experts.size()),
              gate.bytes.size() + up.bytes.size() + down.bytes.size()};
-    // Attention adds about half as much again.
+    // The mixer, and any shared expert, add about half as much again.
     footprint_.weights_per_token += 3 * gate.rows() * gate.columns() * experts->used * 3 / 2;
   }
 
@@ -98,6 +99,7 @@ class ModelSizer {
     const uint64_t unread = share.layers.first == 0 && !reads_embedding ? spec_.embedding->bytes.size() : 0;
     return {.weight_bytes = weight_bytes(spec_, device, share),
             .page_bytes = page_bytes(spec_, share.layers, options_.kv_type),
+            .state_pool_bytes = limits.states * state_bytes(spec_, share.layers),
             .working_bytes =
                 DeviceExecutor::working_bytes(spec_, device, share, limits) + options_.extra_working_bytes,
             .decode_bytes = weight_bytes(spec_, SizesInFile(), share) - unread};

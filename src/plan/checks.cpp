@@ -8,6 +8,7 @@ namespace {
 // Keeps every count of rows times a row's width within an int.
 constexpr int kMostStepTokens = 32768;
 constexpr int kMostSequences = 4096;
+constexpr int kMostSnapshots = 16384;
 
 void check_range(const char* flag, std::optional<int> value, int least, int most) {
   if (value && (*value < least || *value > most)) {
@@ -18,6 +19,7 @@ void check_range(const char* flag, std::optional<int> value, int least, int most
 void check_steps(const PlanOptions& options) {
   check_range("--max-num-seqs", options.max_num_seqs, 1, kMostSequences);
   check_range("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMostStepTokens);
+  check_range("--state-snapshots", options.state_snapshots, kLeastSnapshots, kMostSnapshots);
   if (options.max_num_seqs > options.max_num_batched_tokens.value_or(kMostStepTokens)) {
     fail(
         "--max-num-batched-tokens is {}, but each of {} sequences (--max-num-seqs) needs a token in every "

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,23 @@ namespace stoker::planning {
 // Layers leave a GPU, and RAM fills past its warning, only to hold this many tokens.
 constexpr int kUsefulContext = 4096;
 
+// The scheduler needs this many states beside those of the running sequences.
+constexpr int kLeastSnapshots = 2;
+
+// The highest of 0 to `most` that `fits`, if those that do come first. 0 is not tried.
+int most_that_fit(int most, const auto& fits) {
+  int low = 0;
+  while (low < most) {
+    const int middle = std::midpoint(most, low);
+    if (fits(middle)) {
+      low = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return low;
+}
+
 struct Draft {
   const Footprint& model;
   const Machine& machine;
@@ -23,6 +41,8 @@ struct Draft {
   std::vector<uint64_t> budgets;  // For each card.
   ModelNeeds needs;
   std::optional<uint64_t> reserved_pages;  // What the pool was given when the plan moved weights to RAM.
+  uint64_t least_pages = 0;                // What the placement has left room for.
+  int usual_sequences = 0;                 // How many would run at once if recurrent states cost nothing.
 
   uint64_t ram_bytes() const { return options.ram.value_or(machine.ram_bytes); }
 
@@ -40,6 +60,9 @@ void check_options(const Footprint& model, const Machine& machine, const PlanOpt
 
 // Chooses the budgets, the placement and the limits on steps.
 void place_weights(Draft& draft);
+
+// Raises the sequences and their recurrent states from what the placement has left room for.
+void size_states(Draft& draft);
 
 // The KV pool, the context that it allows, and the prefix cache below it.
 void size_caches(Draft& draft);

@@ -16,6 +16,7 @@ void add_model(const Needs& needs, Plan& plan, MemoryUse& memory) {
   memory.add({"Weights", needs.weight_bytes - needs.mapped_bytes});
   memory.add({"Mapped weights", needs.mapped_bytes, kMapped});
   memory.add({"KV cache", plan.kv_pages * needs.page_bytes});
+  memory.add({"Recurrent states", needs.state_pool_bytes});
   memory.add({"Working buffers", needs.working_bytes});
   plan.weight_bytes += needs.weight_bytes;
   plan.working_bytes += needs.working_bytes;
@@ -43,7 +44,8 @@ void list_parts(Draft& draft) {
   ram.add({plan.cache_ram_is_buffer ? "Disk cache buffer" : "Prefix cache", plan.cache_ram_bytes, kCeiling});
   ram.add({"Program", in_ram.runtime_bytes, kEstimate});
   // The caches and the buffers are untouched while weights load.
-  const uint64_t untouched = plan.kv_pages * in_ram.page_bytes + in_ram.working_bytes + plan.cache_ram_bytes;
+  const uint64_t untouched = plan.kv_pages * in_ram.page_bytes + in_ram.state_pool_bytes +
+                             in_ram.working_bytes + plan.cache_ram_bytes;
   ram.add({"File while loading", saturating_subtract(draft.needs.loading_bytes, untouched), kMapped});
 }
 
@@ -52,6 +54,9 @@ void explain_idle_flags(const Draft& draft, MemoryReport& report) {
   if (draft.budgets.empty()) {
     if (!options.gpu_memory.empty()) report.note("--gpu-memory has no effect on the CPU.");
     if (options.n_gpu_layers > 0) report.note("--n-gpu-layers has no effect on the CPU.");
+  }
+  if (options.state_snapshots && draft.plan.states == 0) {
+    report.note("--state-snapshots has no effect, since the model has no recurrent layers.");
   }
   if (options.places_experts() && !draft.has_experts()) {
     report.note("--cpu-moe and --n-cpu-moe have no effect, since the model has no experts.");
@@ -75,8 +80,10 @@ void explain_budgets(const Draft& draft, MemoryReport& report) {
 
 // Why the plan has moved weights to RAM, as the start of a sentence.
 std::string shortage(const Draft& draft) {
-  return fmt::format("Not all fits beside a KV cache of {} tokens, so ",
-                     format_count(draft.tokens_in(draft.plan.kv_bytes)));
+  const int states = draft.plan.states;
+  return fmt::format("Not all fits beside a KV cache of {} tokens{}, so ",
+                     format_count(draft.tokens_in(draft.plan.kv_bytes)),
+                     states > 0 ? fmt::format(" and {} recurrent states", format_count(states)) : "");
 }
 
 void explain_layers(const Draft& draft, MemoryReport& report) {
@@ -116,12 +123,22 @@ void explain_experts(const Draft& draft, MemoryReport& report) {
                   format_count(plan.max_num_batched_tokens)));
 }
 
+// Empty unless the user's numbers have made the states larger than the KV cache.
+std::string way_to_fewer_states(const Draft& draft) {
+  const Plan& plan = draft.plan;
+  const bool are_given = draft.options.max_num_seqs || draft.options.state_snapshots;
+  if (!are_given || plan.states * plan.state_bytes <= plan.kv_bytes) return "";
+  return fmt::format("The {} recurrent states take {}. Lower --max-num-seqs or --state-snapshots.",
+                     format_count(plan.states), format_size(plan.states * plan.state_bytes));
+}
+
 std::string misfit(const Draft& draft, const MemoryUse& gpu) {
   const PlanOptions& options = draft.options;
   const uint64_t room = draft.plan.report.max_kv_bytes.value_or(0);
   const std::string text =
       fmt::format("The model does not fit: it needs {} on {}, and the budget is {}. ",
                   format_size(gpu.peak_bytes()), gpu.name, format_size(gpu.capacity_bytes));
+  if (const std::string way = way_to_fewer_states(draft); !way.empty()) return text + way;
   if (room > 0 && (options.kv_cache_memory_bytes || options.max_model_len)) {
     return text + fmt::format("The KV cache is {}, and at most {} ({} bytes) fit, for {} tokens. Lower {}.",
                               format_size(draft.plan.kv_bytes), format_size(room), room,
@@ -158,11 +175,27 @@ void explain_caches(const Draft& draft, MemoryReport& report) {
                           format_count(draft.tokens_in(plan.cache_ram_bytes))));
 }
 
+void explain_states(const Draft& draft, MemoryReport& report) {
+  const Plan& plan = draft.plan;
+  report.states = plan.states;
+  report.state_bytes = plan.state_bytes;
+  if (plan.states == 0) return;
+  report.note(fmt::format(
+      "There are {} recurrent states of {} each. A running request holds one, and the others keep snapshots "
+      "for the prefix cache. See --state-snapshots.",
+      format_count(plan.states), format_size(plan.state_bytes)));
+  if (plan.max_num_seqs == draft.usual_sequences) return;
+  report.note(fmt::format(
+      "{} requests run at once in place of {}, so that their states leave room for KV. See --max-num-seqs.",
+      format_count(plan.max_num_seqs), format_count(draft.usual_sequences)));
+}
+
 std::string way_out_of_ram(const Draft& draft) {
   const Plan& plan = draft.plan;
   const MemoryUse& ram = plan.report.ram;
   const bool may_be_refused = ram.least_bytes() > refusal_level(ram.capacity_bytes);
   if (draft.options.cache_ram_bytes > 0 && !may_be_refused) return "Lower --cache-ram, or leave it out.";
+  if (std::string way = way_to_fewer_states(draft); !way.empty()) return way;
   const uint64_t room = plan.report.max_kv_bytes.value_or(0);
   if (room > 0 && plan.kv_bytes > room) {
     return fmt::format(
@@ -205,6 +238,7 @@ void explain(Draft& draft) {
     explain_experts(draft, report);
   }
   explain_caches(draft, report);
+  explain_states(draft, report);
   judge_ram(draft, report);
 }
 

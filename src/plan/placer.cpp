@@ -34,6 +34,14 @@ constexpr uint64_t kMostStreamingChunk = 16384;
 // The pool of a model that does not fit.
 constexpr int kReservedTokens = 32768;
 
+// The recurrent states that a placement leaves room for. The pool grows later, if there is more.
+struct StateReserve {
+  int sequences;
+  int snapshots;
+};
+constexpr StateReserve kUsefulStates{.sequences = 2, .snapshots = kLeastSnapshots};
+constexpr StateReserve kReservedStates{.sequences = 4, .snapshots = 6};  // Beside kReservedTokens.
+
 constexpr int kAllExperts = std::numeric_limits<int>::max();
 
 // Of a card's free memory, for other programs and for what no plan sees.
@@ -50,20 +58,6 @@ std::vector<uint64_t> gpu_budgets(const Machine& machine, const PlanOptions& opt
   return budgets;
 }
 
-// The highest of 0 to `most` that `fits`, if those that do come first. 0 is not tried.
-int most_that_fit(int most, const auto& fits) {
-  int low = 0;
-  while (low < most) {
-    const int middle = std::midpoint(most, low);
-    if (fits(middle)) {
-      low = middle;
-    } else {
-      most = middle - 1;
-    }
-  }
-  return low;
-}
-
 // Tries placements from the fastest down, by asking the model's own sizing what each would take. Where none
 // fits, the last one stays in the draft.
 class Placer {
@@ -71,6 +65,12 @@ class Placer {
   explicit Placer(Draft& draft) : draft_(draft) {}
 
   void place() {
+    choose();
+    draft_.least_pages = pages_;
+  }
+
+ private:
+  void choose() {
     const bool experts_by_hand = draft_.has_experts() && options_.places_experts();
     const bool may_move_experts = draft_.has_experts() && !experts_by_hand;
     if (move_nothing(may_move_experts ? kReservedTokens : kUsefulContext)) return;
@@ -78,10 +78,10 @@ class Placer {
     if (!experts_by_hand && !options_.n_gpu_layers) move_layers();
   }
 
- private:
   // Other than what the user has moved.
   bool move_nothing(int context) {
     pages_ = given_pages().value_or(draft_.pages_for(context));
+    states_ = context == kReservedTokens ? kReservedStates : kUsefulStates;
     const int layers = cards_ == 0 ? 0 : std::min(options_.n_gpu_layers.value_or(layers_), layers_);
     split_evenly(layers);
     return std::ranges::any_of(step_choices(), [&](const StepDefaults& steps) {
@@ -101,6 +101,8 @@ class Placer {
     if (!fits()) balance();
     if (!fits()) {
       pages_ = given_pages().value_or(draft_.pages_for(kUsefulContext));
+      states_ = kUsefulStates;
+      limit_steps(modest);
       return fits();
     }
     draft_.reserved_pages = pages_;
@@ -115,6 +117,7 @@ class Placer {
 
   void move_layers() {
     draft_.reserved_pages = pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
+    states_ = kReservedStates;
     limit_steps(kSplitSteps);
     const auto fits_layers = [&](int layers) {
       split_evenly(layers);
@@ -155,6 +158,10 @@ class Placer {
         options_.max_num_seqs.value_or(std::min(defaults.sequences, tokens.value_or(defaults.sequences)));
     plan_.max_num_batched_tokens = tokens.value_or(std::max(defaults.tokens, plan_.max_num_seqs));
     plan_.max_prefill_beside_decodes = tokens.value_or(defaults.prefill_beside_decodes);
+    draft_.usual_sequences = plan_.max_num_seqs;
+    if (draft_.model.state_bytes == 0) return;
+    plan_.max_num_seqs = options_.max_num_seqs.value_or(std::min(plan_.max_num_seqs, states_.sequences));
+    plan_.states = plan_.max_num_seqs + options_.state_snapshots.value_or(states_.snapshots);
   }
 
   void split_evenly(int layers) {
@@ -234,7 +241,7 @@ class Placer {
     }
   }
 
-  // For each card, its weights and pages over the room that its buffers leave for them.
+  // For each card, its weights, states and pages over the room that its buffers leave for them.
   std::vector<double> fills() const {
     const ModelNeeds needs = draft_.model.needs(plan_);
     std::vector<double> result(cards_);
@@ -242,8 +249,9 @@ class Placer {
       const Needs& on_card = needs.gpus[card];
       const uint64_t room =
           saturating_subtract(draft_.budgets[card], on_card.working_bytes + on_card.runtime_bytes);
-      result[card] = static_cast<double>(on_card.weight_bytes + pages_ * on_card.page_bytes) /
-                     static_cast<double>(std::max<uint64_t>(room, 1));
+      result[card] =
+          static_cast<double>(on_card.weight_bytes + on_card.state_pool_bytes + pages_ * on_card.page_bytes) /
+          static_cast<double>(std::max<uint64_t>(room, 1));
     }
     return result;
   }
@@ -260,6 +268,7 @@ class Placer {
   const int cards_ = static_cast<int>(draft_.budgets.size());
   std::vector<int> experts_on_ = std::vector<int>(cards_, kAllExperts);  // The most that each card holds.
   uint64_t pages_ = 0;                                                   // What the pool must have room for.
+  StateReserve states_{};
 };
 
 }  // namespace

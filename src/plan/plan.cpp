@@ -17,6 +17,7 @@ Plan plan_with(LoadMode mode, const Footprint& model, const Machine& machine, co
       options,
       {.max_model_len = options.max_model_len.value_or(model.context_length), .load_mode = mode}};
   place_weights(draft);
+  size_states(draft);
   size_caches(draft);
   draft.needs = model.needs(draft.plan);  // A context that was cut needs smaller buffers.
   explain(draft);

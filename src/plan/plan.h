@@ -24,6 +24,7 @@ struct PlanOptions {
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
+  std::optional<int> state_snapshots;             // Recurrent states beyond one for each sequence.
   std::optional<uint64_t> kv_cache_memory_bytes;  // Over all devices.
   std::vector<uint64_t>
       gpu_memory;               // All that the process may hold on a card: one size for all, or one each.
@@ -79,13 +80,14 @@ struct Plan {
 // What a model needs of one memory: a card's, or RAM.
 struct Needs {
   uint64_t weight_bytes = 0;
-  uint64_t mapped_bytes = 0;  // Of the weights, those that stay pages of the file.
-  uint64_t page_bytes = 0;    // Over the layers that run there.
+  uint64_t mapped_bytes = 0;      // Of the weights, those that stay pages of the file.
+  uint64_t page_bytes = 0;        // Over the layers that run there.
+  uint64_t state_pool_bytes = 0;  // Of all the plan's recurrent states, likewise.
   uint64_t working_bytes = 0;
   uint64_t runtime_bytes = 0;  // The driver's context and recordings; in RAM, the program and its staging.
   uint64_t decode_bytes = 0;   // The weights that one token reads.
 
-  uint64_t bytes_beside_kv() const { return weight_bytes + working_bytes + runtime_bytes; }
+  uint64_t bytes_beside_kv() const { return weight_bytes + state_pool_bytes + working_bytes + runtime_bytes; }
 };
 
 struct ModelNeeds {
@@ -102,10 +104,11 @@ struct LayerExperts {
 // What a plan knows of a model.
 struct Footprint {
   int context_length = 0;
-  uint64_t page_bytes = 0;  // Over all layers.
+  uint64_t page_bytes = 0;   // Over all layers.
+  uint64_t state_bytes = 0;  // Likewise, of one recurrent state.
   std::vector<LayerExperts> layers;
   int64_t weights_per_token = 0;  // Roughly how many one token is multiplied by, in layers with experts.
-  // Reads only the plan's placement, its load mode, and its limits on sequences and steps.
+  // Reads only the plan's placement, its load mode, its states, and its limits on sequences and steps.
   std::function<ModelNeeds(const Plan&)> needs;
 };
 

@@ -147,6 +147,8 @@ std::string format_json(const MemoryReport& report) {
             {"max_model_len", report.max_model_len},
             {"max_num_seqs", report.max_num_seqs},
             {"max_num_batched_tokens", report.max_num_batched_tokens},
+            {"states", report.states},
+            {"state_bytes", report.state_bytes},
             {"max_kv_bytes", report.max_kv_bytes ? Json(*report.max_kv_bytes) : Json()},
             {"decode_bytes_per_token", nullptr},
             {"max_decode_tokens_per_second", nullptr},

@@ -62,6 +62,8 @@ struct MemoryReport {
   int64_t max_model_len = 0;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
+  int64_t states = 0;                    // Recurrent ones.
+  uint64_t state_bytes = 0;              // Of one.
   std::optional<uint64_t> max_kv_bytes;  // The largest KV cache that draws no warning.
   std::optional<DecodeCeiling> decode;
   std::vector<Note> notes;

@@ -221,7 +221,7 @@ def test_a_hybrid_has_kv_in_some_layers_and_a_state_for_each_slot(guard, tmp_pat
     drafting = guard.check(model, "-c 65536 -np 4 --spec-type ngram-mod,draft-mtp --spec-draft-n-max 2")
     assert in_ram(drafting, "Recurrent states") == 4 * 3 * state
 
-    crowded = guard.check(model, "-c 65536 -np 64 -lm none", ram="32GiB")
+    crowded = guard.check(model, "-c 65536 -np 80 -lm none", ram="32GiB")
     assert crowded["verdict"] == "refuse"
     assert "lower --ctx-checkpoints" in crowded["text"]
 

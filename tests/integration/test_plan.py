@@ -52,6 +52,25 @@ def weights(parts: list[dict]) -> int:
     return sum(part["bytes"] for part in parts if part["name"] in ("Weights", "Mapped weights"))
 
 
+def test_a_hybrid_shares_its_room_between_states_and_kv(tmp_path):
+    drafting = {"settings": {"nextn_predict_layers": 1}, "layers": 65}
+    models = [
+        write_hollow(tmp_path / f"{i}.gguf", "qwen35-27b", **extra) for i, extra in enumerate([{}, drafting])
+    ]
+    large, small = (plan(models[0], f"--gpu-memory {size}GiB --ram 64GiB") for size in (78, 23))
+    assert large["max_num_seqs"] >= 64
+    assert large["states"] >= 2 * large["max_num_seqs"]
+    assert large["max_model_len"] == 262144
+    assert round(small["state_bytes"] / MIB) == 154
+    assert small["max_num_seqs"] >= 4
+    assert small["kv_tokens"] >= 32768
+    assert weights(small["gpus"][0]["parts"]) == weights(large["gpus"][0]["parts"])
+    assert plan(models[0], "--device cpu --ram 64GiB --max-num-seqs 3 --state-snapshots 4")["states"] == 7
+    assert weights(plan(models[1])["ram_parts"]) == pytest.approx(
+        weights(plan(models[0])["ram_parts"]), rel=0.005
+    )
+
+
 def test_the_table(large):
     table = run_stoker("plan", large, "--device", "cpu", "--ram", "64GiB", "--max-model-len", 32768).stdout
     assert re.search(r"Weights +15.0 GiB +█{7}░{23} +23 %", table)

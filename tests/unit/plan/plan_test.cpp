@@ -58,6 +58,26 @@ Footprint footprint(uint64_t layer_bytes, LayerExperts experts) {
 Footprint dense() { return footprint(480 * kMiB, {}); }
 Footprint mixture() { return footprint(32 * kMiB, {.count = 64, .stored_bytes_each = 7 * kMiB}); }
 
+// A state takes 160 MiB, and only every fourth layer has KV.
+Footprint hybrid(Footprint model = dense()) {
+  constexpr uint64_t kLayerStateBytes = 160 * kMiB / (kLayers / 4 * 3);
+  model.page_bytes = kMiB;
+  model.state_bytes = kLayerStateBytes * (kLayers / 4 * 3);
+  model.needs = [plain = model.needs](const Plan& plan) {
+    const auto set = [&](Needs& needs, LayerRange layers) {
+      const int attending = layers.end() / 4 - layers.first / 4;
+      needs.page_bytes = 128 * kKiB * attending;
+      needs.state_pool_bytes = kLayerStateBytes * (layers.count - attending) * plan.states;
+    };
+    ModelNeeds all = plain(plan);
+    set(all.ram, plan.placement.cpu_share().layers);
+    for (size_t card = 0; card < all.gpus.size(); ++card)
+      set(all.gpus[card], plan.placement.gpu_share(card).layers);
+    return all;
+  };
+  return model;
+}
+
 Plan plan_on(const Machine& machine, const PlanOptions& options = {}) {
   return make_plan(dense(), machine, options);
 }
@@ -195,6 +215,54 @@ TEST(Placement, SplitsLayersByFreeMemory) {
   EXPECT_EQ(plan_on(with_gpus({26, 10}), {.gpu_memory = {10 * kGiB}}).placement.gpu_layers,
             (std::vector{16, 16}));
   EXPECT_TRUE(says(refusal(with_gpu(24), {.gpu_memory = {kGiB, kGiB}}), {"2 sizes", "one card"}));
+}
+
+TEST(States, LimitTheSequencesWhereMemoryIsShort) {
+  const Plan large = make_plan(hybrid(), with_gpu(80), {});
+  EXPECT_GE(large.max_num_seqs, 64);
+  EXPECT_EQ(large.states, 2 * large.max_num_seqs);
+  EXPECT_EQ(large.max_model_len, 131072);
+
+  const Plan small = make_plan(hybrid(), with_gpu(24), {});
+  EXPECT_EQ(small.max_num_seqs, 8);
+  EXPECT_EQ(small.states, 17);
+  EXPECT_GT(small.report.kv_tokens, 65536);
+  EXPECT_TRUE(
+      says(format_table(small.report), {"Recurrent states", "8 requests run at once in place of 256"}));
+
+  const Plan cpu = make_plan(hybrid(), with_ram(64), {});
+  EXPECT_LE(cpu.states * cpu.state_bytes, 64 * kGiB / 10);
+  EXPECT_GE(cpu.max_num_seqs, 16);
+  EXPECT_EQ(plan_on(with_gpu(80)).states, 0);
+}
+
+TEST(States, AreManyWhereTheyAreCheapAndFewWhereKvIsAskedFor) {
+  EXPECT_GT(make_plan(hybrid(), with_gpu(80), {.max_num_seqs = 1}).states, 64);
+  const Plan plan = make_plan(hybrid(), with_gpu(24), {.max_model_len = 100000});
+  EXPECT_EQ(plan.placement.cpu_layers, 0);
+  EXPECT_EQ(plan.max_num_seqs, 2);
+}
+
+TEST(States, AreAsManyAsGiven) {
+  EXPECT_EQ(make_plan(hybrid(), with_gpu(80), {.max_num_seqs = 3, .state_snapshots = 2}).states, 5);
+  EXPECT_GT(make_plan(hybrid(), with_gpu(24), {.max_num_seqs = 64}).placement.cpu_layers, 0);
+  EXPECT_TRUE(says(refusal(with_gpu(24), {.max_num_seqs = 64, .n_gpu_layers = 99}, hybrid()),
+                   {"66 recurrent states", "--max-num-seqs"}));
+  EXPECT_TRUE(says(refusal(with_ram(32), {.max_num_seqs = 256}, hybrid()), {"258 recurrent states"}));
+  EXPECT_TRUE(says(refusal(with_ram(32), {.state_snapshots = 1}, hybrid()), {"--state-snapshots is 1"}));
+}
+
+TEST(States, LieBesideLayersWithoutKv) {
+  const Plan plan = make_plan(hybrid(), with_gpu(80), {.n_gpu_layers = kLayers - 2});
+  EXPECT_EQ(plan.report.verdict(), Verdict::kOk);
+  EXPECT_EQ(plan.max_model_len, 131072);
+  EXPECT_TRUE(says(describe(plan.report.ram), {"Recurrent states"}));
+}
+
+TEST(States, KeepAModestShareWhenExpertsLeave) {
+  const Plan plan = make_plan(hybrid(mixture()), with_gpu(12), {});
+  EXPECT_EQ(plan.report.kv_tokens / 1024, 32);
+  EXPECT_TRUE(says(format_table(plan.report), {"and 10 recurrent states, so", "Verdict: ok"}));
 }
 
 TEST(Plan, SaysWhenItShortensTheContext) {

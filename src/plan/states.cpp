@@ -1,0 +1,84 @@
+#include <algorithm>
+
+#include "plan/draft.h"
+#include "plan/load_guard.h"
+
+namespace stoker::planning {
+namespace {
+
+// Of the room that states and KV share, states take this much at most, unless the user's numbers need more.
+constexpr double kMostStateShare = 0.4;
+
+// Snapshots that are worth that share: as many as there are sequences, and enough for a few conversations.
+constexpr int kWantedSnapshots = 16;
+
+// More are taken while the whole pool stays within this share.
+constexpr double kCheapStateShare = 0.25;
+constexpr int kMostCheapSnapshots = 512;
+
+// In one memory.
+struct StateRoom {
+  uint64_t bytes;  // For states and KV.
+  uint64_t state_pool_bytes;
+  uint64_t page_bytes;
+
+  void take(const Needs& needs) {
+    bytes = saturating_subtract(bytes, needs.bytes_beside_kv() - needs.state_pool_bytes);
+    state_pool_bytes += needs.state_pool_bytes;
+    page_bytes += needs.page_bytes;
+  }
+};
+
+// Whether the plan's states keep to this share in every memory, and leave KV its due.
+bool states_fit(const Draft& draft, double share) {
+  const ModelNeeds needs = draft.model.needs(draft.plan);
+  const auto holds = [&](const StateRoom& room, uint64_t shared_bytes) {
+    return room.state_pool_bytes == 0 ||
+           (room.state_pool_bytes <= share * shared_bytes &&
+            room.state_pool_bytes + draft.least_pages * room.page_bytes <= room.bytes);
+  };
+  StateRoom ram{
+      saturating_subtract(warning_level(draft.ram_bytes()), draft.options.cache_ram_bytes.value_or(0))};
+  ram.take(needs.ram);
+  for (size_t card = 0; card < draft.budgets.size(); ++card) {
+    StateRoom gpu{draft.budgets[card]};
+    gpu.take(needs.gpus[card]);
+    if (!holds(gpu, gpu.bytes)) return false;
+    if (draft.machine.gpus[card].is_unified) ram.take(needs.gpus[card]);
+  }
+  // On the CPU, caches leave most of the RAM to other programs.
+  return holds(ram, needs.ram.state_pool_bytes > 0 ? std::min(ram.bytes, draft.ram_bytes() / 4) : ram.bytes);
+}
+
+}  // namespace
+
+void size_states(Draft& draft) {
+  Plan& plan = draft.plan;
+  plan.state_bytes = draft.model.state_bytes;
+  if (plan.state_bytes == 0) return;
+
+  // `set` changes the plan to a number. The present one stays unless a higher one fits.
+  const auto raise = [&](int present, int most, double share, const auto& set) {
+    set(present + most_that_fit(most - present, [&](int more) {
+          set(present + more);
+          return states_fit(draft, share);
+        }));
+  };
+  const std::optional<int>& given = draft.options.state_snapshots;
+  const int least_sequences = plan.max_num_seqs;
+  const int least_snapshots = plan.states - least_sequences;
+  raise(least_sequences, draft.usual_sequences, kMostStateShare, [&](int count) {
+    const bool stays = given || count == least_sequences;
+    plan.max_num_seqs = count;
+    plan.states = count + (stays ? least_snapshots : std::max(count, least_snapshots));
+  });
+  if (!given) {
+    const int sequences = plan.max_num_seqs;
+    const auto set_states = [&](int count) { plan.states = count; };
+    raise(plan.states, sequences + std::max(sequences, kWantedSnapshots), kMostStateShare, set_states);
+    raise(plan.states, sequences + kMostCheapSnapshots, kCheapStateShare, set_states);
+  }
+  draft.needs = draft.model.needs(plan);
+}
+
+}  // namespace stoker::planning
