@@ -17,6 +17,7 @@ PageId PagePool::take() {
   emptied_.pop_back();
   pages_[page] = {.holders = 1};
   ++held_count_;
+  ++time_;
   return page;
 }
 
@@ -30,7 +31,7 @@ void PagePool::hold(PageId page) {
   Page& entry = pages_[page];
   if (entry.holders++ > 0) return;
   STOKER_CHECK(entry.key);
-  list_of(entry).erase(entry.place);
+  queue_of(entry).erase(entry.place);
   ++held_count_;
 }
 
@@ -41,21 +42,24 @@ void PagePool::release(PageId page, bool is_passed_on) {
   --held_count_;
   if (entry.key) {
     entry.is_passed_on = is_passed_on;
-    entry.place = list_of(entry).insert(list_of(entry).end(), page);
+    Queue& queue = queue_of(entry);
+    entry.place = queue.emplace_hint(queue.end(), time_ + int64_t{entry.worth} * capacity_, page);
   } else {
     emptied_.push_back(page);
   }
 }
 
 void PagePool::pass_on_oldest(uint64_t save) {
-  Page& entry = pages_[cached_.front()];
+  Page& entry = pages_[oldest_cached()];
   entry.is_passed_on = true;
   entry.last_save = std::max(entry.last_save, save);
-  passed_on_.splice(passed_on_.end(), cached_, entry.place);
+  entry.place = passed_on_.insert(passed_on_.end(), cached_.extract(entry.place));
 }
 
-void PagePool::publish(PageId page, const Digest& key) {
-  if (index_.add(key, tier_, page)) pages_[page].key = key;
+void PagePool::publish(PageId page, const Digest& key, int worth) {
+  if (!index_.add(key, tier_, page)) return;
+  pages_[page].key = key;
+  pages_[page].worth = worth;
 }
 
 void PagePool::forget(PageId page) {
@@ -64,7 +68,7 @@ void PagePool::forget(PageId page) {
   index_.remove(*entry.key, tier_);
   entry.key.reset();
   if (entry.holders > 0) return;
-  list_of(entry).erase(entry.place);
+  queue_of(entry).erase(entry.place);
   emptied_.push_back(page);
 }
 

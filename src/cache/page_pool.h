@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -13,15 +13,20 @@ namespace stoker {
 // found by its key, until it is handed out again. Before that it may be passed on to the tier below:
 //
 //   held -> cached -> passed on -> handed out again, each in the order of release
+//
+// Worth changes that order. With each point, a page counts as released a whole turnover of the pool later.
 class PagePool {
+  using Queue = std::multimap<int64_t, PageId>;  // By the time of release.
+
  public:
   struct Page {
     int holders = 0;
     std::optional<Digest> key;
     bool is_arriving = false;  // A transfer is filling it.
     bool is_passed_on = false;
-    uint64_t last_save = 0;             // The number of the last save that reads it.
-    std::list<PageId>::iterator place;  // In one of the lists, while it has a key and no holder.
+    int worth = 0;
+    uint64_t last_save = 0;  // The number of the last save that reads it.
+    Queue::iterator place;   // In one of the queues, while it has a key and no holder.
   };
 
   PagePool(PrefixIndex& index, Tier tier, int capacity) : index_(index), tier_(tier), capacity_(capacity) {}
@@ -37,6 +42,7 @@ class PagePool {
 
   const Page& operator[](PageId page) const { return pages_[page]; }
   void set_arriving(PageId page, bool is_arriving) { pages_[page].is_arriving = is_arriving; }
+  void set_worth(PageId page, int worth) { pages_[page].worth = worth; }  // Counts from its next release.
 
   // Holds a page for new content; not all may be held. Prefers an emptied page, so that untouched memory
   // stays untouched, then an unused one, and last evicts the one that was released longest ago.
@@ -46,11 +52,11 @@ class PagePool {
   void hold(PageId page);
   void release(PageId page, bool is_passed_on = false);
 
-  PageId oldest_cached() const { return cached_.front(); }
+  PageId oldest_cached() const { return cached_.begin()->second; }
   void pass_on_oldest(uint64_t save = 0);
 
   // Names the content of a held page, unless another page has that key already.
-  void publish(PageId page, const Digest& key);
+  void publish(PageId page, const Digest& key, int worth = 0);
   std::optional<PageId> find(const Digest& key) const { return index_.find(key, tier_); }
 
   // The page can no longer be found. Its holders keep it.
@@ -58,8 +64,8 @@ class PagePool {
   void forget_all();
 
  private:
-  std::list<PageId>& list_of(const Page& page) { return page.is_passed_on ? passed_on_ : cached_; }
-  PageId next_victim() const { return passed_on_.empty() ? cached_.front() : passed_on_.front(); }
+  Queue& queue_of(const Page& page) { return page.is_passed_on ? passed_on_ : cached_; }
+  PageId next_victim() const { return (passed_on_.empty() ? cached_ : passed_on_).begin()->second; }
 
   PrefixIndex& index_;
   Tier tier_;
@@ -67,8 +73,9 @@ class PagePool {
   int held_count_ = 0;
   std::vector<Page> pages_;  // Grows as pages are first used.
   std::vector<PageId> emptied_;
-  std::list<PageId> passed_on_;  // Both oldest first.
-  std::list<PageId> cached_;
+  int64_t time_ = 0;  // Counts the pages that have been taken.
+  Queue passed_on_;
+  Queue cached_;
 };
 
 }  // namespace stoker

@@ -1,5 +1,7 @@
 #include "cache/prefix_keys.h"
 
+#include <algorithm>
+
 namespace stoker {
 
 PrefixKeys::PrefixKeys(std::string_view salt) {
@@ -14,6 +16,19 @@ void PrefixKeys::extend(std::span<const TokenId> tokens) {
     hash_.add(std::as_bytes(tokens.subspan(keys_.size() * kPageTokens, kPageTokens)));
     keys_.push_back(hash_.finish());
   }
+}
+
+int PrefixKeys::common_pages(const PrefixKeys& other) const {
+  int common = 0;
+  for (int most = std::min(size(), other.size()); common < most;) {
+    const int middle = (common + most) / 2;
+    if (keys_[middle] == other[middle]) {
+      common = middle + 1;
+    } else {
+      most = middle;
+    }
+  }
+  return common;
 }
 
 }  // namespace stoker

@@ -20,6 +20,8 @@ class PrefixKeys {
   int size() const { return static_cast<int>(keys_.size()); }
   const Digest& operator[](int page) const { return keys_[page]; }
 
+  int common_pages(const PrefixKeys& other) const;  // Takes logarithmic time.
+
  private:
   Sha256 hash_;
   Digest root_;

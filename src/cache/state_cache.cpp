@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -18,6 +19,20 @@ int keyed_pages(const SequenceState& state, int tokens) {
 
 }  // namespace
 
+StateCache::StateCache(const StepLimits& limits, const PerKind<TierLimits>& tiers, int exact_layers)
+    : tiers_(limits.pages, pages_for(limits.tokens), tiers[EntryKind::kPage]),
+      pool_(tiers_.pool()),
+      repairs_(pool_, exact_layers),
+      snapshots_(limits.states, tiers[EntryKind::kSnapshot]) {}
+
+void StateCache::set_closed(bool is_closed) {
+  for (const EntryKind kind : kEntryKinds) tiers(kind).set_closed(is_closed);
+}
+
+void StateCache::begin_flush() {
+  for (const EntryKind kind : kEntryKinds) tiers(kind).begin_flush();
+}
+
 int StateCache::estimate_match(const SequenceState& state, int limit) const {
   // Eviction goes from the tail, so what is cached of a sequence is nearly always one run from its start.
   int found = 0;
@@ -33,6 +48,12 @@ int StateCache::estimate_match(const SequenceState& state, int limit) const {
 }
 
 bool StateCache::admit(SequenceState& state, int length, int limit, int spare_pages) {
+  std::optional<Snapshots::Start> start;
+  if (snapshots_.is_needed()) {
+    if (tiers_.is_disk_awaited()) return false;
+    start = snapshots_.choose_start(state, estimate_match(state, limit), limit);
+    limit = start->length;
+  }
   int needed = pages_for(length);
   for (int i = 0; i < keyed_pages(state, limit); ++i) {
     const auto page = pool_.find(state.keys[i]);
@@ -42,6 +63,7 @@ bool StateCache::admit(SequenceState& state, int length, int limit, int spare_pa
   if (needed + spare_pages > available_pages()) return false;
   change_reservation(state, pages_for(length));
   state.resets_before = resets_;
+  if (start) snapshots_.admit(state, *start);
   return true;
 }
 
@@ -53,6 +75,14 @@ bool StateCache::reserve(SequenceState& state, int length) {
 }
 
 PerTier<int> StateCache::match(SequenceState& state, int limit) {
+  if (!snapshots_.is_needed()) return match_pages(state, limit);
+  if (!state.recurrence.is_seeking || state.recurrence.is_lost) return {};
+  const PerTier<int> found = match_pages(state, state.recurrence.last_snapshot);
+  snapshots_.seek(state);
+  return found;
+}
+
+PerTier<int> StateCache::match_pages(SequenceState& state, int limit) {
   PerTier<int> found{};
   state.fetch.is_waiting = false;
   const int end = keyed_pages(state, limit);
@@ -82,6 +112,7 @@ PerTier<int> StateCache::match(SequenceState& state, int limit) {
 }
 
 bool StateCache::is_fetching(SequenceState& state) const {
+  if (snapshots_.is_needed() && snapshots_.must_wait(state)) return true;
   int& arrived = state.arrived_pages;
   while (arrived < std::ssize(state.pages) && !pool_[state.pages[arrived]].is_arriving) ++arrived;
   return arrived < std::ssize(state.pages) || state.fetch.is_waiting;
@@ -100,7 +131,7 @@ int StateCache::affordable_length(const SequenceState& state) const {
   return (static_cast<int>(state.pages.size()) + pool_.ready_count()) * kPageTokens;
 }
 
-void StateCache::commit(SequenceState& state, int count) {
+Chunk StateCache::commit(SequenceState& state, int count) {
   state.computed += count;
   while (std::ssize(state.pages) < pages_for(state.computed)) {
     change_reservation(state, -1);
@@ -109,9 +140,18 @@ void StateCache::commit(SequenceState& state, int count) {
     state.pages.push_back(page);
   }
   for (int& i = state.published_pages; i < publishable_pages(state); ++i) publish(state, i);
+  Chunk chunk{.start = state.computed - count, .pages = state.pages};
+  if (snapshots_.is_needed()) snapshots_.commit(state, chunk);
+  return chunk;
+}
+
+void StateCache::write_ahead() {
+  tiers_.write_ahead(reserved_pages_);
+  snapshots_.tiers().write_ahead(0);
 }
 
 void StateCache::release(SequenceState& state) {
+  if (snapshots_.is_needed()) snapshots_.release(state);
   tiers_.abandon(state.fetch);
   const int keyed = publishable_pages(state);
   for (int i = static_cast<int>(state.pages.size()) - 1; i >= 0; --i) {
@@ -135,6 +175,11 @@ void StateCache::release(SequenceState& state) {
 void StateCache::reset() {
   ++resets_;
   tiers_.forget_all();
+  snapshots_.reset();
+}
+
+void StateCache::forget_pool() {
+  for (const EntryKind kind : kEntryKinds) tiers(kind).pool().forget_all();
 }
 
 int StateCache::publishable_pages(const SequenceState& state) const {
@@ -142,6 +187,9 @@ int StateCache::publishable_pages(const SequenceState& state) const {
 }
 
 void StateCache::publish(const SequenceState& state, int index) {
+  // Between a snapshot and a fork, cached pages are computed again. The idle ones would only take room.
+  const auto twin = snapshots_.is_needed() ? pool_.find(state.keys[index]) : std::nullopt;
+  if (twin && pool_[*twin].holders == 0) pool_.forget(*twin);
   pool_.publish(state.pages[index], state.keys[index]);
   if (index > 0) repairs_.note_parent(state.pages[index], state.keys[index - 1]);
 }

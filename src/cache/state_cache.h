@@ -1,42 +1,38 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "base/ids.h"
-#include "cache/prefix_keys.h"
 #include "cache/repairs.h"
+#include "cache/sequence_state.h"
+#include "cache/snapshots.h"
 #include "cache/tiers.h"
 
 namespace stoker {
-
-// A sequence's share of the cache. Its owner extends `keys`; only StateCache changes the rest.
-struct SequenceState {
-  PrefixKeys keys;
-  std::vector<PageId> pages;
-  int computed = 0;         // Tokens whose state is in `pages` once the planned steps and transfers have run.
-  int reserved_pages = 0;   // Promised, and not taken yet.
-  int published_pages = 0;  // At the front of `pages`.
-  int arrived_pages = 0;    // Likewise: known not to be in transfer.
-  int fresh_pages = 0;      // Likewise: known not to be stale.
-  uint64_t resets_before = 0;  // If there has been another since its admission, it publishes nothing.
-  Fetch fetch;
-};
 
 // Decides where the state of sequences lies, and what can be reused. Holds ids, no bytes. A page is shared
 // from the moment that the step which fills it is scheduled, so a step must run once it has been committed.
 class StateCache {
  public:
-  explicit StateCache(int pages, int step_pages = 0, const TierLimits& limits = {},
-                      int exact_layers = kAllLayers)
-      : tiers_(pages, step_pages, limits), pool_(tiers_.pool()), repairs_(pool_, exact_layers) {}
+  explicit StateCache(const StepLimits& limits, const PerKind<TierLimits>& tiers = {},
+                      int exact_layers = kAllLayers);
 
-  Tiers& tiers() { return tiers_; }
-  const Tiers& tiers() const { return tiers_; }
+  Tiers& tiers(EntryKind kind) { return kind == EntryKind::kPage ? tiers_ : snapshots_.tiers(); }
+  const Tiers& tiers(EntryKind kind) const { return kind == EntryKind::kPage ? tiers_ : snapshots_.tiers(); }
+  const Snapshots& snapshots() const { return snapshots_; }
   Repairs& repairs() { return repairs_; }
   const Repairs& repairs() const { return repairs_; }
   const PagePool& pool() const { return pool_; }
   int available_pages() const { return pool_.capacity() - pool_.held_count() - reserved_pages_; }
+
+  // As those of Tiers, for both kinds.
+  void set_closed(bool is_closed);
+  bool is_closed() const { return tiers_.is_closed(); }
+  bool expects_news() const { return tiers_.expects_news() || snapshots_.tiers().expects_news(); }
+  void begin_flush();
+
+  // Comes before all else of a step.
+  void begin_step() { snapshots_.begin_step(); }
 
   // How many of the first `limit` tokens `match` is likely to find, in any tier. Takes logarithmic time.
   int estimate_match(const SequenceState& state, int limit) const;
@@ -49,10 +45,11 @@ class StateCache {
   bool reserve(SequenceState& state, int length);
 
   // Moves `computed` forward over state that exists already, at most to `limit`, within the reservation.
-  // Returns the tokens by where they were found. While the sequence is fetching, it must be called again.
+  // Returns the tokens by where they were found. While the sequence is fetching or seeking, it must be called
+  // again.
   PerTier<int> match(SequenceState& state, int limit);
 
-  // Whether it waits for pages from a lower tier, and so can be in no step.
+  // Whether it waits for pages from a lower tier or for a recurrent state, and so can be in no step.
   bool is_fetching(SequenceState& state) const;
 
   // Whether it has pages of an earlier stage, and so can be in no step but a repair.
@@ -61,20 +58,22 @@ class StateCache {
   // The length to which it can grow now without evicting pages that are about to be saved.
   int affordable_length(const SequenceState& state) const;
 
-  // Takes reserved pages for the next `count` tokens, which a step is about to compute.
-  void commit(SequenceState& state, int count);
+  // Takes reserved pages for the next `count` tokens, which a step is about to compute. Returns where that
+  // chunk starts, and its pages and states.
+  Chunk commit(SequenceState& state, int count);
 
   // Gives up all pages. The full ones stay cached, and are evicted from the sequence's end backwards.
   void release(SequenceState& state);
 
   // Comes after all that a step takes.
-  void write_ahead() { tiers_.write_ahead(reserved_pages_); }
+  void write_ahead();
 
   // Nothing that exists now, or follows from it, will be found again. Running sequences keep their pages.
   void reset();
-  void forget_pool() { pool_.forget_all(); }  // While no sequence runs. Lower tiers stay as they are.
+  void forget_pool();  // While no sequence runs. Lower tiers stay as they are.
 
  private:
+  PerTier<int> match_pages(SequenceState& state, int limit);
   int publishable_pages(const SequenceState& state) const;
   void publish(const SequenceState& state, int index);
   void change_reservation(SequenceState& state, int pages);
@@ -82,6 +81,7 @@ class StateCache {
   Tiers tiers_;
   PagePool& pool_;
   Repairs repairs_;
+  Snapshots snapshots_;
   int reserved_pages_ = 0;
   uint64_t resets_ = 0;
 };

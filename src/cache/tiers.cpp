@@ -13,6 +13,9 @@ constexpr int kDiskQueueDepth = 4;
 // Smaller steps mostly measure the reading of weights, and would make computing look slow.
 constexpr int kLeastMeasuredTokens = 4 * kPageTokens;
 
+// Entries of less worth never leave the pool, or the snapshots of each prompt would flood the bus.
+constexpr int kLeastSavedWorth = -1;
+
 }  // namespace
 
 // A page that is written ahead takes room in two tiers, so the leads are no longer than bursts need.
@@ -28,6 +31,23 @@ Tiers::Tiers(int pool_pages, int step_pages, const TierLimits& limits)
 const PagePool& Tiers::operator[](Tier tier) const {
   if (tier == Tier::kPool) return pool_;
   return tier == Tier::kRam ? ram_ : disk_;
+}
+
+int Tiers::worth(const Digest& key) const {
+  for (const Tier tier : kTiers) {
+    if (const auto page = index_.find(key, tier)) return (*this)[tier][*page].worth;
+  }
+  return 0;
+}
+
+void Tiers::appraise(const Digest& key, int worth) {
+  for (PagePool* tier : {&pool_, &ram_, &disk_}) {
+    const auto page = tier->find(key);
+    if (!page) continue;
+    tier->hold(*page);
+    tier->set_worth(*page, worth);
+    tier->release(*page);
+  }
 }
 
 PageId Tiers::take_pool_page() {
@@ -58,7 +78,8 @@ bool Tiers::stage(Fetch& fetch, const PrefixKeys& keys, int first, int end, bool
     return false;
   }
   const auto would_lose_a_page = [&] {
-    return pool_.ready_count() == 0 || pool_.next_taken().last_save > finished_count_[Route::kSave];
+    if (pool_.ready_count() + pool_.cached_count() == 0 || is_saving_next_taken()) return true;
+    return pool_.ready_count() == 0 && pool_.next_taken().worth >= kLeastSavedWorth;
   };
   fetch.is_waiting = next.is_arriving || (needs_page && would_lose_a_page() && can_save_soon());
   return !fetch.is_waiting;
@@ -82,7 +103,7 @@ bool Tiers::extend(Fetch& fetch, const PrefixKeys& keys, int first, int end) {
       ram_.hold(page);
       fetch.staged.push_back({page, Tier::kDisk});
     } else {
-      return limits_.compute_is_slow && is_opening_disk();
+      return is_disk_awaited();
     }
   }
   return false;
@@ -92,7 +113,7 @@ bool Tiers::extend(Fetch& fetch, const PrefixKeys& keys, int first, int end) {
 bool Tiers::pays(Route route, const Fetch& fetch) {
   const auto moving = moving_[route].per_page();
   const auto computing = computing_.per_page();
-  if (!moving || !computing || *moving < *computing) return true;
+  if (!moving || !computing || *moving < *computing * fetch.pages_spared) return true;
   if (fetch.staged.empty()) moving_[route].fade();
   return false;
 }
@@ -130,7 +151,9 @@ void Tiers::save_ahead(int reserved_pages) {
   while (pool_.cached_count() > 0 && (is_for_disk || pool_.ready_count() < reserved_pages + lead)) {
     const PageId page = pool_.oldest_cached();
     const Digest& key = *pool_[page].key;
-    if (is_for_disk && disk_.find(key)) {
+    if (pool_[page].worth < kLeastSavedWorth) {
+      pool_.pass_on_oldest();
+    } else if (is_for_disk && disk_.find(key)) {
       if (open_transfers(Route::kSave) > 0 || ram_.cached_count() > 0) return;
       plan(Route::kWrite, key, std::nullopt);
       pool_.pass_on_oldest();
@@ -168,7 +191,7 @@ PageId Tiers::plan(Route route, const Digest& key, std::optional<PageId> from) {
   } else {
     move.replaced = destination.next_taken().key;
     move.to = destination.take();
-    destination.publish(move.to, move.key);
+    destination.publish(move.to, move.key, worth(move.key));
     destination.set_arriving(move.to, true);
   }
   if (route == Route::kWrite) ++pages_being_written_;

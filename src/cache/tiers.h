@@ -20,6 +20,7 @@ struct Fetch {
 
   std::deque<Staged> staged;
   bool is_waiting = false;  // For a page that is better fetched than computed.
+  int pages_spared = 1;     // What each entry spares the sequence from computing.
 };
 
 // The pool, RAM and the disk behind one index. Decides which pages move between them, and plans the
@@ -35,6 +36,10 @@ class Tiers {
   PagePool& pool() { return pool_; }
   bool contains(const Digest& key) const { return index_.contains(key); }
 
+  // An entry has the same worth in all tiers. Appraising it counts as a use.
+  int worth(const Digest& key) const;
+  void appraise(const Digest& key, int worth);
+
   // While they are closed, no mover may be heard. Then nothing leaves the pool, and nobody waits for the
   // disk.
   void set_closed(bool is_closed) { is_closed_ = is_closed; }
@@ -43,6 +48,10 @@ class Tiers {
   // For a step to write, which must first let `awaited_saves` finish.
   PageId take_pool_page();
   uint64_t awaited_saves() const { return awaited_saves_; }
+  bool is_saving_next_taken() const { return pool_.next_taken().last_save > finished_count_[Route::kSave]; }
+
+  // Whether a prompt had better wait to hear what the disk holds.
+  bool is_disk_awaited() const { return limits_.compute_is_slow && is_opening_disk(); }
 
   // Whether a cached page of the pool would be saved soon, if it were not taken now.
   bool can_save_soon() const;

@@ -12,18 +12,22 @@ namespace {
 
 struct CacheContent {
   void add(const Shelf& shelf) {
-    tokens += shelf.pages.size() * kPageTokens;
-    for (const PageFile& page : shelf.pages) bytes += disk_bytes(page.length);
+    for (const EntryFile& file : shelf.files) {
+      ++entries[file.kind];
+      bytes += disk_bytes(file.length);
+    }
   }
 
-  uint64_t tokens = 0;
+  PerKind<uint64_t> entries{};
   uint64_t bytes = 0;
 };
 
 std::string describe_shelves(const std::vector<Shelf>& shelves) {
   CacheContent total;
   for (const Shelf& shelf : shelves) total.add(shelf);
-  return fmt::format("{} tokens in {}", format_count(total.tokens), format_size(total.bytes));
+  return fmt::format("{} in {}",
+                     describe_entries(total.entries[EntryKind::kPage], total.entries[EntryKind::kSnapshot]),
+                     format_size(total.bytes));
 }
 
 class CacheCommand final : public Command {
@@ -54,16 +58,17 @@ class CacheCommand final : public Command {
       content.add(shelf);
       std::string label;
       std::getline(std::ifstream(shelf.path / kShelfLabel), label);
-      fmt::print(kRow, format_count(content.tokens), format_size(content.bytes), last_use(shelf),
+      fmt::print(kRow, format_count(content.entries[EntryKind::kPage] * kPageTokens),
+                 format_size(content.bytes), last_use(shelf),
                  excerpt(label.empty() ? shelf.path.filename().string() : label));
     }
     fmt::print("{}.\n", describe_shelves(shelves));
   }
 
   static std::string last_use(const Shelf& shelf) {
-    if (shelf.pages.empty()) return "";
+    if (shelf.files.empty()) return "";
     return fmt::format("{:%Y-%m-%d %H:%M}",
-                       fmt::localtime(std::chrono::system_clock::to_time_t(shelf.pages.back().last_used)));
+                       fmt::localtime(std::chrono::system_clock::to_time_t(shelf.files.back().last_used)));
   }
 
   std::string action_;

@@ -25,7 +25,7 @@ class Engine::Loop {
       : model_(std::move(model)),
         options_(std::move(options)),
         scheduler_(model_.executor->limits(), model_.plan.max_prefill_beside_decodes,
-                   model_.mover ? model_.mover->limits() : TierLimits{},
+                   model_.mover ? model_.mover->limits() : PerKind<TierLimits>{},
                    model_.stages ? model_.stages->stage() : Stage{}),
         pipeline_(scheduler_, *model_.executor, model_.mover.get(), [this] { report(); }),
         progression_(make_progression()),
@@ -82,6 +82,7 @@ class Engine::Loop {
     EngineStatistics statistics = statistics_;
     statistics.waiting = open_count_ - statistics.running;  // Those in the inbox too.
     statistics.page_bytes = plan().page_bytes;
+    statistics.state_bytes = plan().state_bytes;
     return statistics;
   }
 
@@ -168,7 +169,7 @@ class Engine::Loop {
 
   // Pinning RAM and hashing the weights would also compete with the later stages of a progressive start.
   void open_tiers_when_due() {
-    if (!mover_ || are_tiers_open_ || scheduler_.tiers().is_closed()) return;
+    if (!mover_ || are_tiers_open_ || scheduler_.cache().is_closed()) return;
     mover_->open(waker());
     are_tiers_open_ = true;
   }
@@ -194,16 +195,16 @@ class Engine::Loop {
   }
 
   void flush_to_disk() {
-    if (!are_tiers_open_ || mover_->limits().disk_pages == 0) return;
+    if (!are_tiers_open_ || mover_->limits()[EntryKind::kPage].disk_pages == 0) return;
     const Clock::time_point start = Clock::now();
-    scheduler_.tiers().begin_flush();
-    for (pipeline_.advance(); scheduler_.tiers().expects_news(); pipeline_.advance()) {
+    scheduler_.begin_flush();
+    for (pipeline_.advance(); scheduler_.cache().expects_news(); pipeline_.advance()) {
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return !std::exchange(inbox_.is_empty, true); });
     }
-    const uint64_t pages = scheduler_.tiers()[Tier::kDisk].filled_count();
-    log::info("The disk cache has {} tokens, after {:.2f} s of flushing.", format_count(pages * kPageTokens),
-              Seconds(Clock::now() - start).count());
+    const TierStatistics disk = scheduler_.statistics().tiers[Tier::kDisk];
+    log::info("The disk cache has {}, after {:.2f} s of flushing.",
+              describe_entries(disk.filled_pages, disk.filled_states), Seconds(Clock::now() - start).count());
   }
 
   void apply(Inbox& inbox) {

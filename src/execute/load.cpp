@@ -91,9 +91,9 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   start.end_phase("plan");
 
   std::optional<DiskOptions> disk = open_disk ? open_disk(arithmetic_version(assignments)) : std::nullopt;
-  auto disk_tier =
-      disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes, plan.page_bytes)
-           : nullptr;
+  auto disk_tier = disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes,
+                                                     PerKind<size_t>{{plan.page_bytes, plan.state_bytes}})
+                        : nullptr;
 
   auto resident = std::make_unique<ResidentSpec>(spec);
   const LayerRange late = start.late_layers.value_or(LayerRange{});
@@ -109,7 +109,8 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   if (uses_gpu) warm_up(*executor);
   std::unique_ptr<TierMover> mover;
   if (plan.cache_ram_bytes > 0) {
-    mover = std::make_unique<TierMover>(executor->page_pools(), plan, std::move(disk_tier));
+    mover = std::make_unique<TierMover>(PerKind<PagePools>{{executor->page_pools(), executor->state_pools()}},
+                                        plan, std::move(disk_tier));
   }
   auto stages = late.count > 0
                     ? std::make_unique<StageLoader>(resident->spec, executor->first_station(), start)

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/error.h"
 #include "base/units.h"
 #include "plan/draft.h"
 #include "plan/load_guard.h"
@@ -16,6 +17,7 @@ constexpr int kLeastDefaultContext = 256;
 // Pages reach the disk through RAM. This much keeps the disk busy.
 constexpr uint64_t kDiskBufferBytes = 128 * kMiB;
 constexpr uint64_t kLeastDiskBufferPages = 8;
+constexpr uint64_t kDiskBufferStates = 2;
 
 uint64_t pages_within(uint64_t limit, uint64_t taken, uint64_t page_bytes) {
   return page_bytes == 0 ? kMostPages : saturating_subtract(limit, taken) / page_bytes;
@@ -69,12 +71,34 @@ void size_pool(Draft& draft) {
       static_cast<int>(std::min<uint64_t>(plan.max_model_len, draft.tokens_in(plan.kv_bytes)));
 }
 
+// The least that is of use: pages are found only up to a snapshot.
+uint64_t least_prefix_cache(const Draft& draft) { return draft.model.page_bytes + draft.plan.state_bytes; }
+
+void set_prefix_cache(Draft& draft, uint64_t pages, uint64_t states) {
+  draft.plan.cache_ram_states = static_cast<int>(states);
+  draft.plan.cache_ram_bytes = pages * draft.model.page_bytes + states * draft.plan.state_bytes;
+}
+
+// Snapshots get half. A conversation has a few, and each is as large as the pages of thousands of tokens.
+void divide_prefix_cache(Draft& draft, uint64_t bytes) {
+  const uint64_t page = draft.model.page_bytes;
+  const uint64_t state = draft.plan.state_bytes;
+  const uint64_t states = state == 0 ? 0 : std::clamp<uint64_t>((bytes - page) / 2 / state, 1, kMostPages);
+  set_prefix_cache(draft, std::min((bytes - states * state) / page, kMostPages), states);
+}
+
 void take_given_prefix_cache(Draft& draft) {
-  Plan& plan = draft.plan;
-  const uint64_t given = draft.options.cache_ram_bytes.value_or(0) / plan.page_bytes;
-  const uint64_t buffer = std::max(kDiskBufferBytes / plan.page_bytes, kLeastDiskBufferPages);
-  plan.cache_ram_is_buffer = given == 0 && draft.options.cache_disk_bytes > 0;
-  plan.cache_ram_bytes = plan.page_bytes * (plan.cache_ram_is_buffer ? buffer : std::min(given, kMostPages));
+  const uint64_t given = draft.options.cache_ram_bytes.value_or(0);
+  if (given >= least_prefix_cache(draft)) return divide_prefix_cache(draft, given);
+  const bool has_states = draft.plan.state_bytes > 0;
+  if (given > 0 && has_states) {
+    fail("--cache-ram is {} bytes, but one page and one snapshot of this model take {}. Give more, or 0.",
+         format_count(given), format_count(least_prefix_cache(draft)));
+  }
+  if (draft.options.cache_disk_bytes == 0) return;
+  draft.plan.cache_ram_is_buffer = true;
+  set_prefix_cache(draft, std::max(kDiskBufferBytes / draft.model.page_bytes, kLeastDiskBufferPages),
+                   has_states ? kDiskBufferStates : 0);
 }
 
 // Only below a pool that has memory of its own. Pinned memory is lost to all other programs, so it is modest.
@@ -84,10 +108,11 @@ void add_default_prefix_cache(Draft& draft) {
   if (draft.options.cache_ram_bytes || ram.page_bytes > 0) return;
   if (std::ranges::any_of(draft.machine.gpus, &Machine::Card::is_unified)) return;
   const uint64_t room = saturating_subtract(warning_level(draft.ram_bytes()), ram.bytes_beside_kv());
-  const uint64_t pages = std::min({draft.ram_bytes() / 4, room, 4 * plan.kv_bytes}) / plan.page_bytes;
-  if (pages * plan.page_bytes <= plan.cache_ram_bytes) return;
+  const uint64_t pools = plan.kv_bytes + plan.states * plan.state_bytes;
+  const uint64_t bytes = std::min({draft.ram_bytes() / 4, room, 4 * pools});
+  if (bytes < plan.cache_ram_bytes + least_prefix_cache(draft)) return;
   plan.cache_ram_is_buffer = false;
-  plan.cache_ram_bytes = pages * plan.page_bytes;
+  divide_prefix_cache(draft, bytes);
 }
 
 }  // namespace

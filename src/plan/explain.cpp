@@ -171,8 +171,10 @@ void explain_caches(const Draft& draft, MemoryReport& report) {
       format_count(report.kv_tokens), format_count(plan.max_num_seqs), format_count(plan.max_model_len),
       format_count(plan.max_num_batched_tokens)));
   if (plan.cache_ram_bytes == 0 || plan.cache_ram_is_buffer) return;
-  report.note(fmt::format("The prefix cache keeps {} more tokens in RAM. See --cache-ram.",
-                          format_count(draft.tokens_in(plan.cache_ram_bytes))));
+  const int states = plan.cache_ram_states;
+  report.note(fmt::format("The prefix cache keeps {} more tokens{} in RAM. See --cache-ram.",
+                          format_count(uint64_t{kPageTokens} * plan.cache_ram_pages()),
+                          states > 0 ? fmt::format(" and {} snapshots", format_count(states)) : ""));
 }
 
 void explain_states(const Draft& draft, MemoryReport& report) {

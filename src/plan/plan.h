@@ -69,9 +69,14 @@ struct Plan {
   uint64_t weight_bytes = 0;
   uint64_t working_bytes = 0;
   uint64_t ram_weight_bytes = 0;
-  uint64_t cache_ram_bytes = 0;      // Whole pages of the prefix cache, in the host's memory.
+  uint64_t cache_ram_bytes = 0;  // Whole pages and snapshots of the prefix cache, in the host's memory.
+  int cache_ram_states = 0;
   bool cache_ram_is_buffer = false;  // Nobody asked for it: pages only pass through, to and from the disk.
   MemoryReport report;  // What was chosen and why. Nothing may be loaded if its verdict is a refusal.
+
+  int cache_ram_pages() const {
+    return static_cast<int>((cache_ram_bytes - cache_ram_states * state_bytes) / page_bytes);
+  }
 
   // Experts that trade places need the file, as any of them may be the next to leave its card.
   bool maps_experts() const { return load_mode == LoadMode::kMmap || placement.swaps_experts; }

@@ -9,10 +9,10 @@ namespace stoker {
 // Transfers and steps run in no order with each other. But the transfers that are planned with a step never
 // touch its pages, so they only have to wait for the step before.
 void Pipeline::advance() {
-  if (mover_ && !scheduler_.tiers().is_closed()) scheduler_.hear(mover_->poll());
+  if (mover_ && !scheduler_.cache().is_closed()) scheduler_.hear(mover_->poll());
   const Step& step = scheduler_.schedule();
-  is_busy_ = !step.chunks.empty() || in_flight_;
-  STOKER_CHECK(is_busy_ || !scheduler_.has_work() || scheduler_.tiers().expects_news());
+  is_busy_ = !step.chunks.empty() || in_flight_ || scheduler_.has_paused();
+  STOKER_CHECK(is_busy_ || !scheduler_.has_work() || scheduler_.cache().expects_news());
   report_();
 
   if (!in_flight_) start_transfers();
@@ -34,7 +34,9 @@ void Pipeline::drain() {
 }
 
 Pipeline::RunningStep Pipeline::run_layers(const Step& step) {
-  if (mover_) mover_->await_saves(scheduler_.tiers().awaited_saves());
+  for (const EntryKind kind : kEntryKinds) {
+    if (mover_) mover_->await_saves(kind, scheduler_.tiers(kind).awaited_saves());
+  }
   RunningStep running{.rows = 0, .start = Clock::now()};
   for (const Chunk& chunk : step.chunks) running.rows += chunk.rows();
   executor_.run_layers(step);
@@ -42,14 +44,19 @@ Pipeline::RunningStep Pipeline::run_layers(const Step& step) {
 }
 
 void Pipeline::start_transfers() {
-  for (Transfer& transfer : scheduler_.tiers().take_transfers()) mover_->start(std::move(transfer));
+  for (const EntryKind kind : kEntryKinds) {
+    for (Transfer& transfer : scheduler_.tiers(kind).take_transfers())
+      mover_->start(kind, std::move(transfer));
+  }
 }
 
 void Pipeline::collect() {
   StepResult result = executor_.collect();
   const Clock::time_point start = std::max(in_flight_->start, last_end_);
   last_end_ = Clock::now();
-  scheduler_.tiers().count_computed(in_flight_->rows, last_end_ - start);
+  for (const EntryKind kind : kEntryKinds) {
+    scheduler_.tiers(kind).count_computed(in_flight_->rows, last_end_ - start);
+  }
   scheduler_.update(std::move(result));
   in_flight_.reset();
   report_();

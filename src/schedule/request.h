@@ -20,6 +20,7 @@ using RequestId = uint64_t;
 // the prompt is computed once.
 struct GenerationRequest {
   std::vector<TokenId> prompt;
+  std::vector<int> turn_ends;  // Rising lengths of the prompt at which a turn of a chat ends.
   SamplingParams sampling;
   std::vector<LogitBias> biases;                     // Each token at most once.
   int max_tokens = std::numeric_limits<int>::max();  // The end of the context ends a request too. May be 0.

@@ -18,17 +18,18 @@ constexpr int kStepsBetweenIdleRepairs = 8;
 
 }  // namespace
 
-Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers,
-                     Stage stage)
+Scheduler::Scheduler(const StepLimits& limits, int max_prefill_beside_decodes,
+                     const PerKind<TierLimits>& tiers, Stage stage)
     : limits_(limits),
       max_prefill_beside_decodes_(max_prefill_beside_decodes),
-      cache_(limits.pages, divide_up(limits.tokens, kPageTokens), tiers, stage.exact_layers),
+      cache_(limits, tiers, stage.exact_layers),
       stage_(stage) {
   STOKER_CHECK(stage.is_whole() || std::min(limits.tokens, max_prefill_beside_decodes) >= kPageTokens);
   STOKER_CHECK(limits.tokens >= limits.sequences && limits.draws >= limits.sequences);
   STOKER_CHECK(limits.pages >= divide_up(limits.sequence_length, kPageTokens));
+  STOKER_CHECK(limits.states == 0 || limits.states >= limits.sequences + 2);
   for (int slot = limits.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
-  cache_.tiers().set_closed(!stage.is_whole());
+  cache_.set_closed(!stage.is_whole());
 }
 
 void Scheduler::add(std::shared_ptr<Sequence> sequence) {
@@ -57,13 +58,14 @@ void Scheduler::abort(RequestId id, FinishReason reason) {
 
 void Scheduler::enter_stage(Stage stage, bool keeps_cache) {
   STOKER_CHECK(in_flight_.empty());
-  if (!keeps_cache || limits_.states > 0) {
+  // Two sequences that share repaired pages would each need the inputs that the repair has overwritten.
+  if (!keeps_cache || cache_.snapshots().is_needed()) {
     while (!running_.empty()) pause_youngest();
     cache_.forget_pool();
   }
   stage_ = stage;
   cache_.repairs().raise_to(stage.exact_layers);
-  cache_.tiers().set_closed(!cache_.repairs().is_finished());
+  cache_.set_closed(!cache_.repairs().is_finished());
   for (const SequencePtr& sequence : running_) sequence->state.fresh_pages = 0;
   if (stage.is_whole()) std::ranges::move(std::exchange(deferred_, {}), std::back_inserter(waiting_));
   may_admit_ = true;
@@ -74,6 +76,8 @@ void Scheduler::fail_deferred(const std::string& message) {
 }
 
 const Step& Scheduler::schedule() {
+  cache_.begin_step();
+  has_paused_ = false;
   if (std::exchange(may_admit_, false)) admit_waiting();
 
   step_.chunks.clear();
@@ -104,7 +108,7 @@ void Scheduler::schedule_repairs(bool yields_to_tokens) {
 
   steps_since_repair_ = 0;
   for (const Chunk& chunk : step_.chunks) totals_.repaired_tokens += chunk.rows();
-  cache_.tiers().set_closed(!cache_.repairs().is_finished());  // Nothing inexact may leave the pool.
+  cache_.set_closed(!cache_.repairs().is_finished());  // Nothing inexact may leave the pool.
 }
 
 void Scheduler::schedule_tokens() {
@@ -116,12 +120,16 @@ void Scheduler::schedule_tokens() {
   std::vector<SequencePtr> prefills = schedule_decodes();
   if (!step_.chunks.empty()) budget_.tokens = std::min(budget_.tokens, max_prefill_beside_decodes_);
   if (!prefills.empty()) schedule_prefills(std::move(prefills));
+  pause_lost();
   cache_.write_ahead();
 }
 
-void Scheduler::hear(const MoverNews& news) {
-  cache_.tiers().receive(news);
-  if (!news.finished.empty()) may_admit_ = true;  // Transfers may have held pages.
+void Scheduler::hear(const PerKind<MoverNews>& news) {
+  for (const EntryKind kind : kEntryKinds) {
+    cache_.tiers(kind).receive(news[kind]);
+    // Transfers may have held pages, and a prompt may have waited for the disk.
+    if (!news[kind].finished.empty() || news[kind].found_on_disk) may_admit_ = true;
+  }
 }
 
 void Scheduler::admit_waiting() {
@@ -219,15 +227,11 @@ void Scheduler::schedule_chunk(const SequencePtr& sequence, int most_tokens) {
   if (sequence->needs_history && budget_.histories == 0) stop = std::min(stop, sequence->target() - 1);
   if (stop <= start) return;
 
-  cache_.commit(sequence->state, stop - start);
+  Chunk chunk = cache_.commit(sequence->state, stop - start);
+  chunk.slot = sequence->slot;
   budget_.tokens -= stop - start;
-  Chunk chunk{.slot = sequence->slot, .start = start, .pages = sequence->state.pages};
   if (start < std::ssize(sequence->tokens)) {
     chunk.tokens = std::span(sequence->tokens).subspan(start, stop - start);
-  }
-  if (sequence->is_recurrent) {
-    chunk.to_state = sequence->slot;
-    if (start > 0) chunk.from_state = sequence->slot;
   }
   chunk.draws = std::max(stop + 1 - sequence->next_draw, 0);
   step_.chunks.push_back(chunk);
@@ -290,13 +294,23 @@ void Scheduler::receive(const PendingDraws& pending, std::span<ScoredToken> toke
   emit(sequence, std::move(event));
 }
 
-void Scheduler::pause_youngest() {
-  Sequence& sequence = *running_.back();
-  sequence.computed_before_pause = std::max(sequence.computed_before_pause, sequence.state.computed);
+void Scheduler::pause(size_t index) {
+  Sequence& sequence = *running_[index];
+  sequence.note_pause();
   sequence.times_overtaken = kMostOvertakes;  // Its user is waiting in the middle of a reply.
   release(sequence);
-  waiting_.push_front(std::move(running_.back()));
-  running_.pop_back();
+  waiting_.push_front(std::move(running_[index]));
+  running_.erase(running_.begin() + static_cast<ptrdiff_t>(index));
+  has_paused_ = true;
+}
+
+// Admission finds them another snapshot to start from.
+void Scheduler::pause_lost() {
+  for (size_t i = running_.size(); i-- > 0;) {
+    if (!running_[i]->state.recurrence.is_lost) continue;
+    pause(i);
+    may_admit_ = true;
+  }
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -332,8 +346,12 @@ EngineStatistics Scheduler::statistics() const {
   statistics.pages = limits_.pages;
   statistics.used_pages = cache_.pool().held_count();
   for (const Tier tier : kTiers) {
-    statistics.tiers[tier].pages = cache_.tiers()[tier].capacity();
-    statistics.tiers[tier].filled_pages = cache_.tiers()[tier].filled_count();
+    TierStatistics& of_tier = statistics.tiers[tier];
+    of_tier.pages = cache_.tiers(EntryKind::kPage)[tier].capacity();
+    of_tier.filled_pages = cache_.tiers(EntryKind::kPage)[tier].filled_count();
+    of_tier.states = cache_.tiers(EntryKind::kSnapshot)[tier].capacity();
+    of_tier.filled_states = cache_.tiers(EntryKind::kSnapshot)[tier].filled_count();
+    of_tier.hit_snapshots = cache_.snapshots().hits(tier);
   }
   return statistics;
 }

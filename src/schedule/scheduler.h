@@ -25,7 +25,7 @@ class Scheduler {
   // Requests with a longer cached prefix may start before one that came earlier, this many times.
   static constexpr int kMostOvertakes = 16;
 
-  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const TierLimits& tiers = {},
+  Scheduler(const StepLimits& limits, int max_prefill_beside_decodes, const PerKind<TierLimits>& tiers = {},
             Stage stage = {});
 
   void add(std::shared_ptr<Sequence> sequence);
@@ -39,14 +39,18 @@ class Scheduler {
   // The step must be run. It is valid until sequences are next added, aborted, scheduled or updated.
   const Step& schedule();
 
+  // Whether that has paused a sequence. Then the next step may have work even if this one is empty.
+  bool has_paused() const { return has_paused_; }
+
   // For the step last scheduled, and valid as long as a step is. Waits for constraints' masks.
   std::span<const Draw> draws();
 
   // Takes the result of the oldest step.
   void update(StepResult result);
 
-  void hear(const MoverNews& news);
+  void hear(const PerKind<MoverNews>& news);
   void reset_cache() { cache_.reset(); }
+  void begin_flush() { cache_.begin_flush(); }
 
   // No step may be in flight. Running requests go on once their pages are repaired, or else computed again.
   void enter_stage(Stage stage, bool keeps_cache);
@@ -59,7 +63,7 @@ class Scheduler {
   std::vector<AddressedEvent> take_events();
   EngineStatistics statistics() const;
   const StateCache& cache() const { return cache_; }
-  Tiers& tiers() { return cache_.tiers(); }
+  Tiers& tiers(EntryKind kind) { return cache_.tiers(kind); }
 
  private:
   using SequencePtr = std::shared_ptr<Sequence>;
@@ -92,7 +96,9 @@ class Scheduler {
   void schedule_chunk(const SequencePtr& sequence, int most_tokens);
 
   void receive(const PendingDraws& pending, std::span<ScoredToken> tokens);
-  void pause_youngest();
+  void pause(size_t index);
+  void pause_youngest() { pause(running_.size() - 1); }
+  void pause_lost();
   void release(Sequence& sequence);
   void emit(Sequence& sequence, GenerationEvent event);
 
@@ -104,6 +110,7 @@ class Scheduler {
   std::deque<SequencePtr> waiting_;
   std::vector<SequencePtr> running_;  // Oldest first.
   bool may_admit_ = false;            // Something has changed since admission last stopped.
+  bool has_paused_ = false;
 
   Stage stage_;
   int steps_since_repair_ = 0;

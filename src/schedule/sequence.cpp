@@ -40,11 +40,20 @@ Sequence::Sequence(RequestId request_id, GenerationRequest from, const StepLimit
   check_request(request, limits);
   tokens = std::exchange(request.prompt, {});
   prompt_length = static_cast<int>(tokens.size());
-  is_recurrent = limits.states > 0;
   end = prompt_length + std::min(request.max_tokens, limits.sequence_length - prompt_length);
   next_draw = request.prompt_logprobs ? 1 : prompt_length;
   state.keys.extend(tokens);
+  state.prompt = {prompt_length, std::exchange(request.turn_ends, {})};
   std::ranges::sort(request.stop_tokens);
+}
+
+void Sequence::note_pause() {
+  if (state.recurrence.is_seeking) {  // Without their snapshot, the pages that it has found spare nothing.
+    cached_tokens = cached_before_pause;
+  } else {
+    cached_before_pause = cached_tokens;
+    computed_before_pause = std::max(computed_before_pause, state.computed);
+  }
 }
 
 Draw Sequence::make_draw(int position, bool with_history) const {

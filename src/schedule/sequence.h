@@ -19,14 +19,17 @@ struct Sequence {
   // Tokens to compute before another can be drawn. One that is still on the device counts.
   int target() const { return std::min(std::max(prompt_length, next_draw), end - 1); }
   int remaining() const { return target() - state.computed; }
-  bool is_decoding() const { return remaining() == 1 && !needs_history; }
+  bool is_decoding() const { return remaining() == 1 && !needs_history && !state.recurrence.is_seeking; }
 
   // Logits are not cached, so the token before a draw must be computed.
-  int reusable() const { return is_recurrent ? 0 : next_draw - 1; }
+  int reusable() const { return next_draw - 1; }
 
   int all_cached_tokens() const {
     return std::reduce(cached_tokens.values.begin(), cached_tokens.values.end());
   }
+
+  // Comes before its state is released.
+  void note_pause();
 
   // These throw what the constraint throws.
   Draw make_draw(int position, bool with_history) const;
@@ -36,7 +39,6 @@ struct Sequence {
   GenerationRequest request;    // Its prompt has moved to `tokens`.
   std::vector<TokenId> tokens;  // The prompt, and the output that has reached the host.
   int prompt_length;
-  bool is_recurrent;  // Its state cannot be cut back to a cached prefix.
   int end;        // The length at which it finishes.
   int next_draw;  // The position of the first token whose draw has not been scheduled.
   SequenceState state;
@@ -48,6 +50,7 @@ struct Sequence {
   std::optional<int> load_stage;
   PerTier<int> cached_tokens{};
   int computed_before_pause = 0;  // Finding these again is no cache hit.
+  PerTier<int> cached_before_pause{};
 };
 
 }  // namespace stoker

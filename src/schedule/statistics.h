@@ -11,7 +11,10 @@ namespace stoker {
 struct TierStatistics {
   int pages = 0;  // RAM's grow as it is pinned; the disk has none until it is open.
   int filled_pages = 0;
-  uint64_t hit_tokens = 0;  // Since the start.
+  int states = 0;
+  int filled_states = 0;    // In the pool, those of running requests too.
+  uint64_t hit_tokens = 0;  // These two since the start.
+  uint64_t hit_snapshots = 0;
 };
 
 struct EngineStatistics {
@@ -21,6 +24,7 @@ struct EngineStatistics {
   int pages = 0;
   int used_pages = 0;  // Held by running requests. The others are empty or hold cached prefixes.
   uint64_t page_bytes = 0;
+  uint64_t state_bytes = 0;
   PerTier<TierStatistics> tiers{};
 
   int load_stage = kWholeStage;

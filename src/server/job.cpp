@@ -1,6 +1,8 @@
 #include "server/job.h"
 
+#include <algorithm>
 #include <charconv>
+#include <iterator>
 #include <map>
 #include <random>
 
@@ -78,11 +80,23 @@ std::vector<TokenId> read_stop_tokens(const Field& body, const ServedModel& mode
                  source.path(), "context_length_exceeded");
 }
 
+// A template closes each turn with the token that a reply ends with. Raw prompts may spell a chat out too.
+std::vector<int> find_turn_ends(std::span<const TokenId> prompt, const ModelText& text) {
+  std::vector<TokenId> closers = text.defaults().stop_tokens;
+  std::ranges::copy(text.tokenizer().end_of_generation(), std::back_inserter(closers));
+  std::vector<int> ends;
+  for (int i = 0; i < std::ssize(prompt); ++i) {
+    if (std::ranges::find(closers, prompt[i]) != closers.end()) ends.push_back(i + 1);
+  }
+  return ends;
+}
+
 }  // namespace
 
 GenerationRequest Job::request_for(int choice, const ModelText& text) const {
   GenerationRequest request = settings;
   request.prompt = prompt_of(choice);
+  request.turn_ends = find_turn_ends(request.prompt, text);
   request.sampling.seed += choice % samples;
   if (grammar) request.constraint = text.masks().follow(*grammar);
   return request;

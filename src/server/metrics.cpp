@@ -90,12 +90,28 @@ void add_tier_metrics(const EngineStatistics& engine, MetricsPage& page) {
                  engine.tiers[tier].hit_tokens, label(tier));
   }
   for (const Tier tier : kTiers) {
-    page.gauge("stoker:cache_bytes", "What the pages in a tier take.",
-               engine.tiers[tier].filled_pages * engine.page_bytes, label(tier));
+    page.gauge("stoker:cache_bytes", "What the pages and recurrent states in a tier take.",
+               engine.tiers[tier].filled_pages * engine.page_bytes +
+                   engine.tiers[tier].filled_states * engine.state_bytes,
+               label(tier));
   }
   for (const Tier tier : kTiers) {
     page.gauge("stoker:cache_capacity_bytes", "What a tier can hold now. RAM's grows as it is pinned.",
-               engine.tiers[tier].pages * engine.page_bytes, label(tier));
+               engine.tiers[tier].pages * engine.page_bytes + engine.tiers[tier].states * engine.state_bytes,
+               label(tier));
+  }
+  if (engine.state_bytes == 0) return;
+  for (const Tier tier : kTiers) {
+    page.counter("stoker:cache_hit_snapshots_total", "Snapshots that requests have started from, by where.",
+                 engine.tiers[tier].hit_snapshots, label(tier));
+  }
+  for (const Tier tier : kTiers) {
+    page.gauge("stoker:cache_states", "Snapshots in a tier; in the pool, the states of running requests too.",
+               engine.tiers[tier].filled_states, label(tier));
+  }
+  for (const Tier tier : kTiers) {
+    page.gauge("stoker:cache_capacity_states", "The recurrent states that a tier can hold now.",
+               engine.tiers[tier].states, label(tier));
   }
 }
 

@@ -17,6 +17,10 @@ namespace stoker {
 enum class Tier { kPool, kRam, kDisk };
 constexpr std::array kTiers{Tier::kPool, Tier::kRam, Tier::kDisk};
 
+// Each kind has tiers of its own. Where ids and counts are named after pages, they serve snapshots too.
+enum class EntryKind { kPage, kSnapshot };
+constexpr std::array kEntryKinds{EntryKind::kPage, EntryKind::kSnapshot};
+
 enum class Route {
   kSave,     // Pool to RAM.
   kRestore,  // RAM to pool.
@@ -36,6 +40,8 @@ template <typename T>
 using PerTier = EnumArray<Tier, kTiers.size(), T>;
 template <typename T>
 using PerRoute = EnumArray<Route, 4, T>;
+template <typename T>
+using PerKind = EnumArray<EntryKind, kEntryKinds.size(), T>;
 
 struct Move {
   Digest key;
@@ -68,19 +74,19 @@ struct MoverNews {
   std::optional<std::vector<Digest>> found_on_disk;
 };
 
-// Copies pages between tiers in the background, in no order with steps. The transfers of one route finish in
-// the order of their start. Used by one thread at a time. `poll` and `await_saves` throw Error if the device
-// has failed.
+// Copies entries between tiers in the background, in no order with steps. The transfers of one route finish
+// in the order of their start. Used by one thread at a time. `poll` and `await_saves` throw Error if the
+// device has failed.
 class Mover {
  public:
   virtual ~Mover() = default;
 
-  virtual const TierLimits& limits() const = 0;
-  virtual void start(Transfer transfer) = 0;
-  virtual MoverNews poll() = 0;
+  virtual const PerKind<TierLimits>& limits() const = 0;
+  virtual void start(EntryKind kind, Transfer transfer) = 0;
+  virtual PerKind<MoverNews> poll() = 0;
 
-  // Returns once the first `count` of all saves have finished.
-  virtual void await_saves(uint64_t count) = 0;
+  // Returns once the first `count` of all saves of that kind have finished.
+  virtual void await_saves(EntryKind kind, uint64_t count) = 0;
 };
 
 }  // namespace stoker

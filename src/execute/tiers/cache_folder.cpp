@@ -15,6 +15,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/units.h"
 
 namespace stoker {
 namespace {
@@ -23,7 +24,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kShelfPrefix = "stoker-kv";
 constexpr size_t kShelfDigits = 32;
-constexpr std::string_view kPageSuffix = ".kv";
+constexpr PerKind<std::string_view> kSuffixes{{".kv", ".state"}};
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
@@ -36,10 +37,10 @@ bool is_shelf_name(std::string_view name) {
   return dash != std::string_view::npos && name[dash] == '-' && is_hex(name.substr(dash + 1), kShelfDigits);
 }
 
-std::optional<Digest> key_of(std::string_view name) {
+std::optional<Digest> key_of(std::string_view name, EntryKind kind) {
   Digest key;
-  if (!name.ends_with(kPageSuffix)) return std::nullopt;
-  name.remove_suffix(kPageSuffix.size());
+  if (!name.ends_with(kSuffixes[kind])) return std::nullopt;
+  name.remove_suffix(kSuffixes[kind].size());
   if (!is_hex(name, 2 * key.size())) return std::nullopt;
   for (size_t i = 0; i < key.size(); ++i) std::from_chars(&name[2 * i], &name[2 * i] + 2, key[i], 16);
   return key;
@@ -49,14 +50,17 @@ std::optional<Digest> key_of(std::string_view name) {
 Shelf read_shelf(const fs::path& path) {
   Shelf shelf{path};
   for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
-    const std::optional<Digest> key = key_of(entry.path().filename().native());
+    const std::string name = entry.path().filename();
+    const EntryKind kind =
+        name.ends_with(kSuffixes[EntryKind::kPage]) ? EntryKind::kPage : EntryKind::kSnapshot;
+    const std::optional<Digest> key = key_of(name, kind);
     struct stat facts{};
     if (!key || lstat(entry.path().c_str(), &facts) != 0 || !S_ISREG(facts.st_mode)) continue;
     const auto since_1970 =
         std::chrono::seconds(facts.st_mtim.tv_sec) + std::chrono::nanoseconds(facts.st_mtim.tv_nsec);
-    shelf.pages.push_back({*key, static_cast<uint64_t>(facts.st_size), PageFile::Time(since_1970)});
+    shelf.files.push_back({kind, *key, static_cast<uint64_t>(facts.st_size), EntryFile::Time(since_1970)});
   }
-  std::ranges::sort(shelf.pages, {}, &PageFile::last_used);
+  std::ranges::sort(shelf.files, {}, &EntryFile::last_used);
   return shelf;
 }
 
@@ -82,7 +86,13 @@ std::string shelf_name(const Digest& binding) {
   return fmt::format("{}{}-{}", kShelfPrefix, kPageFormatVersion, to_hex(binding).substr(0, kShelfDigits));
 }
 
-std::string page_file_name(const Digest& key) { return to_hex(key).append(kPageSuffix); }
+std::string entry_file_name(EntryKind kind, const Digest& key) { return to_hex(key).append(kSuffixes[kind]); }
+
+std::string describe_entries(uint64_t pages, uint64_t snapshots) {
+  const std::string tokens = fmt::format("{} tokens", format_count(pages * kPageTokens));
+  if (snapshots == 0) return tokens;
+  return fmt::format("{} and {} snapshot{}", tokens, format_count(snapshots), snapshots == 1 ? "" : "s");
+}
 
 uint64_t disk_bytes(uint64_t length) { return round_up(length, 4096); }
 
@@ -109,8 +119,9 @@ std::vector<Shelf> CacheFolder::clear() const {
   std::string failure;
   for (const Shelf& shelf : shelves) {
     bool is_empty = true;
-    for (const PageFile& page : shelf.pages) {
-      if (unlink((shelf.path / page_file_name(page.key)).c_str()) == 0 || errno == ENOENT) continue;
+    for (const EntryFile& file : shelf.files) {
+      if (unlink((shelf.path / entry_file_name(file.kind, file.key)).c_str()) == 0 || errno == ENOENT)
+        continue;
       is_empty = false;
       failure = fmt::format("cannot remove the pages in {}: {}.", shelf.path.string(), std::strerror(errno));
     }

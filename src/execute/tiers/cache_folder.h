@@ -8,26 +8,32 @@
 
 #include "base/descriptor.h"
 #include "base/sha256.h"
+#include "step/mover.h"
 
 // The folder of --cache-dir. Each binding (weights, settings, device) has a shelf in it, with a file for each
-// page. Whatever is not named as here, or is a link, is somebody else's and is never touched.
+// page and snapshot. Whatever is not named as here, or is a link, is somebody else's and is never touched.
 //
 //   stoker-kv1-<32 hex digits of the binding>/about.txt
 //   stoker-kv1-<32 hex digits of the binding>/<64 hex digits of the key>.kv
+//   stoker-kv1-<32 hex digits of the binding>/<64 hex digits of the key>.state
 namespace stoker {
 
 constexpr uint32_t kPageFormatVersion = 1;
 constexpr const char* kShelfLabel = "about.txt";
 
 std::string shelf_name(const Digest& binding);
-std::string page_file_name(const Digest& key);
+std::string entry_file_name(EntryKind kind, const Digest& key);
+
+// "1,024 tokens", or "1,024 tokens and 3 snapshots".
+std::string describe_entries(uint64_t pages, uint64_t snapshots);
 
 // What a file of this length counts against --cache-disk: whole blocks.
 uint64_t disk_bytes(uint64_t length);
 
-struct PageFile {
+struct EntryFile {
   using Time = std::chrono::sys_time<std::chrono::nanoseconds>;
 
+  EntryKind kind;
   Digest key;
   uint64_t length;
   Time last_used;
@@ -35,7 +41,7 @@ struct PageFile {
 
 struct Shelf {
   std::filesystem::path path;
-  std::vector<PageFile> pages;  // Least recently used first.
+  std::vector<EntryFile> files;  // Least recently used first.
 };
 
 // In the order of their names. Throws Error if the folder cannot be read.
@@ -49,7 +55,7 @@ class CacheFolder {
 
   const std::filesystem::path& path() const { return path_; }
 
-  // Removes all shelves, and returns what they held. Throws Error if a page stays, after trying all.
+  // Removes all shelves, and returns what they held. Throws Error if a file stays, after trying all.
   std::vector<Shelf> clear() const;
 
  private:
@@ -57,7 +63,7 @@ class CacheFolder {
   Descriptor lock_;
 };
 
-// For one that has no pages left. It stays if it holds files of somebody else's.
+// For one that has no entries left. It stays if it holds files of somebody else's.
 void remove_shelf(const std::filesystem::path& shelf);
 
 }  // namespace stoker

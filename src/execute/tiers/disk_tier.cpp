@@ -23,30 +23,34 @@ namespace {
 
 constexpr std::chrono::seconds kBetweenEqualComplaints{10};
 
-// The page follows. A file that was not written to its end fails the checks, so none is renamed or synced.
-struct PageHeader {
-  PageHeader() = default;
-  PageHeader(const Digest& of_binding, const Digest& of_key, const std::byte* page, size_t bytes)
-      : page_bytes(bytes), binding(of_binding), key(of_key) {
-    const XXH128_hash_t hash = XXH3_128bits(page, bytes);
+constexpr PerKind<const char*> kEntryNames{{"page", "snapshot"}};
+constexpr PerKind<std::array<char, 12>> kMagics{{{{"stoker page"}, {"stoker snap"}}}};
+
+// The content follows. A file that was not written to its end fails the checks, so none is renamed or synced.
+struct EntryHeader {
+  EntryHeader() = default;
+  EntryHeader(EntryKind kind, const Digest& of_binding, const Digest& of_key,
+              std::span<const std::byte> content)
+      : magic(kMagics[kind]), content_bytes(content.size()), binding(of_binding), key(of_key) {
+    const XXH128_hash_t hash = XXH3_128bits(content.data(), content.size());
     checksum = {hash.low64, hash.high64};
   }
-  bool operator==(const PageHeader&) const = default;
+  bool operator==(const EntryHeader&) const = default;
 
-  std::array<char, 12> magic{"stoker page"};
+  std::array<char, 12> magic{};
   uint32_t version = kPageFormatVersion;
-  uint64_t page_bytes = 0;
+  uint64_t content_bytes = 0;
   Digest binding{};
   Digest key{};
   std::array<uint64_t, 2> checksum{};
 };
-static_assert(sizeof(PageHeader) == 104);
+static_assert(sizeof(EntryHeader) == 104);
 
 Descriptor create_private(const std::filesystem::path& path) {
   return Descriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
 }
 
-Descriptor open_page(const std::filesystem::path& path) {
+Descriptor open_entry(const std::filesystem::path& path) {
   return Descriptor(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
 }
 
@@ -69,19 +73,27 @@ bool stamp(const std::filesystem::path& path) {
 
 }  // namespace
 
-DiskTier::DiskTier(DiskOptions options, uint64_t limit_bytes, size_t page_bytes)
-    : options_(std::move(options)),
-      limit_bytes_(limit_bytes),
-      page_bytes_(page_bytes),
-      file_length_(sizeof(PageHeader) + page_bytes),
-      capacity_(static_cast<int>(
-          std::min<uint64_t>(limit_bytes / disk_bytes(file_length_), std::numeric_limits<PageId>::max()))) {
-  if (capacity_ > 0) return;
-  fail("--cache-disk is {} bytes, but the file of one page takes {}. Give a size such as 8GiB.",
-       format_count(limit_bytes), format_count(disk_bytes(file_length_)));
+DiskTier::DiskTier(DiskOptions options, uint64_t limit_bytes, const PerKind<size_t>& entry_bytes)
+    : options_(std::move(options)), limit_bytes_(limit_bytes), entry_bytes_(entry_bytes) {
+  const uint64_t page = disk_bytes(file_length(EntryKind::kPage));
+  const uint64_t snapshot =
+      entry_bytes[EntryKind::kSnapshot] > 0 ? disk_bytes(file_length(EntryKind::kSnapshot)) : 0;
+  if (limit_bytes < page + snapshot) {
+    fail("--cache-disk is {} bytes, but {} {}. Give a size such as 8GiB.", format_count(limit_bytes),
+         snapshot > 0 ? "the files of one page and one snapshot take" : "the file of one page takes",
+         format_count(page + snapshot));
+  }
+  constexpr uint64_t kMostEntries = std::numeric_limits<PageId>::max();
+  const uint64_t snapshots =
+      snapshot > 0 ? std::clamp<uint64_t>((limit_bytes - page) / 2 / snapshot, 1, kMostEntries) : 0;
+  capacities_[EntryKind::kSnapshot] = static_cast<int>(snapshots);
+  capacities_[EntryKind::kPage] =
+      static_cast<int>(std::min((limit_bytes - snapshots * snapshot) / page, kMostEntries));
 }
 
-std::vector<Digest> DiskTier::open(const std::stop_token& stop) {
+uint64_t DiskTier::file_length(EntryKind kind) const { return sizeof(EntryHeader) + entry_bytes_[kind]; }
+
+PerKind<std::vector<Digest>> DiskTier::open(const std::stop_token& stop) {
   const std::filesystem::path& folder = options_.folder.path();
   const std::optional<Digest> binding = options_.binding(stop);
   if (!binding) return {};
@@ -95,71 +107,80 @@ std::vector<Digest> DiskTier::open(const std::stop_token& stop) {
   binding_ = *binding;
   shelf_ = folder / shelf_name(binding_);
 
-  std::vector<Digest> keys;
+  PerKind<std::vector<Digest>> keys;
   for (const Shelf& shelf : shelves) {
     if (shelf.path == shelf_) {
       keys = adopt(shelf);
       continue;
     }
-    for (const PageFile& page : shelf.pages) {
-      foreign_.push_back({shelf.path / page_file_name(page.key), page, &page == &shelf.pages.back()});
-      foreign_bytes_ += disk_bytes(page.length);
+    for (const EntryFile& file : shelf.files) {
+      foreign_.push_back(
+          {shelf.path / entry_file_name(file.kind, file.key), file, &file == &shelf.files.back()});
+      foreign_bytes_ += disk_bytes(file.length);
     }
   }
-  std::ranges::stable_sort(foreign_, {}, [](const ForeignPage& page) { return page.file.last_used; });
-  make_room(0);
-  log::info("The disk cache in {} has {} tokens of this model, and holds up to {} in {}.", folder.string(),
-            format_count(keys.size() * kPageTokens), format_count(uint64_t{kPageTokens} * capacity_),
+  std::ranges::stable_sort(foreign_, {}, [](const ForeignFile& foreign) { return foreign.file.last_used; });
+  make_room(0, EntryKind::kPage);
+  log::info("The disk cache in {} has {} of this model, and holds up to {} in {}.", folder.string(),
+            describe_entries(keys[EntryKind::kPage].size(), keys[EntryKind::kSnapshot].size()),
+            describe_entries(capacity(EntryKind::kPage), capacity(EntryKind::kSnapshot)),
             format_size(limit_bytes_));
   return keys;
 }
 
-std::vector<Digest> DiskTier::adopt(const Shelf& shelf) {
-  auto whole = std::ranges::count(shelf.pages, file_length_, &PageFile::length);
-  std::vector<Digest> keys;
-  for (const PageFile& page : shelf.pages) {
-    if (page.length != file_length_) {
-      complain("dropped a page", "its file has the wrong length");
-      remove(page.key);
-    } else if (whole-- > capacity_) {
-      remove(page.key);
+PerKind<std::vector<Digest>> DiskTier::adopt(const Shelf& shelf) {
+  PerKind<int64_t> whole{};
+  for (const EntryFile& file : shelf.files) whole[file.kind] += file.length == file_length(file.kind) ? 1 : 0;
+  PerKind<std::vector<Digest>> keys;
+  for (const auto& [kind, key, length, last_used] : shelf.files) {
+    if (length != file_length(kind)) {
+      complain("dropped", kind, "its file has the wrong length");
+      remove(kind, key);
+    } else if (whole[kind]-- > capacity(kind)) {
+      remove(kind, key);
     } else {
-      keys.push_back(page.key);
-      count_use(page.key);
+      keys[kind].push_back(key);
+      count_use(kind, key);
     }
   }
   return keys;
 }
 
-void DiskTier::count_use(const Digest& key) {
+void DiskTier::count_use(EntryKind kind, const Digest& key) {
   const std::scoped_lock lock(mutex_);
-  stored_[key] = ++uses_;
+  stored_[kind][key] = ++uses_;
 }
 
-bool DiskTier::make_room(size_t new_pages) {
+bool DiskTier::make_room(uint64_t new_bytes, EntryKind kind) {
   const auto own_bytes = [&] {
     const std::scoped_lock lock(mutex_);
-    return (stored_.size() + new_pages) * disk_bytes(file_length_);
+    uint64_t bytes = new_bytes;
+    for (const EntryKind each : kEntryKinds) bytes += stored_[each].size() * disk_bytes(file_length(each));
+    return bytes;
   };
   while (own_bytes() + foreign_bytes_ > limit_bytes_) {
-    if (!remove_oldest()) return complain("cannot remove an old page", std::strerror(errno));
+    if (!remove_oldest(kind)) return complain("cannot make room for", kind, std::strerror(errno));
   }
   return true;
 }
 
-bool DiskTier::remove_oldest() {
+bool DiskTier::remove_oldest(EntryKind kind) {
   if (foreign_.empty()) {  // Only after a fault has left a file that the caller no longer counts.
     std::unique_lock lock(mutex_);
-    const auto oldest = std::ranges::min_element(stored_, {}, [](const auto& use) { return use.second; });
-    if (oldest == stored_.end()) return true;
+    for (const EntryKind each : kEntryKinds) {
+      if (std::ssize(stored_[each]) > capacity(each)) kind = each;
+    }
+    const auto oldest =
+        std::ranges::min_element(stored_[kind], {}, [](const auto& use) { return use.second; });
+    if (oldest == stored_[kind].end()) return true;
     const Digest key = oldest->first;
     lock.unlock();
-    return remove(key);
+    return remove(kind, key);
   }
-  const ForeignPage& page = foreign_.front();
-  if (unlink(page.path.c_str()) != 0 && errno != ENOENT) return false;
-  if (page.is_last_of_shelf) remove_shelf(page.path.parent_path());
-  foreign_bytes_ -= disk_bytes(page.file.length);
+  const ForeignFile& foreign = foreign_.front();
+  if (unlink(foreign.path.c_str()) != 0 && errno != ENOENT) return false;
+  if (foreign.is_last_of_shelf) remove_shelf(foreign.path.parent_path());
+  foreign_bytes_ -= disk_bytes(foreign.file.length);
   foreign_.pop_front();
   return true;
 }
@@ -172,63 +193,63 @@ bool DiskTier::make_shelf() const {
   return write_all(create_private(shelf_ / kShelfLabel), line.data(), line.size());
 }
 
-bool DiskTier::write(const Digest& key, const std::byte* page) {
-  if (shelf_.empty() || !make_room(1)) return false;
-  const std::filesystem::path path = path_of(key);
-  const PageHeader header(binding_, key, page, page_bytes_);
+bool DiskTier::write(EntryKind kind, const Digest& key, const std::byte* content) {
+  if (shelf_.empty() || !make_room(disk_bytes(file_length(kind)), kind)) return false;
+  const std::filesystem::path path = path_of(kind, key);
+  const EntryHeader header(kind, binding_, key, {content, entry_bytes_[kind]});
   const auto write_file = [&] {
     const Descriptor file = create_private(path);
     return file.number() >= 0 && write_all(file, &header, sizeof header) &&
-           write_all(file, page, page_bytes_);
+           write_all(file, content, entry_bytes_[kind]);
   };
   if (!write_file() && (errno != ENOENT || !make_shelf() || !write_file())) {
-    complain("cannot write a page", std::strerror(errno));
-    remove(key);
+    complain("cannot write", kind, std::strerror(errno));
+    remove(kind, key);
     return false;
   }
   stamp(path);
-  count_use(key);
+  count_use(kind, key);
   return true;
 }
 
-// A read-only disk still has the page.
-bool DiskTier::refresh(const Digest& key) {
+// A read-only disk still has the entry.
+bool DiskTier::refresh(EntryKind kind, const Digest& key) {
   if (shelf_.empty()) return false;
-  if (!stamp(path_of(key)) && errno == ENOENT) {
-    remove(key);
-    return complain("has lost a page", "its file is gone");
+  if (!stamp(path_of(kind, key)) && errno == ENOENT) {
+    remove(kind, key);
+    return complain("has lost", kind, "its file is gone");
   }
-  count_use(key);
+  count_use(kind, key);
   return true;
 }
 
-bool DiskTier::remove(const Digest& key) {
-  if (shelf_.empty() || (unlink(path_of(key).c_str()) != 0 && errno != ENOENT)) return false;
+bool DiskTier::remove(EntryKind kind, const Digest& key) {
+  if (shelf_.empty() || (unlink(path_of(kind, key).c_str()) != 0 && errno != ENOENT)) return false;
   const std::scoped_lock lock(mutex_);
-  stored_.erase(key);
+  stored_[kind].erase(key);
   return true;
 }
 
-void DiskTier::read_ahead(const Digest& key) const {
-  if (!shelf_.empty()) posix_fadvise(open_page(path_of(key)).number(), 0, 0, POSIX_FADV_WILLNEED);
+void DiskTier::read_ahead(EntryKind kind, const Digest& key) const {
+  if (!shelf_.empty()) posix_fadvise(open_entry(path_of(kind, key)).number(), 0, 0, POSIX_FADV_WILLNEED);
 }
 
-bool DiskTier::read(const Digest& key, std::byte* page) {
+bool DiskTier::read(EntryKind kind, const Digest& key, std::byte* content) {
   if (shelf_.empty()) return false;
-  const Descriptor file = open_page(path_of(key));
-  PageHeader header;
-  const std::array<iovec, 2> parts{{{&header, sizeof header}, {page, page_bytes_}}};
+  const Descriptor file = open_entry(path_of(kind, key));
+  EntryHeader header;
+  const std::array<iovec, 2> parts{{{&header, sizeof header}, {content, entry_bytes_[kind]}}};
   const ssize_t length = file.number() < 0 ? -1 : readv(file.number(), parts.data(), parts.size());
   if (length < 0) {
-    complain("cannot read a page", std::strerror(errno));
-  } else if (std::cmp_less(length, file_length_)) {
-    complain("dropped a page", "its file is cut short");
-  } else if (header != PageHeader(binding_, key, page, page_bytes_)) {
-    complain("dropped a page", "its file fails the checksum");
+    complain("cannot read", kind, std::strerror(errno));
+  } else if (std::cmp_less(length, file_length(kind))) {
+    complain("dropped", kind, "its file is cut short");
+  } else if (header != EntryHeader(kind, binding_, key, {content, entry_bytes_[kind]})) {
+    complain("dropped", kind, "its file fails the checksum");
   } else {
     return true;
   }
-  remove(key);
+  remove(kind, key);
   return false;
 }
 
@@ -237,12 +258,12 @@ void DiskTier::clear() {
   foreign_.clear();
   foreign_bytes_ = 0;
   const std::scoped_lock lock(mutex_);
-  stored_.clear();
+  stored_ = {};
 }
 
-bool DiskTier::complain(const std::string& what, const std::string& why) {
-  const std::string message =
-      fmt::format("The disk cache in {} {}: {}.", options_.folder.path().string(), what, why);
+bool DiskTier::complain(const std::string& what, EntryKind kind, const std::string& why) {
+  const std::string message = fmt::format("The disk cache in {} {} a {}: {}.",
+                                          options_.folder.path().string(), what, kEntryNames[kind], why);
   const auto now = std::chrono::steady_clock::now();
   const std::scoped_lock lock(mutex_);
   if (auto& quiet_until = quiet_until_[message]; now >= quiet_until) {

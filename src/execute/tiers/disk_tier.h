@@ -24,56 +24,58 @@ struct DiskOptions {
   std::function<std::optional<Digest>(const std::stop_token&)> binding;  // As hash_binding.
 };
 
-// The files of one binding's pages. No fault of the disk is an error: it is logged, and the page is missing.
-// One thread may read while another does all the rest.
+// The files of one binding's entries. No fault of the disk is an error: it is logged, and the entry is
+// missing. One thread may read while another does all the rest.
 class DiskTier {
  public:
-  // Throws Error if not even one page fits.
-  DiskTier(DiskOptions options, uint64_t limit_bytes, size_t page_bytes);
+  // Snapshots, if they have a size, get half of the limit. Throws Error if not even one of each kind fits.
+  DiskTier(DiskOptions options, uint64_t limit_bytes, const PerKind<size_t>& entry_bytes);
 
-  int capacity() const { return capacity_; }
+  int capacity(EntryKind kind) const { return capacities_[kind]; }
 
-  // Comes first, and is slow. Brings the folder within its limit, and returns the keys of the pages that it
+  // Comes first, and is slow. Brings the folder within its limit, and returns the keys of the entries that it
   // has, least recently used first.
-  std::vector<Digest> open(const std::stop_token& stop);
+  PerKind<std::vector<Digest>> open(const std::stop_token& stop);
 
-  // The caller keeps to the capacity. The pages of other bindings make way as needed, oldest first.
-  bool write(const Digest& key, const std::byte* page);
-  bool refresh(const Digest& key);
-  bool remove(const Digest& key);
+  // The caller keeps to the capacities. The entries of other bindings make way as needed, oldest first.
+  bool write(EntryKind kind, const Digest& key, const std::byte* content);
+  bool refresh(EntryKind kind, const Digest& key);
+  bool remove(EntryKind kind, const Digest& key);
 
-  void read_ahead(const Digest& key) const;
-  bool read(const Digest& key, std::byte* page);  // Removes a file that is no good.
+  void read_ahead(EntryKind kind, const Digest& key) const;
+  bool read(EntryKind kind, const Digest& key, std::byte* content);  // Removes a file that is no good.
 
   void clear();  // Of all bindings. Throws Error.
 
  private:
-  struct ForeignPage {
+  struct ForeignFile {
     std::filesystem::path path;
-    PageFile file;
+    EntryFile file;
     bool is_last_of_shelf;
   };
 
-  std::filesystem::path path_of(const Digest& key) const { return shelf_ / page_file_name(key); }
-  std::vector<Digest> adopt(const Shelf& shelf);
-  void count_use(const Digest& key);
-  bool make_room(size_t new_pages);
-  bool remove_oldest();
+  std::filesystem::path path_of(EntryKind kind, const Digest& key) const {
+    return shelf_ / entry_file_name(kind, key);
+  }
+  uint64_t file_length(EntryKind kind) const;
+  PerKind<std::vector<Digest>> adopt(const Shelf& shelf);
+  void count_use(EntryKind kind, const Digest& key);
+  bool make_room(uint64_t new_bytes, EntryKind kind);
+  bool remove_oldest(EntryKind kind);
   bool make_shelf() const;
-  bool complain(const std::string& what, const std::string& why);  // Returns false.
+  bool complain(const std::string& what, EntryKind kind, const std::string& why);  // Returns false.
 
   DiskOptions options_;
   uint64_t limit_bytes_;
-  size_t page_bytes_;
-  uint64_t file_length_;
-  int capacity_;
+  PerKind<size_t> entry_bytes_;
+  PerKind<int> capacities_{};
   Digest binding_{};
   std::filesystem::path shelf_;  // Empty until it is open, and if it could not be opened.
-  std::deque<ForeignPage> foreign_;
+  std::deque<ForeignFile> foreign_;
   uint64_t foreign_bytes_ = 0;
 
-  std::mutex mutex_;                   // Guards this group.
-  std::map<Digest, uint64_t> stored_;  // With the number of the last use.
+  std::mutex mutex_;                            // Guards this group.
+  PerKind<std::map<Digest, uint64_t>> stored_;  // With the number of the last use.
   uint64_t uses_ = 0;
   std::map<std::string, std::chrono::steady_clock::time_point> quiet_until_;
 };

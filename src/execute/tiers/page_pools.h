@@ -14,6 +14,8 @@ class PagePools {
     pools_.push_back({&device, std::move(regions)});
   }
 
+  bool is_empty() const { return pools_.empty(); }
+
   // A GPU if there is one, as those take the last layers. What it pins serves all.
   Device& last_device() const { return *pools_.back().device; }
 

@@ -28,22 +28,36 @@ void check_ram_is_left() {
   if (ram.available < ram.total / 10) fail("only {} of RAM are still available.", format_size(ram.available));
 }
 
+// A card whose layers are all recurrent has no pages.
+const Device& last_device(const PerKind<PagePools>& pools) {
+  const Device& of_pages = pools[EntryKind::kPage].last_device();
+  const PagePools& states = pools[EntryKind::kSnapshot];
+  return of_pages.is_asynchronous() || states.is_empty() ? of_pages : states.last_device();
+}
+
 }  // namespace
 
-TierMover::TierMover(const PagePools& pools, const Plan& plan, std::unique_ptr<DiskTier> disk)
-    : device_(pools.last_device()),
-      page_bytes_(plan.page_bytes),
-      limits_{.ram_pages = static_cast<int>(plan.cache_ram_bytes / page_bytes_),
-              .disk_pages = disk ? disk->capacity() : 0,
-              .transfer_pages =
-                  static_cast<int>(std::clamp<size_t>(kTransferBytes / page_bytes_, 1, kMostTransferPages)),
-              .ram_is_buffer = plan.cache_ram_is_buffer,
-              .compute_is_slow = !device_.is_asynchronous()},
-      slab_pages_(static_cast<int>(divide_up(kSlabBytes, page_bytes_))),
-      slabs_(divide_up<size_t>(limits_.ram_pages, slab_pages_)),
-      saves_(pools.make_copy_queue()),
-      restores_(pools.make_copy_queue()),
-      disk_(std::move(disk)) {}
+TierMover::TierMover(const PerKind<PagePools>& pools, const Plan& plan, std::unique_ptr<DiskTier> disk)
+    : device_(last_device(pools)), disk_(std::move(disk)) {
+  const PerKind<uint64_t> entry_bytes{{plan.page_bytes, plan.state_bytes}};
+  const PerKind<int> ram_entries{{plan.cache_ram_pages(), plan.cache_ram_states}};
+  for (const EntryKind kind : kEntryKinds) {
+    const size_t bytes = entry_bytes[kind];
+    if (bytes == 0) continue;
+    limits_[kind] = {
+        .ram_pages = ram_entries[kind],
+        .disk_pages = disk_ ? disk_->capacity(kind) : 0,
+        .transfer_pages = static_cast<int>(std::clamp<size_t>(kTransferBytes / bytes, 1, kMostTransferPages)),
+        .ram_is_buffer = plan.cache_ram_is_buffer,
+        .compute_is_slow = !device_.is_asynchronous()};
+    const int slab_entries = static_cast<int>(divide_up(kSlabBytes, bytes));
+    stores_[kind] = {.entry_bytes = bytes,
+                     .slab_entries = slab_entries,
+                     .slabs = std::vector<Slab>(divide_up<size_t>(ram_entries[kind], slab_entries)),
+                     .saves = pools[kind].make_copy_queue(),
+                     .restores = pools[kind].make_copy_queue()};
+  }
+}
 
 TierMover::~TierMover() { stop_.request_stop(); }
 
@@ -52,12 +66,14 @@ void TierMover::open(std::function<void()> on_news) {
   pinner_ = std::jthread([this] { pin_ram(stop_.get_token()); });
   if (!disk_) return;
   threads_[Route::kWrite].run([this] {
-    std::vector<Digest> keys = disk_->open(stop_.get_token());
+    PerKind<std::vector<Digest>> keys = disk_->open(stop_.get_token());
     {  // With no RAM to read them into, these pages would be misses.
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return has_tried_pinning_; });
     }
-    tell([&] { news_.found_on_disk = std::move(keys); });
+    tell([&] {
+      for (const EntryKind kind : kEntryKinds) news_[kind].found_on_disk = std::move(keys[kind]);
+    });
   });
 }
 
@@ -66,74 +82,80 @@ void TierMover::pin_ram(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     std::condition_variable_any().wait_for(lock, stop, kPinningDelay, [] { return false; });
   }
-  int pinned = 0;
+  PerKind<int> pinned{};
+  uint64_t pinned_bytes = 0;
+  const size_t most_slabs =
+      std::max(stores_[EntryKind::kPage].slabs.size(), stores_[EntryKind::kSnapshot].slabs.size());
   try {
-    for (Slab& slab : slabs_) {
-      if (stop.stop_requested()) break;
-      const int pages = std::min(slab_pages_, limits_.ram_pages - pinned);
-      if (device_.is_asynchronous()) check_ram_is_left();
-      slab.memory = cpu::map_memory(pages * page_bytes_);
-      slab.pin = device_.pin({slab.memory.get(), pages * page_bytes_});
-      pinned += pages;
+    for (size_t i = 0; i < most_slabs && !stop.stop_requested(); ++i) {
+      for (const EntryKind kind : kEntryKinds) {  // By turns, as neither is of use without the other.
+        Store& store = stores_[kind];
+        if (i >= store.slabs.size()) continue;
+        const int entries = std::min(store.slab_entries, limits_[kind].ram_pages - pinned[kind]);
+        const size_t bytes = entries * store.entry_bytes;
+        if (device_.is_asynchronous()) check_ram_is_left();
+        Slab& slab = store.slabs[i];
+        slab.memory = cpu::map_memory(bytes);
+        slab.pin = device_.pin({slab.memory.get(), bytes});
+        pinned[kind] += entries;
+        pinned_bytes += bytes;
+      }
       tell([&] {
-        news_.usable_ram_pages = pinned;
+        for (const EntryKind kind : kEntryKinds) news_[kind].usable_ram_pages = pinned[kind];
         has_tried_pinning_ = true;
       });
     }
   } catch (const std::exception& error) {
-    log::warning("The prefix cache stays at {} of RAM: {}", format_size(pinned * page_bytes_), error.what());
+    log::warning("The prefix cache stays at {} of RAM: {}", format_size(pinned_bytes), error.what());
   }
   tell([&] { has_tried_pinning_ = true; });
 }
 
-std::byte* TierMover::ram_page(PageId page) const {
-  return slabs_[page / slab_pages_].memory.get() + page % slab_pages_ * page_bytes_;
-}
-
-void TierMover::start(Transfer transfer) {
+void TierMover::start(EntryKind kind, Transfer transfer) {
   WorkerPool& thread = threads_[transfer.route];
-  thread.run([this, transfer = std::move(transfer)]() mutable {
+  thread.run([this, kind, transfer = std::move(transfer)]() mutable {
     try {
       const auto start = std::chrono::steady_clock::now();
-      run(transfer);
+      run(kind, transfer);
       transfer.took = std::chrono::steady_clock::now() - start;
     } catch (...) {
       return tell([&] { failure_ = std::current_exception(); });
     }
     tell([&] {
-      if (transfer.route == Route::kSave) ++finished_saves_;
-      news_.finished.push_back(std::move(transfer));
+      if (transfer.route == Route::kSave) ++finished_saves_[kind];
+      news_[kind].finished.push_back(std::move(transfer));
     });
   });
 }
 
-void TierMover::run(Transfer& transfer) {
+void TierMover::run(EntryKind kind, Transfer& transfer) {
+  const Store& store = stores_[kind];
   std::vector<PageCopy> copies;
   switch (transfer.route) {
     case Route::kSave:
       for (const Move& move : transfer.moves) {
-        if (!move.is_refresh) copies.push_back({*move.from, ram_page(move.to)});
+        if (!move.is_refresh) copies.push_back({*move.from, store.at(move.to)});
       }
-      saves_->download(copies);
-      return saves_->wait();
+      store.saves->download(copies);
+      return store.saves->wait();
     case Route::kRestore:
-      for (const Move& move : transfer.moves) copies.push_back({move.to, ram_page(*move.from)});
-      restores_->upload(copies);
-      return restores_->wait();
+      for (const Move& move : transfer.moves) copies.push_back({move.to, store.at(*move.from)});
+      store.restores->upload(copies);
+      return store.restores->wait();
     case Route::kWrite:
-      for (Move& move : transfer.moves) write(move);
+      for (Move& move : transfer.moves) write(kind, move);
       return;
     case Route::kRead:
-      for (const Move& move : transfer.moves) disk_->read_ahead(move.key);
-      for (Move& move : transfer.moves) move.failed = !disk_->read(move.key, ram_page(move.to));
+      for (const Move& move : transfer.moves) disk_->read_ahead(kind, move.key);
+      for (Move& move : transfer.moves) move.failed = !disk_->read(kind, move.key, store.at(move.to));
       return;
   }
 }
 
-void TierMover::write(Move& move) {
-  if (move.replaced) disk_->remove(*move.replaced);
-  if (move.is_refresh && disk_->refresh(move.key)) return;
-  move.failed = !move.from || !disk_->write(move.key, ram_page(*move.from));
+void TierMover::write(EntryKind kind, Move& move) {
+  if (move.replaced) disk_->remove(kind, *move.replaced);
+  if (move.is_refresh && disk_->refresh(kind, move.key)) return;
+  move.failed = !move.from || !disk_->write(kind, move.key, stores_[kind].at(*move.from));
 }
 
 void TierMover::tell(const std::function<void()>& change) {
@@ -145,15 +167,17 @@ void TierMover::tell(const std::function<void()>& change) {
   on_news_();
 }
 
-MoverNews TierMover::poll() {
+PerKind<MoverNews> TierMover::poll() {
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
-  return std::exchange(news_, {.usable_ram_pages = news_.usable_ram_pages});
+  PerKind<MoverNews> news = std::exchange(news_, {});
+  for (const EntryKind kind : kEntryKinds) news_[kind].usable_ram_pages = news[kind].usable_ram_pages;
+  return news;
 }
 
-void TierMover::await_saves(uint64_t count) {
+void TierMover::await_saves(EntryKind kind, uint64_t count) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return finished_saves_ >= count || failure_; });
+  changed_.wait(lock, [&] { return finished_saves_[kind] >= count || failure_; });
   if (failure_) std::rethrow_exception(failure_);
 }
 

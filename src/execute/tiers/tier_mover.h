@@ -20,20 +20,20 @@
 
 namespace stoker {
 
-// Holds the RAM and disk tiers of one pool. Each route has a thread, so a fetch never queues behind writes.
+// Holds the RAM and disk tiers of the pools. Each route has a thread, so a fetch never queues behind writes.
 class TierMover final : public Mover {
  public:
   // `disk` may be null. The devices must outlive this.
-  TierMover(const PagePools& pools, const Plan& plan, std::unique_ptr<DiskTier> disk);
+  TierMover(const PerKind<PagePools>& pools, const Plan& plan, std::unique_ptr<DiskTier> disk);
   ~TierMover() override;
 
   // Comes first. Pins RAM and opens the disk in the background. `on_news` is called on any thread.
   void open(std::function<void()> on_news);
 
-  const TierLimits& limits() const override { return limits_; }
-  void start(Transfer transfer) override;
-  MoverNews poll() override;
-  void await_saves(uint64_t count) override;
+  const PerKind<TierLimits>& limits() const override { return limits_; }
+  void start(EntryKind kind, Transfer transfer) override;
+  PerKind<MoverNews> poll() override;
+  void await_saves(EntryKind kind, uint64_t count) override;
 
   // Empties the folder once the writes so far have ended, and then keeps or breaks the promise.
   void clear_disk(std::promise<void> cleared);
@@ -45,26 +45,34 @@ class TierMover final : public Mover {
     Pin pin;
   };
 
-  std::byte* ram_page(PageId page) const;
+  // The RAM of one kind of entry, and its way to the pool.
+  struct Store {
+    std::byte* at(PageId id) const {
+      return slabs[id / slab_entries].memory.get() + id % slab_entries * entry_bytes;
+    }
+
+    size_t entry_bytes = 0;
+    int slab_entries = 0;
+    std::vector<Slab> slabs;
+    std::unique_ptr<CopyQueue> saves;
+    std::unique_ptr<CopyQueue> restores;
+  };
+
   void pin_ram(const std::stop_token& stop);
-  void run(Transfer& transfer);
-  void write(Move& move);
+  void run(EntryKind kind, Transfer& transfer);
+  void write(EntryKind kind, Move& move);
   void tell(const std::function<void()>& change);
 
   const Device& device_;
-  size_t page_bytes_;
-  TierLimits limits_;
-  int slab_pages_;
-  std::vector<Slab> slabs_;
-  std::unique_ptr<CopyQueue> saves_;
-  std::unique_ptr<CopyQueue> restores_;
+  PerKind<TierLimits> limits_{};
+  PerKind<Store> stores_;
   std::unique_ptr<DiskTier> disk_;
   std::function<void()> on_news_;
 
   std::mutex mutex_;  // Guards this group.
   std::condition_variable changed_;
-  MoverNews news_;
-  uint64_t finished_saves_ = 0;
+  PerKind<MoverNews> news_;
+  PerKind<uint64_t> finished_saves_{};
   bool has_tried_pinning_ = false;
   std::exception_ptr failure_;
 

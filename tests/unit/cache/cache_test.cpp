@@ -45,8 +45,26 @@ TEST(PrefixKeys, DependOnTheSaltAndOnAllEarlierTokens) {
   EXPECT_NE(counting(0, 2).keys[1], counting(kPageTokens, 1).keys[0]);
 }
 
+std::vector<int> mark_lengths(const PromptOutline& prompt, int start, int seen, bool optional) {
+  std::vector<int> lengths;
+  for (const Mark& mark : plan_marks(prompt, start, seen)) {
+    if (mark.is_optional == optional) lengths.push_back(mark.length);
+  }
+  return lengths;
+}
+
+TEST(SnapshotPolicy, MarksTheSystemPromptAForkAndTheLastTurnAndSpacesTheRest) {
+  const PromptOutline chat{3005, {100, 150, 700, 720, 3000}};
+  EXPECT_EQ(mark_lengths(chat, 0, 1600, false), (std::vector{96, 1600, 2992}));
+  EXPECT_EQ(mark_lengths(chat, 0, 1600, true), (std::vector{688, 1024, 2048, 2816, 2944}));
+  EXPECT_EQ(mark_lengths(chat, 2944, 2960, false), (std::vector{2992}));
+  EXPECT_TRUE(plan_marks(chat, 2992, 2992).empty());
+  EXPECT_EQ(mark_lengths({.length = 64}, 0, 0, false),
+            (std::vector{48}));  // The last token is always computed.
+}
+
 TEST(StateCache, EvictsTheTailOfTheLeastRecentSequenceFirst) {
-  StateCache cache(8);
+  StateCache cache(StepLimits{.pages = 8});
   compute_and_release(cache, counting(0, 4));
   compute_and_release(cache, counting(1000, 4));
   EXPECT_EQ(compute_and_release(cache, counting(0, 4)), 4);
@@ -56,7 +74,7 @@ TEST(StateCache, EvictsTheTailOfTheLeastRecentSequenceFirst) {
 }
 
 TEST(StateCache, SharesPagesThatAreInUse) {
-  StateCache cache(5);
+  StateCache cache(StepLimits{.pages = 5});
   SequenceState first = counting(0, 4);
   SequenceState second = counting(0, 5);
   compute(cache, first);
@@ -68,7 +86,7 @@ TEST(StateCache, SharesPagesThatAreInUse) {
 }
 
 TEST(StateCache, AReservationExcludesOthersButEvictsNothing) {
-  StateCache cache(4);
+  StateCache cache(StepLimits{.pages = 4});
   compute_and_release(cache, counting(0, 4));
   SequenceState first = counting(1000, 3);
   SequenceState second = counting(2000, 2);
@@ -78,7 +96,7 @@ TEST(StateCache, AReservationExcludesOthersButEvictsNothing) {
 }
 
 TEST(StateCache, KeepsTheTwinOfADuplicatePageForThePagesAfterIt) {
-  StateCache cache(4);
+  StateCache cache(StepLimits{.pages = 4});
   compute_and_release(cache, counting(0, 1));
   SequenceState duplicate = counting(0, 3);
   ASSERT_TRUE(cache.reserve(duplicate, length_of(duplicate)));

@@ -59,10 +59,11 @@ inline Reply expected_reply(const GenerationRequest& request, int context) {
 class Rig {
  public:
   Rig(const StepLimits& limits, bool asynchronous, int max_prefill_beside_decodes = 1 << 20,
-      const TierLimits& tiers = {}, unsigned seed = 0, Stage stage = {})
+      const TierLimits& tiers = {}, unsigned seed = 0, Stage stage = {},
+      const TierLimits& snapshot_tiers = {})
       : executor(limits, asynchronous),
-        mover(executor, tiers, seed),
-        scheduler(limits, max_prefill_beside_decodes, tiers, stage),
+        mover(executor, {{tiers, snapshot_tiers}}, seed),
+        scheduler(limits, max_prefill_beside_decodes, mover.limits(), stage),
         pipeline_(scheduler, executor, &mover, [this] { take_events(); }) {
     executor.exact_layers = stage.exact_layers;
   }
@@ -85,6 +86,7 @@ class Rig {
     for (int i = 0; i < steps; ++i) {
       pipeline_.advance();
       check_accounts();
+      check_states();
     }
   }
 
@@ -93,10 +95,13 @@ class Rig {
     do {
       ASSERT_LT(++steps, 20000) << "no progress";
       advance();
-    } while (pipeline_.is_busy() || scheduler.tiers().expects_news());
-    for (const Tier tier : kTiers) EXPECT_EQ(scheduler.tiers()[tier].held_count(), 0);
+    } while (pipeline_.is_busy() || scheduler.cache().expects_news());
+    for (const EntryKind kind : kEntryKinds) {
+      for (const Tier tier : kTiers) EXPECT_EQ(scheduler.tiers(kind)[tier].held_count(), 0);
+    }
     EXPECT_EQ(scheduler.cache().available_pages(), executor.limits().pages);
     for (size_t i = 0; i < replies.size(); ++i) {
+      EXPECT_LT(replies[i].cached_tokens, sequences_[i]->prompt_length + std::ssize(replies[i].tokens));
       Reply wanted = expected[i];
       if (replies[i].finish == FinishReason::kCancelled || replies[i].finish == FinishReason::kError) {
         wanted.tokens.resize(replies[i].tokens.size());
@@ -147,6 +152,19 @@ class Rig {
     ASSERT_GE(cache.available_pages(), 0);
   }
 
+  // The step last scheduled holds states too, so only those that sequences write have a known count.
+  void check_states() const {
+    const PagePool& pool = scheduler.cache().tiers(EntryKind::kSnapshot)[Tier::kPool];
+    for (const auto& sequence : sequences_) {
+      const Recurrence& recurrence = sequence->state.recurrence;
+      for (const StateId id : {recurrence.id, recurrence.trailing.state}) {
+        if (id == kNoState) continue;
+        ASSERT_TRUE(sequence->slot >= 0 && pool[id].holders > 0);
+        ASSERT_TRUE(!recurrence.owns_id || (pool[id].holders == 1 && !pool[id].key));
+      }
+    }
+  }
+
   Pipeline pipeline_;
   std::vector<std::shared_ptr<Sequence>> sequences_;
 };
@@ -158,9 +176,9 @@ class RandomTraffic {
   int between(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
   bool one_in(int count) { return between(1, count) == 1; }
 
-  StepLimits limits() {
+  StepLimits limits(int longest = 120) {
     const int sequences = between(1, 6);
-    const int length = between(40, 120);
+    const int length = between(40, longest);
     return {.tokens = sequences + between(0, 60),
             .sequences = sequences,
             .draws = sequences + between(0, 8),

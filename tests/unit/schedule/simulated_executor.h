@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -10,10 +11,11 @@
 
 #include "base/error.h"
 #include "step/executor.h"
+#include "step/mover.h"
 #include "step/stage.h"
 
 // A model made of hashes. Its choice depends on every earlier token as read through the page table, so any
-// wrong page, slot or position changes the output.
+// wrong page, slot or position changes the output. A wrong recurrent state aborts.
 namespace stoker::simulation {
 
 constexpr int kVocabSize = 32;
@@ -55,11 +57,17 @@ class SimulatedExecutor final : public Executor {
     TokenId token = 0;    // The first layer's state.
     uint64_t prefix = 0;  // The second's.
     int exact_layers = 0;
+
+    bool operator==(const Cell&) const = default;
   };
-  using Page = std::array<Cell, kPageTokens>;
+  using Page =
+      std::array<Cell, kPageTokens>;  // A recurrent state is one whose last cell is that of its last token.
 
   SimulatedExecutor(const StepLimits& limits, bool asynchronous)
-      : limits_(limits), asynchronous_(asynchronous), pages_(limits.pages), slots_(limits.sequences) {}
+      : limits_(limits),
+        asynchronous_(asynchronous),
+        entries_{{std::vector<Page>(limits.pages), std::vector<Page>(limits.states)}},
+        slots_(limits.sequences) {}
 
   const StepLimits& limits() const override { return limits_; }
   bool is_asynchronous() const override { return asynchronous_; }
@@ -87,6 +95,7 @@ class SimulatedExecutor final : public Executor {
         if (i >= chunk.start) cell(chunk, i).prefix = prefix;
       }
     }
+    if (limits_.states > 0) recur(step);
     logits_.clear();
     for (const Chunk& chunk : step.chunks) {
       const int end = chunk.start + chunk.rows();
@@ -121,7 +130,7 @@ class SimulatedExecutor final : public Executor {
 
   StepResult collect() override { return std::exchange(result_, {}); }
 
-  Page& page(PageId id) { return pages_.at(id); }
+  Page& entry(EntryKind kind, PageId id) { return entries_[kind].at(id); }
 
   std::vector<int> step_rows;  // Repairs aside.
   int exact_layers = kAllLayers;
@@ -133,12 +142,34 @@ class SimulatedExecutor final : public Executor {
   };
 
   Cell& cell(const Chunk& chunk, int position) {
-    return page(chunk.pages[position / kPageTokens])[position % kPageTokens];
+    return entry(EntryKind::kPage, chunk.pages[position / kPageTokens])[position % kPageTokens];
+  }
+
+  void recur(const Step& step) {
+    const auto state = [&](StateId id) -> Cell& { return entry(EntryKind::kSnapshot, id).back(); };
+    std::set<StateId> written;
+    for (const Chunk& chunk : step.chunks) {
+      STOKER_CHECK(chunk.start == 0 ? chunk.from_state == kNoState
+                                    : state(chunk.from_state) == cell(chunk, chunk.start - 1));
+      int previous = chunk.start;
+      const auto write = [&](int length, StateId id) {
+        STOKER_CHECK(std::exchange(previous, length) < length && written.insert(id).second);
+        state(id) = cell(chunk, length - 1);
+      };
+      for (const auto [length, id] : chunk.snapshots) {
+        STOKER_CHECK(length % kPageTokens == 0);
+        write(length, id);
+      }
+      write(chunk.start + chunk.rows(), chunk.to_state);
+    }
+    for (const Chunk& chunk : step.chunks) {
+      STOKER_CHECK(chunk.from_state == chunk.to_state || !written.contains(chunk.from_state));
+    }
   }
 
   StepLimits limits_;
   bool asynchronous_;
-  std::vector<Page> pages_;
+  PerKind<std::vector<Page>> entries_;
   std::vector<Slot> slots_;
   std::vector<uint64_t> logits_;
   StepResult result_;

@@ -13,32 +13,27 @@
 
 namespace stoker::simulation {
 
-// Runs transfers at random moments, and each route at its own speed.
-class SimulatedMover final : public Mover {
+// Runs the transfers of one kind at random moments, and each route at its own speed.
+class SimulatedTiers {
  public:
-  SimulatedMover(SimulatedExecutor& executor, const TierLimits& limits, unsigned seed)
-      : executor_(executor), limits_(limits), random_(seed), ram_(limits.ram_pages) {}
+  SimulatedTiers(SimulatedExecutor& executor, EntryKind kind, const TierLimits& limits, unsigned seed)
+      : executor_(executor), kind_(kind), limits_(limits), random_(seed), ram_(limits.ram_pages) {}
 
-  const TierLimits& limits() const override { return limits_; }
-
-  void start(Transfer transfer) override {
+  void start(Transfer transfer) {
     EXPECT_LE(std::ssize(transfer.moves), limits_.transfer_pages);
     queues_[transfer.route].push_back(std::move(transfer));
     run_some();
   }
 
-  MoverNews poll() override {
+  MoverNews poll(bool opens_disk) {
     run_some();
     const int ram_pages = std::min(limits_.ram_pages, news_.usable_ram_pages + 1 + limits_.ram_pages / 2);
     news_.usable_ram_pages = ram_pages;
-    if (limits_.disk_pages > 0 && !is_open_ && one_in(2)) {
-      is_open_ = true;
-      news_.found_on_disk.emplace();
-    }
+    if (limits_.disk_pages > 0 && opens_disk) news_.found_on_disk.emplace();
     return std::exchange(news_, {.usable_ram_pages = ram_pages});
   }
 
-  void await_saves(uint64_t count) override {
+  void await_saves(uint64_t count) {
     while (saves_ < count) run_next(Route::kSave);
   }
 
@@ -74,10 +69,10 @@ class SimulatedMover final : public Mover {
   void run(Route route, Move& move) {
     if (route == Route::kSave) {
       if (move.is_refresh) return;
-      ram_.at(move.to) = executor_.page(*move.from);
+      ram_.at(move.to) = executor_.entry(kind_, *move.from);
       EXPECT_EQ(ram_[move.to].back().exact_layers, kAllLayers);
     } else if (route == Route::kRestore) {
-      executor_.page(move.to) = ram_.at(*move.from);
+      executor_.entry(kind_, move.to) = ram_.at(*move.from);
     } else if (route == Route::kWrite) {
       if (move.replaced) disk.erase(*move.replaced);
       if (move.is_refresh && disk.contains(move.key)) return;
@@ -92,13 +87,44 @@ class SimulatedMover final : public Mover {
   }
 
   SimulatedExecutor& executor_;
+  EntryKind kind_;
   TierLimits limits_;
   std::mt19937 random_;
   std::vector<SimulatedExecutor::Page> ram_;
   PerRoute<std::deque<Transfer>> queues_;
   MoverNews news_;
   uint64_t saves_ = 0;
-  bool is_open_ = false;
+};
+
+class SimulatedMover final : public Mover {
+ public:
+  SimulatedMover(SimulatedExecutor& executor, const PerKind<TierLimits>& limits, unsigned seed)
+      : pages(executor, EntryKind::kPage, limits[EntryKind::kPage], seed),
+        snapshots(executor, EntryKind::kSnapshot, limits[EntryKind::kSnapshot], ~seed),
+        limits_(limits),
+        polls_until_open_(static_cast<int>(seed % 4)) {}
+
+  const PerKind<TierLimits>& limits() const override { return limits_; }
+  void start(EntryKind kind, Transfer transfer) override { of(kind).start(std::move(transfer)); }
+  void await_saves(EntryKind kind, uint64_t count) override { of(kind).await_saves(count); }
+
+  PerKind<MoverNews> poll() override {
+    const bool opens_disk = polls_until_open_-- == 0;
+    return {{pages.poll(opens_disk), snapshots.poll(opens_disk)}};
+  }
+
+  void clear_disk() {
+    for (const EntryKind kind : kEntryKinds) of(kind).clear_disk();
+  }
+
+  SimulatedTiers pages;
+  SimulatedTiers snapshots;
+
+ private:
+  SimulatedTiers& of(EntryKind kind) { return kind == EntryKind::kPage ? pages : snapshots; }
+
+  PerKind<TierLimits> limits_;
+  int polls_until_open_;
 };
 
 }  // namespace stoker::simulation

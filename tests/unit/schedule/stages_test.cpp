@@ -34,14 +34,14 @@ TEST_P(StagesTest, RandomTrafficNeverReadsOrSavesAStalePage) {
         const int id = static_cast<int>(rig.add(request));
         rig.advance(traffic.one_in(2) ? 0 : traffic.between(1, 20));
         if (traffic.one_in(4)) rig.scheduler.abort(traffic.between(0, id), FinishReason::kCancelled);
-        if (traffic.one_in(30) && rig.scheduler.tiers().is_closed()) rig.scheduler.reset_cache();
+        if (traffic.one_in(30) && rig.scheduler.cache().is_closed()) rig.scheduler.reset_cache();
       }
       if (!rig.scheduler.stage().is_whole()) rig.enter_stage(next, !traffic.one_in(6));
       rig.advance(traffic.between(0, 3));
     }
     rig.finish();
     EXPECT_FALSE(rig.scheduler.is_catching_up());
-    EXPECT_FALSE(rig.scheduler.tiers().is_closed());
+    EXPECT_FALSE(rig.scheduler.cache().is_closed());
     repaired += repaired_tokens(rig);
   }
   EXPECT_GT(repaired, 10'000);

@@ -43,7 +43,7 @@ TEST_P(TiersTest, RandomTrafficWithFaultsAndResetsGivesEveryoneTheOutputOfALoneR
                            .ram_is_buffer = traffic.one_in(3),
                            .compute_is_slow = traffic.one_in(2)};
     Rig rig(limits, GetParam(), traffic.between(1, 60), tiers, seed);
-    rig.mover.faults_one_in = traffic.between(0, 20);
+    rig.mover.pages.faults_one_in = traffic.between(0, 20);
     for (int i = 0; i < 20; ++i) {
       rig.add(traffic.request(limits.sequence_length));
       rig.advance(traffic.one_in(2) ? 0 : traffic.between(1, 40));
@@ -53,7 +53,7 @@ TEST_P(TiersTest, RandomTrafficWithFaultsAndResetsGivesEveryoneTheOutputOfALoneR
       rig.mover.clear_disk();
     }
     rig.finish();
-    rig.scheduler.tiers().begin_flush();
+    rig.scheduler.begin_flush();
     rig.finish();
     if (tiers.disk_pages > 0) {
       EXPECT_EQ(rig.scheduler.cache().pool().cached_count(), 0);
@@ -89,13 +89,13 @@ TEST_P(TiersTest, ARequestThatWaitsForAFetchHoldsUpNobodyAndSharesIt) {
   Rig rig(pool_of(32), GetParam(), kNoPrefillLimit, {.ram_pages = 128, .transfer_pages = 4});
   run_alone(rig, prompt_of_pages(0, 10));
   run_alone(rig, prompt_of_pages(1, 31));
-  rig.mover.holds_restores = true;
+  rig.mover.pages.holds_restores = true;
   const std::array fetching{rig.add(prompt_of_pages(0, 10)), rig.add(prompt_of_pages(0, 10))};
   const RequestId other = rig.add(random_prompt(2, 20, 10));
   rig.advance(40);
   EXPECT_TRUE(rig.replies[other].finish);
   for (const RequestId id : fetching) EXPECT_FALSE(rig.replies[id].finish);
-  rig.mover.holds_restores = false;
+  rig.mover.pages.holds_restores = false;
   rig.finish();
   for (const RequestId id : fetching) EXPECT_EQ(rig.replies[id].cached_tokens, 10 * kPageTokens);
   EXPECT_EQ(hit_tokens(rig, Tier::kRam), 10 * kPageTokens);
@@ -119,10 +119,11 @@ constexpr TierLimits kDiskOnly{
 TEST_P(TiersTest, ADiskIsReadOnlyWhereThatBeatsComputing) {
   for (const double computing_per_page : {0.01, 1.0}) {
     Rig rig(pool_of(16), GetParam(), kNoPrefillLimit, kDiskOnly);
-    rig.mover.read_time = Seconds(0.1);
+    rig.mover.pages.read_time = Seconds(0.1);
     for (const int seed : {0, 1, 0, 2}) run_alone(rig, prompt_of_pages(seed, 15));
     EXPECT_EQ(hit_tokens(rig, Tier::kDisk), 15 * kPageTokens);  // Nothing had been measured.
-    rig.scheduler.tiers().count_computed(10'000 * kPageTokens, 10'000 * Seconds(computing_per_page));
+    rig.scheduler.tiers(EntryKind::kPage)
+        .count_computed(10'000 * kPageTokens, 10'000 * Seconds(computing_per_page));
     EXPECT_EQ(run_alone(rig, prompt_of_pages(1, 15)), computing_per_page > 0.1 ? 15 : 0);
   }
 }
@@ -147,7 +148,7 @@ TEST_P(TiersTest, AFullDiskKeepsTheStartOfTheNewestSequence) {
   run_alone(rig, request);
   PrefixKeys keys("");
   keys.extend(request.prompt);
-  for (int i = 0; i < tiers.disk_pages; ++i) EXPECT_TRUE(rig.mover.disk.contains(keys[i])) << i;
+  for (int i = 0; i < tiers.disk_pages; ++i) EXPECT_TRUE(rig.mover.pages.disk.contains(keys[i])) << i;
 }
 
 TEST_P(TiersTest, AResetEmptiesEveryTierAndRunningRequestsLeaveNothing) {
