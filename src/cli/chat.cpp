@@ -9,11 +9,13 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "cli/command.h"
 #include "cli/model_options.h"
 #include "server/api_error.h"
 #include "server/choice.h"
 #include "server/conversation.h"
+#include "text/tokenizer/utf8.h"
 
 namespace stoker::cli {
 namespace {
@@ -90,6 +92,11 @@ std::string read_piped_text() {
   if (text.starts_with("\uFEFF")) text.erase(0, 3);
   std::ranges::replace(text, '\r', '\n');
   text.erase(text.find_last_not_of(" \n") + 1);
+  std::string characters;
+  tokenizing::append_characters(text, characters);
+  if (characters != text || text.find('\0') != std::string::npos) {
+    log::warning("The piped text is not UTF-8, so the model will misread some of it. Save it as UTF-8.");
+  }
   return text;
 }
 

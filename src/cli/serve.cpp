@@ -7,6 +7,7 @@
 #include "cli/model_options.h"
 #include "cli/stop_request.h"
 #include "server/router.h"
+#include "text/tokenizer/utf8.h"
 
 namespace stoker::cli {
 namespace {
@@ -24,6 +25,7 @@ class ServeCommand final : public Command {
                  .set = [this](const std::string& key) { add_key(key); },
                  .environment = "STOKER_API_KEY",
                  .repeated = true});
+    options.toggle("--public-metrics", access_.has_public_metrics, "Let /metrics be read without a key");
     options.add({.names = "--allowed-origins",
                  .value_name = "ORIGIN",
                  .help = "A site whose pages may use the server, or *; repeat it for several",
@@ -69,9 +71,11 @@ class ServeCommand final : public Command {
   }
 
  private:
-  void add_key(const std::string& key) {
+  // No header can carry the line end that a secret's file leaves on a key.
+  void add_key(std::string_view text) {
+    const std::string_view key = tokenizing::without_trailing_space(text);
     if (key.empty()) fail("The key is empty, and would let everyone in.");
-    access_.api_keys.push_back(key);
+    access_.api_keys.emplace_back(key);
   }
 
   void add_origin(std::string origin) {

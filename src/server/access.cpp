@@ -38,7 +38,9 @@ bool is_local_name(std::string_view host) {
 }  // namespace
 
 Access::Access(const AccessOptions& options)
-    : allowed_origins_(options.allowed_origins), listens_on_loopback_(options.listens_on_loopback) {
+    : allowed_origins_(options.allowed_origins),
+      listens_on_loopback_(options.listens_on_loopback),
+      has_public_metrics_(options.has_public_metrics) {
   for (const std::string& key : options.api_keys) key_digests_.push_back(digest_of(key));
 }
 
@@ -60,12 +62,16 @@ void Access::check_origin(const HttpRequest& request) const {
 }
 
 void Access::check_key(const HttpRequest& request) const {
-  if (key_digests_.empty()) return;
+  if (key_digests_.empty() || is_public(request.path)) return;
   if (is_key(bearer_token(request.header("authorization").value_or("")))) return;
   if (is_key(request.header("x-api-key").value_or(""))) return;
   throw ApiError(
       401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.", "",
       "invalid_api_key");
+}
+
+bool Access::is_public(std::string_view path) const {
+  return path == "/health" || path == "/" || (path == "/metrics" && has_public_metrics_);
 }
 
 bool Access::allows_origin(std::string_view origin) const {

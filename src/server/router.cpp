@@ -7,6 +7,7 @@
 
 #include "server/anthropic/routes.h"
 #include "server/openai/routes.h"
+#include "server/page/page.h"
 #include "server/stage_routes.h"
 
 namespace stoker::api {
@@ -47,6 +48,7 @@ constexpr std::array kRoutes{
     Route{"/v1/models"},
     Route{"/metrics"},
     Route{"/health"},
+    Route{"/"},
 };
 
 const Route& find_route(std::string_view path) {
@@ -109,7 +111,7 @@ std::optional<HttpResponse> Router::screen(const HttpRequest& head, Exchange& ex
       exchange.add_header("Vary", "Origin");
       if (head.method == "OPTIONS") return answer_preflight(head);
     }
-    if (head.path != "/health") access_.check_key(head);
+    access_.check_key(head);
     check_method(head, find_route(head.path), exchange);
     return std::nullopt;
   } catch (const ApiError& error) {
@@ -120,6 +122,7 @@ std::optional<HttpResponse> Router::screen(const HttpRequest& head, Exchange& ex
 void Router::handle(HttpRequest request, std::shared_ptr<Exchange> exchange) {
   const ErrorEncoder encode_error = error_encoder_for(request.path);
   if (request.path == "/health") return exchange->respond(health(encode_error));
+  if (request.path == "/") return exchange->respond(built_in_page());
   const auto open = std::make_shared<OpenRequest>(std::move(exchange), encode_error);
   try {
     admit(std::move(request), open);
