@@ -1,15 +1,25 @@
 # Short names for the CMake presets, with all that they need set up first.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PREFIX ?= /usr/local
 VENV := .venv
 ORACLE_VENV := .venv-oracles
+SYSTEM_VENV := .venv-system
 
-.PHONY: build serve test test-oracles lint format clean configure build-tests
+.PHONY: build serve install package test test-oracles test-system lint format clean configure build-tests
 
 build: configure
 	cmake --build --preset release
 
 serve: build
 	build/stoker serve $(MODEL) $(FLAGS)
+
+install: build
+	cmake --install build --prefix "$(PREFIX)" --strip
+
+package: build
+	@scripts/install_packages.sh package
+	rm -f build/stoker_*.deb
+	cpack --config build/CPackConfig.cmake
 
 test: build-tests $(VENV)/installed
 	ctest --preset release
@@ -18,6 +28,13 @@ test: build-tests $(VENV)/installed
 # The live comparison with transformers, whose wheels are gigabytes.
 test-oracles: build-tests $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/pytest tests/oracles
+
+# The packages, the page in a browser, and replicas behind a router and under Ray.
+test-system: build $(SYSTEM_VENV)/installed
+	scripts/install_packages.sh package
+	scripts/install_packages.sh browser
+	$(SYSTEM_VENV)/bin/mypy deploy
+	$(SYSTEM_VENV)/bin/pytest tests/system
 
 lint: configure $(VENV)/installed
 	scripts/install_packages.sh lint
@@ -40,7 +57,8 @@ build-tests: configure
 
 $(VENV)/installed: tests/requirements.txt
 $(ORACLE_VENV)/installed: tests/oracles/requirements.txt tests/requirements.txt
-$(VENV)/installed $(ORACLE_VENV)/installed:
+$(SYSTEM_VENV)/installed: tests/system/requirements.txt tests/requirements.txt
+$(VENV)/installed $(ORACLE_VENV)/installed $(SYSTEM_VENV)/installed:
 	scripts/install_packages.sh test
 	python3 -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<

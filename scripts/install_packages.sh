@@ -11,9 +11,14 @@ case "${1:-}" in
     if grep -qs bookworm /etc/os-release; then boost=libboost1.81-dev; else boost=libboost-dev; fi
     packages="$packages $boost"
     ;;
+  package) packages="dpkg-dev file" ;;
+  browser)
+    # Ubuntu has Chromium only as a snap.
+    if grep -qsx ID=debian /etc/os-release; then packages=chromium; else packages=; fi
+    ;;
   test) packages="python3 python3-venv" ;;
   lint) packages="clang-format-19 clang-tidy-19 git" ;;
-  *) echo "usage: $0 build|test|lint" >&2; exit 2 ;;
+  *) echo "usage: $0 build|package|browser|test|lint" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

@@ -10,7 +10,7 @@
 namespace {
 
 std::string describe_version() {
-  return fmt::format("stoker {}\nCPU: {}\nCUDA: {}", STOKER_VERSION,
+  return fmt::format("stoker {}\nCommit: {}\nCPU: {}\nCUDA: {}", STOKER_VERSION, STOKER_COMMIT,
                      display_name(stoker::best_instruction_set()), stoker::why_no_cuda().value_or("ready"));
 }
 

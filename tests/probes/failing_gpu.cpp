@@ -1,0 +1,17 @@
+// Linked into the whole program in place of the CUDA device: a card that works until SIGUSR1 arrives.
+
+#include <csignal>
+
+#include "engine/deferred_device.h"
+
+namespace stoker {
+
+std::unique_ptr<Device> make_failing_device(int ordinal) asm("__wrap__ZN6stoker16make_cuda_deviceEi");
+
+std::unique_ptr<Device> make_failing_device(int /*ordinal*/) {
+  static DeviceProbe probe;
+  std::signal(SIGUSR1, [](int) { probe.broken = true; });
+  return std::make_unique<DeferredDevice>(probe);
+}
+
+}  // namespace stoker
