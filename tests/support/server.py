@@ -31,6 +31,18 @@ def wait_until(condition: Callable[[], object], timeout: float = 30) -> None:
         time.sleep(0.01)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_healthy(url: object) -> bool:
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
 def read_events(response: httpx.Response) -> Iterator[dict]:
     """The JSON of each server-sent event."""
     assert response.status_code == 200, response.read()
@@ -45,10 +57,17 @@ class Server:
     A flag in `args` wins over the port and the device that are set here.
     """
 
-    def __init__(self, model: object, *args: object, env: dict[str, str] | None = None, wait: bool = True):
+    def __init__(
+        self,
+        model: object,
+        *args: object,
+        env: dict[str, str] | None = None,
+        wait: bool = True,
+        program: Path = STOKER,
+    ):
         # On a GPU the default pool would take all memory, and leave none for the next server.
         pool = [] if DEVICE == "cpu" else ["--kv-cache-memory-bytes", "2GiB"]
-        command = [STOKER, "serve", model, "--port", 0, "--device", DEVICE, *pool, *args]
+        command = [program, "serve", model, "--port", 0, "--device", DEVICE, *pool, *args]
         self._log = tempfile.NamedTemporaryFile(prefix="stoker-", suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)), stdin=subprocess.DEVNULL, stderr=self._log, env=os.environ | (env or {})

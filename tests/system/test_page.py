@@ -1,0 +1,170 @@
+"""The built-in page in Chromium."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import Browser, Page, expect, sync_playwright
+from support.scripted_model import ScriptedModel
+from support.server import REAL_MODEL, Server, wait_until
+
+CHROMIUM = shutil.which("chromium")
+MARKUP = ["<img src=x ", "onerror=document.title='owned'>", "<b>bold</b> &amp; ", b"\xe2", b"\x82", b"\xac"]
+ENDLESS = {"prompt": "go", "max_tokens": 8000, "ignore_eos": True}
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    # One made-up site leads to this machine, as after DNS rebinding. No other name leads anywhere.
+    names = "--host-resolver-rules=MAP elsewhere.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[names, "--no-proxy-server"])
+
+
+@pytest.fixture
+def page(browser: Browser) -> Iterator[Page]:
+    with browser.new_context() as context:
+        page = context.new_page()
+        crashes = []
+        page.on("pageerror", lambda error: crashes.append(error))
+        yield page
+        assert not crashes
+
+
+@pytest.fixture(scope="module")
+def real() -> Iterator[Server]:
+    with Server(REAL_MODEL, "--max-num-seqs", 2, "--cache-ram", "64MiB") as server:
+        yield server
+
+
+def add_fields(page: Page, **fields: object) -> list[dict]:
+    """Adds `fields` to the page's chat requests. The list fills with the requests as the page made them."""
+    bodies = []
+
+    def amend(route) -> None:
+        bodies.append(route.request.post_data_json)
+        route.continue_(post_data=bodies[-1] | fields)
+
+    page.route("**/v1/chat/completions", amend)
+    return bodies
+
+
+def say(page: Page, text: str) -> None:
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def last_reply(page: Page, part: str = ".text"):
+    return page.locator("article.assistant").last.locator(part)
+
+
+def test_a_chat_remembers_and_the_page_asks_nobody_else(page: Page, real: Server):
+    urls, complaints = [], []
+    page.on("request", lambda request: urls.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    bodies = add_fields(page, temperature=0, max_tokens=16)
+    page.goto(real.url)
+    expect(page.locator("#model")).to_have_text(REAL_MODEL)
+    for question, answer in [("What is the capital of France?", "Paris"), ("And of Italy?", "Rome")]:
+        say(page, question)
+        expect(last_reply(page)).to_contain_text(answer)
+        expect(last_reply(page, "footer")).to_contain_text("tokens in")
+    expect(last_reply(page, "footer")).to_contain_text("(32 cached)")
+
+    page.get_by_text("New chat").click()
+    say(page, "Hello")
+    expect(last_reply(page, "footer")).to_contain_text("tokens in")
+    assert [len(body["messages"]) for body in bodies] == [1, 3, 1]
+    assert [url for url in urls if not url.startswith(real.url)] == complaints == []
+
+
+def test_stop_ends_the_request(page: Page, real: Server):
+    add_fields(page, ignore_eos=True)
+    page.goto(real.url)
+    say(page, "Talk.")
+    expect(last_reply(page)).not_to_be_empty()
+    page.get_by_role("button", name="Stop").click()
+    expect(last_reply(page, "footer")).to_have_text("Stopped")
+    wait_until(lambda: real.metric("vllm:num_requests_running") == 0)
+
+
+def test_the_plots_follow_the_load(page: Page, real: Server):
+    page.goto(real.url)
+    expect(page.locator("#requests li")).to_have_text(["Running 0", "Waiting 0"])
+    with real.send("/v1/completions", **ENDLESS, n=3):
+        expect(page.locator("#requests li")).to_have_text(["Running 2", "Waiting 1"])
+        expect(page.locator("#output li")).to_have_text(re.compile("Generated [1-9]"))
+        tiers = [re.compile("Pool [1-9].* of "), re.compile("RAM .* of 6.* MiB"), "Disk off"]
+        expect(page.locator("#cache li")).to_have_text(tiers)
+        # From the bottom edge to the top one.
+        expect(page.locator("#requests polyline").first).to_have_attribute("points", re.compile(r",1 .*1,0$"))
+    expect(page.locator("#requests li")).to_have_text(["Running 0", "Waiting 0"])
+
+
+def test_markup_from_the_model_the_user_and_the_name_stays_text(page: Page, tmp_path: Path):
+    script = ["<i>hm</i>", "</think>", *MARKUP]
+    model = ScriptedModel(tmp_path / "model.gguf", {"x": script}, "{{ messages[0].content }}<think>")
+    text = "".join(MARKUP[:3])
+    with Server(model.path, "--served-model-name", text + '"} 7\n') as server:
+        add_fields(page, **model.cue("x"))
+        page.goto(server.url)
+        say(page, text)
+        expect(last_reply(page)).to_have_text(text + "€")
+        expect(last_reply(page, ".thinking")).to_have_text("<i>hm</i>")
+        expect(page.locator("article.user .text")).to_have_text(text)
+        expect(page.locator("#model")).to_contain_text(text)
+        expect(page.locator("#requests li")).to_have_text(["Running 0", "Waiting 0"])
+    assert (page.title(), page.locator("img, b, i").count()) == ("Stoker", 0)
+
+
+def test_the_policy_stops_what_a_bug_in_the_page_would_let_through(page: Page, real: Server):
+    page.goto(real.url)
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>x</b>'")
+    with page.expect_console_message(lambda message: "connect-src" in message.text):
+        page.evaluate(f"fetch('http://elsewhere.example:{real.port}/health').catch(() => null)")
+
+
+def test_the_page_asks_for_the_key_and_keeps_it_over_a_reload(page: Page):
+    with Server(REAL_MODEL, "--api-key", "sésame") as server:
+        add_fields(page, max_tokens=2)
+        page.goto(server.url)
+        expect(page.get_by_role("status")).to_have_text("Needs a key")
+        say(page, "Hello")
+        expect(last_reply(page, "footer")).to_contain_text("API key is missing")
+        expect(page.get_by_label("Message")).to_have_value("Hello")
+        for key, status in [("barley", "Wrong key"), ("sésame", "Ready")]:
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("status")).to_have_text(status)
+        page.reload()
+        say(page, "Hello")
+        expect(last_reply(page, "footer")).to_contain_text("2 out")
+    expect(page.get_by_role("status")).to_have_text("No connection")
+
+
+def test_the_page_is_there_while_the_model_loads(page: Page, tmp_path: Path):
+    os.mkfifo(template := tmp_path / "template.jinja")
+    with Server(REAL_MODEL, "--chat-template", template, wait=False) as server:
+        page.goto(server.url)
+        expect(page.get_by_role("status")).to_have_text("The model is loading.")
+        template.write_text("{{ messages[0].content }}")
+        expect(page.get_by_role("status")).to_have_text("Ready")
+
+
+def test_a_page_from_elsewhere_gets_no_work_done(page: Page, real: Server):
+    site = f"http://elsewhere.example:{real.port}"
+    page.goto(f"{site}/health")  # Any document of that origin stands in for a stranger's page.
+    post = """url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{"prompt": "a"}'})
+                     .then(response => response.status, () => 0)"""
+    before = real.metric("vllm:prompt_tokens_total")
+    page.evaluate(post, f"{real.url}/v1/completions")
+    assert page.evaluate(post, f"{site}/v1/completions") == 403
+    assert page.evaluate("fetch('/v1/models').then(response => response.status)") == 403
+    assert real.metric("vllm:prompt_tokens_total") == before
