@@ -1,11 +1,15 @@
 """Each bad request gets a 4xx that names the cause, and harms nobody else."""
 
 import json
+import re
+from base64 import b64encode
 from collections.abc import Iterator
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 from support.server import Server
+from support.surface import PROMISES
 
 USER = {"role": "user", "content": "hi"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -161,11 +165,18 @@ def guarded(tiny_model: Path) -> Iterator[Server]:
         yield server
 
 
-def test_every_route_but_health_needs_a_key(guarded: Server):
-    assert guarded.http.get("/health").status_code == 200
-    for path in ("/metrics", "/v1/models", "/v1/completions", "/v1/messages", "/tokenize", "/nothing"):
+def test_every_route_but_health_and_the_page_needs_a_key(guarded: Server):
+    routes = set(re.findall(r"^(GET|POST) (\S+)", PROMISES.read_text(), re.MULTILINE))
+    public = {("GET", "/health"), ("GET", "/")}
+    assert public < routes
+    assert all(guarded.http.request(*route).status_code == 200 for route in public)
+    for method, path in routes - public | {
+        ("GET", "/nothing"),
+        ("GET", "/metrics/"),
+        ("OPTIONS", "/metrics"),
+    }:
         for headers in ({}, {"Authorization": "Bearer firs"}, {"Authorization": "first"}, {"x-api-key": ""}):
-            assert guarded.http.post(path, headers=headers, json={}).status_code == 401
+            assert guarded.http.request(method, path, headers=headers).status_code == 401
     for headers in (
         {"Authorization": "Bearer first"},
         {"Authorization": "bearer second"},
@@ -174,9 +185,29 @@ def test_every_route_but_health_needs_a_key(guarded: Server):
         assert guarded.http.get("/v1/models", headers=headers).status_code == 200
 
 
+def test_a_flag_opens_the_metrics_and_nothing_else(tiny_model: Path):
+    with Server(tiny_model, "--public-metrics", env={"STOKER_API_KEY": "key\r\n"}) as server:
+        assert server.http.get("/v1/models", headers={"x-api-key": "key"}).status_code == 200
+        assert server.metric("vllm:num_requests_running") == 0
+        assert server.http.get("/v1/models").status_code == 401
+        assert server.http.get("/metrics", headers={"Origin": "https://elsewhere.example"}).status_code == 403
+
+
+def test_the_page_may_run_its_own_script_and_style_alone(tiny: Server):
+    page = tiny.http.get("/")
+    policy = page.headers["Content-Security-Policy"]
+    assert policy.startswith("default-src 'none'; ")
+    for kind in ("script", "style"):
+        (text,) = re.findall(f"<{kind}[^>]*>(.*?)</{kind}>", page.text, re.DOTALL)
+        assert f"{kind}-src 'sha256-{b64encode(sha256(text.encode()).digest()).decode()}';" in policy
+
+
 def test_prompts_and_keys_stay_out_of_the_log(guarded: Server):
-    for body in ({"prompt": "zebra"}, {"prompt": "zebra", "n": "zebra"}):
-        guarded.http.post("/v1/completions", headers={"x-api-key": "second"}, json=body)
+    body = {"prompt": "zebra", "messages": [{"role": "user", "content": "zebra"}], "max_tokens": 2}
+    for path in ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/tokenize", "/zebra"):
+        for content in (json.dumps(body), json.dumps(body | {"top_p": "zebra"}), "zebra"):
+            guarded.http.post(path, headers={"x-api-key": "second"}, content=content)
+    guarded.http.post("/tokenize", headers={"x-api-key": "zebra"})
     assert "tokens in" in guarded.log
     assert "zebra" not in guarded.log
     assert "second" not in guarded.log

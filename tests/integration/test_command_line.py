@@ -2,16 +2,19 @@
 
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 from support.scripted_model import ScriptedModel
-from support.server import DEVICE, REAL_MODEL, STOKER, Server, run_stoker, wait_until
+from support.server import DEVICE, REAL_MODEL, ROOT, STOKER, Server, run_stoker, wait_until
+from support.surface import flags_in, help_pages
 
 ENDLESS = {"prompt": "go", "max_tokens": 100_000, "ignore_eos": True}
 
@@ -22,11 +25,58 @@ def failure(*args: object, status: int) -> str:
     return result.stderr[result.stderr.index("error: ") :]
 
 
-def test_version_and_help():
-    assert run_stoker("--version").stdout.startswith("stoker 0.")
+def test_the_version_names_the_commit_the_instruction_set_and_the_cuda_state():
+    pattern = r"stoker [\d.]+\nCommit: (\w+)(-dirty)?\nCPU: (AVX.*|portable)\nCUDA: .+\n"
+    commit = re.fullmatch(pattern, run_stoker("--version").stdout)[1]
+    if (ROOT / ".git").exists():
+        subprocess.run(["git", "cat-file", "-e", f"{commit}^{{commit}}"], cwd=ROOT, check=True)
+    else:
+        assert commit == "unknown"
+
+
+def test_each_subcommand_has_examples_that_use_its_real_flags():
     assert "serve" in failure(status=2)
-    for command in ("serve", "chat"):
-        assert f"Example:\n  stoker {command} " in run_stoker(command, "--help").stdout
+    pages = dict(help_pages())
+    assert {("serve",), ("bench", "compare")} < pages.keys()
+    for command, page in list(pages.items())[1:]:
+        for example in page.split("\nExample:\n")[1].strip().splitlines():
+            _, found, arguments = example.partition(" ".join(["stoker", *command, ""]))
+            assert found, example
+            assert set(re.findall(r"(?<!\S)-[-\w]+", arguments.partition("-- ")[0])) <= flags_in(page)
+
+
+@pytest.fixture(scope="module")
+def complete() -> Callable[..., set[str]]:
+    """What bash offers for the last of some words."""
+    script = run_stoker("completion", "bash").stdout
+    script += (
+        'COMP_WORDS=(stoker "$@") COMP_CWORD=$#; _stoker stoker "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"\n'
+    )
+    script += 'echo "${COMPREPLY[@]}"'
+    return lambda *words: set(subprocess.check_output(["bash", "-c", script, "-", *words], text=True).split())
+
+
+def test_completion_offers_exactly_the_flags_in_each_help(complete):
+    for command, page in help_pages():
+        assert complete(*command, "--") == {flag for flag in flags_in(page) if flag.startswith("--")}
+
+
+@pytest.mark.parametrize(
+    ("words", "offers"),
+    [
+        (["se"], {"serve"}),
+        (["bench", ""], {"compare"}),
+        (["cache", ""], {"list", "clear"}),
+        (["cache", "list", ""], set()),
+        (["serve", "m", "--kv-cache-dtype", ""], {"auto", "q8"}),
+        (["serve", "m", "--load-mode", "=", "m"], {"mmap", "mlock"}),
+        (["serve", "m", "--load-guard", "="], {"on", "off"}),
+        (["serve", "m", "--port", "-"], set()),
+        (["guard", "--", "llama-server", "--"], set()),
+    ],
+)
+def test_completion_knows_subcommands_and_choices(complete, words: list[str], offers: set[str]):
+    assert complete(*words) == offers
 
 
 @pytest.mark.parametrize(
@@ -141,12 +191,53 @@ def test_a_second_signal_ends_the_server_at_once(tiny_model: Path):
         assert server.process.wait(10) == 130
 
 
+def test_a_device_that_fails_ends_every_request_with_its_message_and_the_server_with_1(tiny_model: Path):
+    flags = ("--device", "cuda", "--kv-cache-memory-bytes", "16MiB", "--max-num-seqs", 2, "--cache-ram", 0)
+    chat = {"messages": [{"role": "user", "content": "go"}]} | ENDLESS
+    with (
+        Server(tiny_model, *flags, program=STOKER.with_name("stoker_failing_gpu")) as server,
+        server.stream("/v1/completions", **ENDLESS) as openai_events,
+        server.stream("/v1/messages", **chat) as anthropic_events,
+        ThreadPoolExecutor() as pool,
+    ):
+        queued = pool.submit(server.http.post, "/v1/chat/completions", json=chat)
+        wait_until(
+            lambda: (
+                server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting") == 3
+            )
+        )
+        server.process.send_signal(signal.SIGUSR1)
+        assert queued.result().status_code == 500
+        for ending in (list(openai_events)[-1], list(anthropic_events)[-1], queued.result().json()):
+            assert ending["error"]["message"] == "the device has failed"
+        assert server.process.wait(10) == 1
+        assert "error: The engine has failed: the device has failed" in server.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [(["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False), ([], False)],
+)
+def test_listening_beyond_loopback_without_a_key_gives_a_warning(flags: list[str], warns: bool):
+    # With no model, the port closes again at once.
+    log = run_stoker("serve", "absent.gguf", "--port", 0, *flags).stderr
+    assert "Listening on" in log
+    assert ("Anyone who can reach this port" in log) == warns
+
+
 def test_chat_answers_a_prompt_and_a_pipe():
     chat = ("chat", REAL_MODEL, "--device", DEVICE, "--temperature", 0, "--max-tokens", 12)
     typed = run_stoker(*chat, "-p", "What is the capital of France?")
     assert "Paris" in typed.stdout
     assert run_stoker(*chat, stdin="\ufeffWhat is the capital of France?\r\n\r\n").stdout == typed.stdout
     assert "no prompt" in failure(*chat, status=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_chat_says_when_piped_text_is_not_utf8(tiny_model: Path, encoding: str):
+    command = [STOKER, "chat", tiny_model, "--device", DEVICE, "--max-tokens", "1"]
+    result = subprocess.run(command, input="Où ?".encode(encoding), capture_output=True, check=True)
+    assert (b"is not UTF-8" in result.stderr) == (encoding != "utf-8-sig")
 
 
 def test_chat_cannot_switch_stages_by_hand():

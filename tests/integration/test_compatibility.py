@@ -1,0 +1,135 @@
+"""What docs/compatibility.md promises. Never change a sample or drop a promise to make these pass."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support.bench import bench
+from support.mock_llm import MockLlm
+from support.scripted_model import ScriptedModel
+from support.server import STOKER, Server, run_stoker
+from support.surface import PROMISES, SAMPLES, has_key, json_keys, surface
+
+CACHED_PROMPT = list(range(260, 300))
+BINDING = slice(24, 56)  # In a page's file.
+EVERY_PROBE = """
+    --only load,prefill,conversation,quality --concurrency 1,2 --repeats 2 --input-len 16 --output-len 4
+    --slo ttft=10s --prefill-len 64 --kv-capacity 256 --conversations 1 --turns 2 --system-len 16
+    --turn-len 8 --language en"""
+
+
+@pytest.fixture(autouse=True)
+def among_the_samples(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
+    monkeypatch.setenv("PATH", f"{STOKER.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # For tune's lock.
+
+
+def output_of(*args: object) -> str:
+    result = run_stoker(*args)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def lost_keys(sample: str, today: object) -> list[str]:
+    keys = json_keys(today)
+    # A list of timings may be empty in one run.
+    promised = {key.removesuffix("[]") for key in json_keys(json.loads((SAMPLES / sample).read_text()))}
+    return [key for key in promised if not has_key(keys, key)]
+
+
+def lost_columns(name: str) -> set[str]:
+    old, new = (set((folder / name).read_text().splitlines()[0].split(",")) for folder in (SAMPLES, Path()))
+    return old - new
+
+
+def test_flags_routes_json_keys_and_metrics_stay(agent: Server, agent_script: ScriptedModel):
+    today = surface(agent, agent_script)
+    assert [promise for promise in PROMISES.read_text().splitlines() if not has_key(today, promise)] == []
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_config_file(encoding: str, newline: str):
+    Path("config.toml").write_text((SAMPLES / "config.toml").read_text(), encoding, newline=newline)
+    with Server("model.gguf", "--config", "config.toml") as server:
+        assert server.http.get("/v1/models").status_code == 401
+        server.http.headers.update({"x-api-key": "second", "Origin": "https://chat.example"})
+        (model,) = server.http.get("/v1/models").json()["data"]
+        assert (model["id"], model["max_model_len"]) == ("modèle", 200)
+        assert server.metric("stoker:cache_capacity_bytes") == 1 << 20
+        tokens = server.post("/tokenize", messages=[{"role": "user", "content": "hi"}])["tokens"]
+        assert server.text_of(tokens).endswith("hi\nAnswer:")
+
+
+def test_a_preset():
+    flags = ("--device", "cpu", "--threads", 1, "--max-num-seqs", 4, "--max-num-batched-tokens", 64)
+    plan = ("plan", "model.gguf", "--json", "--ram", "8GiB")
+    assert output_of(*plan, "--config", "tune/preset.toml") == output_of(*plan, *flags) != output_of(*plan)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_sweep_resumes_from_its_result(encoding: str, newline: str):
+    Path("sweep.toml").write_text((SAMPLES / "sweep.toml").read_text(), encoding, newline=newline)
+    old = json.loads(Path("tune/result.json").read_text())
+    assert f"{len(old['trials'])} trials were saved" in output_of("tune", "sweep.toml", "--out", "tune")
+    new = json.loads(Path("tune/result.json").read_text())
+    assert [trial["samples"] for trial in new["trials"]] == [trial["samples"] for trial in old["trials"]]
+    assert new["best"] == old["best"]
+    assert not lost_keys("tune/result.json", new)
+    assert not lost_columns("tune/trials.csv")
+
+
+def test_a_bench_report_compares_with_a_new_one_that_has_all_its_keys(tmp_path: Path):
+    with Server("model.gguf", "--threads", 1) as server:
+        run = bench(tmp_path, server.url, *EVERY_PROBE.split(), "--csv", "bench.csv")
+    assert not lost_keys("bench.json", run.report)
+    assert not lost_columns("bench.csv")
+    comparison = output_of("bench", "compare", "bench.json", tmp_path / "report.json").lower()
+    assert all(
+        part in comparison for part in ("1 user", "2 users", "cold", "warm", "eviction", "turn", "greedy")
+    )
+
+
+def test_a_prompt_file(tmp_path: Path):
+    with MockLlm() as mock:
+        run = bench(tmp_path, mock.url, "--prompts", "prompts.jsonl")
+    assert run.report["runs"][0]["completed"] == 2
+    sent = json.dumps(mock.requests, ensure_ascii=False)
+    assert all(text in sent for text in ("Où est la gare ?", "Be brief.", "Why?"))
+
+
+def test_a_stage_file():
+    with Server("model.gguf", "--progressive-manual") as server:
+        assert "Stage 1 lacks layers 1 to 2, as model.gguf.stages.json says" in server.log
+        assert server.complete("a", max_tokens=1)["load_stage"] == 1
+
+
+def test_a_cache_folder_is_listed_and_cleared():
+    assert "model.gguf; KV auto; CPU" in output_of("cache", "list", "cache")
+    assert output_of("cache", "clear", "cache").startswith("Removed 32 tokens")
+    assert not list(Path("cache").glob("stoker-*"))
+
+
+def complete_with_cache(folder: str) -> dict:
+    with Server("model.gguf", "--cache-dir", folder, "--device", "cpu") as server:
+        return server.complete(CACHED_PROMPT, max_tokens=4, logprobs=0)
+
+
+def test_every_page_in_a_cache_folder_is_read_back():
+    cold = complete_with_cache("fresh")
+    (old,), (new,) = Path("cache").glob("stoker-*"), Path("fresh").glob("stoker-*")
+    is_same_build = (old / "about.txt").read_text() == (new / "about.txt").read_text()
+    is_same_build &= output_of("--version").startswith("stoker 0.1.0\n")
+    if not is_same_build:
+        # Pages are bound to the version and the kernels. Given today's binding, they still test the format.
+        binding = next(new.glob("*.kv")).read_bytes()[BINDING]
+        for page in old.glob("*.kv"):
+            content = bytearray(page.read_bytes())
+            content[BINDING] = binding
+            page.write_bytes(content)
+        old.rename(old.with_name(new.name))
+    warm = complete_with_cache("cache")
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+    assert not is_same_build or warm["choices"] == cold["choices"]
