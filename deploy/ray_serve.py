@@ -4,10 +4,11 @@ import asyncio
 import socket
 import subprocess
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import httpx
 from ray import serve
+from ray.serve import Deployment
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -45,6 +46,7 @@ class Relay(Response):
             await answer.aclose()
 
 
+@serve.deployment
 class Stoker:
     # Ray awaits this, and sends no request before it has returned.
     async def __init__(self, command: list[str]) -> None:  # type: ignore[misc]
@@ -84,4 +86,5 @@ class Stoker:
 
 def build(args: dict[str, Any]) -> serve.Application:
     """The entry point that ray_serve.yaml names."""
-    return serve.deployment(Stoker).bind([str(word) for word in args["command"]])
+    command = [str(word) for word in args["command"]]
+    return cast(Deployment, Stoker).bind(command)

@@ -31,11 +31,6 @@ def wait_until(condition: Callable[[], object], timeout: float = 30) -> None:
         time.sleep(0.01)
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def is_healthy(url: object) -> bool:
     try:
         return httpx.get(f"{url}/health", trust_env=False).status_code == 200

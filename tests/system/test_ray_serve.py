@@ -1,4 +1,7 @@
-"""deploy/ on a local Ray cluster."""
+"""deploy/ on a local Ray cluster.
+
+All of it is on loopback but one port in each replica, which Ray always opens on every address.
+"""
 
 import os
 import signal
@@ -13,7 +16,8 @@ import httpx
 import psutil
 import pytest
 import yaml
-from support.server import REAL_MODEL, ROOT, STOKER, free_port, is_healthy, read_events, wait_until
+from servers import free_port
+from support.server import REAL_MODEL, ROOT, STOKER, is_healthy, read_events, wait_until
 
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True}
 PATIENCE = 180
