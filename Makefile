@@ -14,7 +14,7 @@ serve: build
 	build/stoker serve $(MODEL) $(FLAGS)
 
 install: build
-	cmake --install build --prefix "$(PREFIX)" --strip
+	cmake --install build --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))" --strip
 
 package: build
 	@scripts/install_packages.sh package
