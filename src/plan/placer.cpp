@@ -171,9 +171,36 @@ class Placer {
     spread_experts();
   }
 
-  // Hands layers on from the fullest card for as long as that leaves the cards less full.
+  // Where only some layers have KV, handing on one at a time can get stuck short of a split that fits.
   void balance() {
     if (cards_ < 2) return;
+    hand_on_layers();
+    if (fits()) return;
+    const Placement evenest = placement_;
+    fill_in_order();
+    if (fits()) return hand_on_layers();
+    placement_ = evenest;
+  }
+
+  // Each card takes all that it can hold, and the last one the rest.
+  void fill_in_order() {
+    std::vector<int>& shares = placement_.gpu_layers;
+    std::ranges::fill(shares, 0);
+    shares.back() = layers_ - placement_.cpu_layers;
+    for (int card = 0; card + 1 < cards_; ++card) {
+      const int left = shares.back();
+      const auto holds = [&](int layers) {
+        shares[card] = layers;
+        shares.back() = left - layers;
+        spread_experts();
+        return fills()[card] <= 1;
+      };
+      holds(most_that_fit(left, holds));
+    }
+  }
+
+  // From the fullest card, for as long as that leaves the cards less full.
+  void hand_on_layers() {
     while (true) {
       const std::vector<double> before = fills();
       const auto fullest = std::ranges::max_element(before);

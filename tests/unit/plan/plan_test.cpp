@@ -259,6 +259,12 @@ TEST(States, LieBesideLayersWithoutKv) {
   EXPECT_TRUE(says(describe(plan.report.ram), {"Recurrent states"}));
 }
 
+TEST(States, DoNotKeepLayersFromCardsThatHaveRoom) {
+  const Plan plan = make_plan(hybrid(), with_gpus({7, 9, 29}), {83816, 19, 4420});
+  EXPECT_EQ(plan.placement.cpu_layers, 0);
+  EXPECT_TRUE(plan.report.fits_gpus());
+}
+
 TEST(States, KeepAModestShareWhenExpertsLeave) {
   const Plan plan = make_plan(hybrid(mixture()), with_gpu(12), {});
   EXPECT_EQ(plan.report.kv_tokens / 1024, 32);
@@ -297,11 +303,13 @@ TEST(Plan, NeverChangesAGivenSizeAndAcceptsTheOneItSuggests) {
   std::mt19937 random(1);
   const auto draw = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
   for (int round = 0; round < 300; ++round) {
-    const Footprint model = draw(0, 1) == 0 ? dense() : mixture();
+    Footprint model = draw(0, 1) == 0 ? dense() : mixture();
+    const bool is_hybrid = draw(0, 2) == 0;
+    if (is_hybrid) model = hybrid(model);
     Machine machine = with_ram(draw(8, 80));
     for (int cards = draw(0, 3); cards > 0; --cards)
       machine.gpus.push_back({.free_bytes = draw(4, 30) * kGiB});
-    PlanOptions options{draw(2, 131072), draw(1, 256), draw(256, 8192)};
+    PlanOptions options{draw(2, 131072), draw(1, is_hybrid ? 32 : 256), draw(256, 8192)};
     const Plan plan = make_plan(model, machine, options);
     const std::vector<int>& layers = plan.placement.gpu_layers;
     ASSERT_EQ(std::accumulate(layers.begin(), layers.end(), plan.placement.cpu_layers), kLayers);
@@ -309,6 +317,7 @@ TEST(Plan, NeverChangesAGivenSizeAndAcceptsTheOneItSuggests) {
     ASSERT_EQ(plan.max_num_seqs, options.max_num_seqs);
     ASSERT_EQ(plan.max_num_batched_tokens, options.max_num_batched_tokens);
     ASSERT_GE(plan.report.kv_tokens, plan.max_model_len);
+    ASSERT_GE(plan.states, is_hybrid ? plan.max_num_seqs + 2 : 0);
     ASSERT_TRUE(plan.report.fits_gpus());
     if (plan.report.verdict() != Verdict::kOk || plan.report.max_kv_bytes == 0) continue;
 
@@ -316,7 +325,8 @@ TEST(Plan, NeverChangesAGivenSizeAndAcceptsTheOneItSuggests) {
     options.kv_cache_memory_bytes = plan.report.max_kv_bytes;
     const Plan largest = make_plan(model, machine, options);
     ASSERT_EQ(largest.kv_bytes, plan.report.max_kv_bytes);
-    ASSERT_EQ(largest.report.verdict(), Verdict::kOk);
+    ASSERT_EQ(largest.report.verdict(), Verdict::kOk)
+        << format_table(plan.report) << format_table(largest.report);
   }
 }
 
