@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from peak_memory import running
+from servers import running
 from support import agreement
 from support.agreement import Gap, tolerance
 from support.random_models import MODELS, RandomModel, write_folder
+from support.random_weights import Type, Weight, random_weight
 from support.server import Server
 from transformers_oracle import load, oracle_scores
 
@@ -27,26 +28,30 @@ PROMPT_LENGTH = 600
 pytestmark = pytest.mark.skipif("STOKER_LLAMA_CPP" not in os.environ, reason="STOKER_LLAMA_CPP is not set")
 
 
-def convert(folder: Path, path: Path, *flags: str) -> Path:
+def convert(folder: Path, path: Path) -> Path:
     subprocess.run(
-        [
-            sys.executable,
-            TREE / "convert_hf_to_gguf.py",
-            folder,
-            "--outtype",
-            "bf16",
-            "--outfile",
-            path,
-            *flags,
-        ],
+        [sys.executable, TREE / "convert_hf_to_gguf.py", folder, "--outtype", "bf16", "--outfile", path],
         check=True,
     )
     return path
 
 
+def with_drafting_layer(model: RandomModel) -> dict[str, Weight]:
+    """A copy of the last layer, where published hybrids have theirs for multi-token prediction."""
+    weights, width = model.weights(), model.config["hidden_size"]
+    last = f"model.layers.{model.config['num_hidden_layers'] - 1}."
+    weights |= {
+        name.replace(last, "mtp.layers.0."): w for name, w in weights.items() if name.startswith(last)
+    }
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        weights[f"mtp.{name}.weight"] = weights["model.norm.weight"]
+    return weights | {"mtp.fc.weight": random_weight("fc", (width, 2 * width), Type.BF16, 0.1)}
+
+
 def convertible_folder(model: RandomModel, folder: Path) -> Path:
     """The converter accepts only tokenizers that it knows, so the model borrows the real one."""
-    write_folder(model.with_config(vocab_size=49152), folder)
+    model = model.with_config(vocab_size=49152)
+    write_folder(model, folder, with_drafting_layer(model) if model.hybrid else None)
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(agreement.real_model_folder() / file, folder / file)
     return folder
@@ -116,10 +121,8 @@ def test_a_converted_family_agrees(name, tmp_path):
 
 def llama_server_continuation(path: Path, prompt: list[int]) -> tuple[list[int], np.ndarray]:
     """Sampled tokens, and their log-probabilities before sampling."""
-    with running([tool("llama-server"), "-m", str(path), "-c", "4352", "-np", "1", "-dev", "none"]) as (
-        _,
-        client,
-    ):
+    launch = [tool("llama-server"), "-m", str(path), "-c", "4352", "-t", "1", "-dev", "none"]
+    with running(launch) as (_, client):
         # Early tokens are letters and signs, so that the reply is UTF-8 and has an entry for each token.
         bias = [[token, 100] for token in range(40, 100)]
         body = {"prompt": prompt, "n_predict": 100, "n_probs": 1, "seed": 1, "logit_bias": bias}
@@ -130,10 +133,14 @@ def llama_server_continuation(path: Path, prompt: list[int]) -> tuple[list[int],
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
 def test_a_converted_hybrid_agrees_with_transformers_and_llama_server(name, tmp_path):
     folder = convertible_folder(MODELS[name], tmp_path / "folder")
-    path, routed = convert(folder, tmp_path / "m.gguf", "--no-mtp"), MODELS[name].experts > 0
+    oracle, routed = load(folder), MODELS[name].experts > 0
+    # For the type with experts, transformers forces Qwen's tokenizer. The converter goes by `architectures`.
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("qwen3_5_moe_text", "qwen3_5_text"))
+    path = convert(folder, tmp_path / "m.gguf")
     generated, peer_scores = llama_server_continuation(path, agreement.random_prompt())
     prompt = agreement.random_prompt() + generated
     scores = agreement.served_scores(path, prompt)
-    assert Gap.between(scores, oracle_scores(load(folder), prompt), routed).within(tolerance(quantised=False))
+    assert Gap.between(scores, oracle_scores(oracle, prompt), routed).within(tolerance(quantised=False))
     own_scores = scores[-agreement.DECODE_STEPS - len(generated) : -agreement.DECODE_STEPS]
     assert Gap.between(own_scores, peer_scores, routed).within(tolerance(quantised=False))
