@@ -13,7 +13,7 @@ from support.server import STOKER, Server, run_stoker
 from support.surface import PROMISES, SAMPLES, has_key, json_keys, surface
 
 CACHED_PROMPT = list(range(260, 300))
-BINDING = slice(24, 56)  # In a page's file.
+BINDING = slice(24, 56)  # In the header of a page or a snapshot.
 EVERY_PROBE = """
     --only load,prefill,conversation,quality --concurrency 1,2 --repeats 2 --input-len 16 --output-len 4
     --slo ttft=10s --prefill-len 64 --kv-capacity 256 --conversations 1 --turns 2 --system-len 16
@@ -106,30 +106,34 @@ def test_a_stage_file():
         assert server.complete("a", max_tokens=1)["load_stage"] == 1
 
 
-def test_a_cache_folder_is_listed_and_cleared():
-    assert "model.gguf; KV auto; CPU" in output_of("cache", "list", "cache")
-    assert output_of("cache", "clear", "cache").startswith("Removed 32 tokens")
-    assert not list(Path("cache").glob("stoker-*"))
+@pytest.mark.parametrize(
+    ("folder", "content"), [("cache", "32 tokens"), ("hybrid-cache", "32 tokens and 1 snapshot")]
+)
+def test_a_cache_folder_is_listed_and_cleared(folder: str, content: str):
+    assert ".gguf; KV auto; CPU" in output_of("cache", "list", folder)
+    assert output_of("cache", "clear", folder).startswith(f"Removed {content} in ")
+    assert not list(Path(folder).glob("stoker-*"))
 
 
-def complete_with_cache(folder: str) -> dict:
-    with Server("model.gguf", "--cache-dir", folder, "--device", "cpu") as server:
+def complete_with_cache(model: str, folder: str) -> dict:
+    with Server(model, "--cache-dir", folder, "--device", "cpu") as server:
         return server.complete(CACHED_PROMPT, max_tokens=4, logprobs=0)
 
 
-def test_every_page_in_a_cache_folder_is_read_back():
-    cold = complete_with_cache("fresh")
-    (old,), (new,) = Path("cache").glob("stoker-*"), Path("fresh").glob("stoker-*")
+@pytest.mark.parametrize(("model", "folder"), [("model.gguf", "cache"), ("hybrid.gguf", "hybrid-cache")])
+def test_every_page_and_snapshot_in_a_cache_folder_is_read_back(model: str, folder: str):
+    cold = complete_with_cache(model, "fresh")
+    (old,), (new,) = Path(folder).glob("stoker-*"), Path("fresh").glob("stoker-*")
     is_same_build = (old / "about.txt").read_text() == (new / "about.txt").read_text()
     is_same_build &= output_of("--version").startswith("stoker 0.1.0\n")
     if not is_same_build:
-        # Pages are bound to the version and the kernels. Given today's binding, they still test the format.
+        # Files are bound to the version and the kernels. Given today's binding, they still test the format.
         binding = next(new.glob("*.kv")).read_bytes()[BINDING]
-        for page in old.glob("*.kv"):
-            content = bytearray(page.read_bytes())
+        for file in [*old.glob("*.kv"), *old.glob("*.state")]:
+            content = bytearray(file.read_bytes())
             content[BINDING] = binding
-            page.write_bytes(content)
+            file.write_bytes(content)
         old.rename(old.with_name(new.name))
-    warm = complete_with_cache("cache")
+    warm = complete_with_cache(model, folder)
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
     assert not is_same_build or warm["choices"] == cold["choices"]
