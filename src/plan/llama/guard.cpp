@@ -19,7 +19,8 @@ constexpr uint64_t kServerBytes = 48 * kMiB;
 constexpr uint64_t kBytesPerToken = 350;        // Of the vocabulary,
 constexpr uint64_t kBytesPerTokenAndSlot = 24;  // and for each slot's sampler.
 constexpr uint64_t kBytesPerCell = 100;         // The KV cache's bookkeeping.
-constexpr uint64_t kDriverHostBytes = 400 * kMiB;
+constexpr uint64_t kDriverHostBytes = 320 * kMiB;
+constexpr uint64_t kBlasHostBytes = 90 * kMiB;
 constexpr uint64_t kDriverCardBytes =
     528 * kMiB;  // A context on an H100, which a device list has already taken off.
 
@@ -148,9 +149,10 @@ class LaunchCheck {
     ram.add(recurrent_part(usage.host.recurrent));
     ram.add({"Working buffers", usage.host.working, kEstimate});
     for (const MemoryPart& part : companions_.parts) ram.add(part);
+    const uint64_t driver = kDriverHostBytes + (shape_.has_float_matrices ? kBlasHostBytes : 0);
     ram.add({"Program",
              kServerBytes + (kBytesPerToken + kBytesPerTokenAndSlot * launch_.slots) * shape_.vocab_size +
-                 kBytesPerCell * usage.kv_tokens + (fitted_.cards.empty() ? 0 : kDriverHostBytes),
+                 kBytesPerCell * usage.kv_tokens + (fitted_.cards.empty() ? 0 : driver),
              kEstimate});
     ram.add({"Context checkpoints", usage.snapshot_bytes * launch_.checkpoints * launch_.slots, kCeiling});
     const uint64_t rest = saturating_subtract(ram.capacity_bytes, ram.committed_bytes());

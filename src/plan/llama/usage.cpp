@@ -170,13 +170,14 @@ void UsageModel::add_working_buffers(Usage& usage) const {
   const uint64_t pairs = rows * usage.tokens_per_slot;
   const uint64_t mask = pairs * (launch_.flash_attention ? 2 : sizeof(float));
   const uint64_t scores = launch_.flash_attention ? 0 : sizeof(float) * pairs * shape_.heads;
-  const uint64_t residuals = sizeof(float) * rows * shape_.width * 4;
+  const uint64_t embedded = sizeof(float) * rows * shape_.width;
+  const uint64_t residuals = 4 * embedded;
   const uint64_t layer = std::max(scores, sizeof(float) * rows * shape_.feed_forward_floats);
   const uint64_t logit_row = sizeof(float) * shape_.vocab_size;
   const uint64_t logits = logit_row * (launch_.reserves_all_logits ? rows : launch_.slots);
 
-  usage.host.working += mask + residuals + logit_row * launch_.slots;
-  if (usage.cards.empty()) usage.host.working += layer;
+  usage.host.working +=
+      mask + logit_row * launch_.slots + (usage.cards.empty() ? residuals + layer : embedded);
   for (DeviceUsage& card : usage.cards) card.working += mask + residuals + std::max(layer, logits);
 }
 
