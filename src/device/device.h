@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/copy_queue.h"
+#include "device/courier.h"
 #include "device/operations.h"
 #include "formats/stored_tensor.h"
 
@@ -95,6 +96,7 @@ class Device : public DeviceSizes {
   virtual Buffer allocate(size_t bytes) = 0;          // Zeroed. RAM is touched only as it is used.
   virtual Buffer allocate_staging(size_t bytes) = 0;  // Host memory that copies without waiting.
   virtual std::unique_ptr<Fence> make_fence() = 0;
+  virtual std::unique_ptr<Courier> make_courier() = 0;  // Asynchronous devices only.
   virtual std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) = 0;
 
   // Another device on the same processor, so that another thread can load beside this one's work. What it

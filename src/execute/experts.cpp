@@ -143,7 +143,7 @@ void Experts::settle(Device& device, std::span<const Arrival> arrivals) {
   }
 }
 
-Sums Experts::mix(int layer_index, Activations input, const Matrix& router,
+Sums Experts::mix(int layer_index, Activations input, const Matrix& router, bool is_recorded,
                   const std::function<void(Sums)>& take_part) {
   Layer& layer = layers_.at(layer_index);
   const int used = layer.spec->used;
@@ -155,11 +155,15 @@ Sums Experts::mix(int layer_index, Activations input, const Matrix& router,
                       .shape = layer.shape,
                       .experts = layer.table,
                       .expert_count = static_cast<int>(layer.on_device.size())};
-  if (layer.absent > 0) {
-    if (input.rows <= most_host_rows_) return mix_beside_host(layer, args, take_part);
+  if (layer.absent == 0) return device_.mix_experts(args);
+  if (input.rows > most_host_rows_) {
     args.experts = bring_visitors(layer);
+    return device_.mix_experts(args);
   }
-  return device_.mix_experts(args);
+  host_->send(args);
+  if (layer.absent < args.expert_count) take_part(device_.mix_experts(args));
+  if (!is_recorded) serve(layer, input.rows);
+  return host_->fetch(input.rows);
 }
 
 // This thread runs ahead of the device, so the copies overlap the layer before.
@@ -177,17 +181,14 @@ const ExpertWeights* Experts::bring_visitors(const Layer& layer) {
   return scratch_.whole_table;
 }
 
-Sums Experts::mix_beside_host(Layer& layer, const MixExpertsArgs& args,
-                              const std::function<void(Sums)>& take_part) {
-  host_->request(args);
-  const Sums own = layer.absent < args.expert_count ? device_.mix_experts(args) : Sums{};
-  const std::span<const ExpertChoice> choices = host_->receive(args);
-  layer.usage.count(choices);
-  if (std::ranges::none_of(choices, [&](ExpertChoice choice) { return layer.in_ram[choice.expert].gate; })) {
-    return own;
+void Experts::serve(Layer& layer, int rows) {
+  layer.usage.count(host_->serve(rows, layer.shape, layer.spec->used, layer.in_ram));
+}
+
+void Experts::serve_replay(int rows) {
+  for (auto& [index, layer] : layers_) {
+    if (layer.absent > 0) serve(layer, rows);
   }
-  if (own.data) take_part(own);
-  return host_->mix(args, layer.in_ram);
 }
 
 void Experts::adapt() {
@@ -212,6 +213,7 @@ void Experts::adapt() {
     layer->in_ram[swap.leaving] = host_->find(layer->spec->experts[swap.leaving]);
     arrivals.push_back({layer, swap.arriving, layer->places[swap.leaving]});
   }
+  if (arrivals.empty()) return;
   std::ranges::sort(arrivals, {}, &Arrival::layer);
   settle(device_, arrivals);
 }

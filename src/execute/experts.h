@@ -45,12 +45,17 @@ class Experts {
   Layer load_layer(Device& loader, const ExpertsSpec& spec, int absent);
   void add(int index, Layer layer) { layers_.emplace(index, std::move(layer)); }
 
-  // If so, `mix` waits for the device, and cannot be recorded.
   bool some_are_absent() const { return host_.has_value(); }
+  bool can_record(int rows) const { return !host_ || rows <= most_host_rows_; }
 
-  // Where the output comes in two parts, `take_part` gets the first and must consume it.
-  Sums mix(int layer_index, Activations input, const Matrix& router,
+  // Where the output comes in two parts, `take_part` gets the first and must consume it. The CPU does its
+  // part before this returns, unless the call is being recorded.
+  Sums mix(int layer_index, Activations input, const Matrix& router, bool is_recorded,
            const std::function<void(Sums)>& take_part);
+
+  // Must follow each replay of all layers, which waits for the CPU's parts. `rows` are those before the
+  // padding.
+  void serve_replay(int rows);
 
   // Between steps: now and then gives the places of idle experts to busy ones.
   void adapt();
@@ -73,7 +78,7 @@ class Experts {
 
   static void settle(Device& device, std::span<const Arrival> arrivals);
   const ExpertWeights* bring_visitors(const Layer& layer);
-  Sums mix_beside_host(Layer& layer, const MixExpertsArgs& args, const std::function<void(Sums)>& take_part);
+  void serve(Layer& layer, int rows);
 
   Device& device_;
   bool swaps_;

@@ -16,9 +16,10 @@ size_t HostMixer::device_bytes(int rows, const ExpertLimits& limits) {
 }
 
 HostMixer::HostMixer(Device& device, int rows, const ExpertLimits& limits, int threads)
-    : device_(device),
+    : input_type_(device.activation_type()),
+      width_(limits.width),
       cpu_(make_cpu_device(threads)),
-      received_(device.make_fence()),
+      courier_(device.make_courier()),
       staging_memory_(device.allocate_staging(arena_bytes<Staging>(rows, limits))),
       staging_(lay_out<Staging>(staging_memory_.get(), rows, limits)),
       device_sums_(device.allocate(device_bytes(rows, limits))) {
@@ -31,33 +32,32 @@ ExpertWeights HostMixer::find(const StoredExpert& expert) {
   return cpu_->load_experts({&load, 1}).front();
 }
 
-void HostMixer::request(const MixExpertsArgs& args) {
+void HostMixer::send(const MixExpertsArgs& args) {
   const int64_t rows = args.input.rows;
-  device_.download(staging_.input, args.input.data,
-                   stored_bytes(device_.activation_type(), rows * args.input.columns));
-  device_.download(staging_.choices, args.choices.data, rows * args.choices.columns * sizeof(ExpertChoice));
-  received_->place();
+  courier_->send(
+      {Parcel{staging_.input, args.input.data, stored_bytes(input_type_, rows * width_)},
+       Parcel{staging_.choices, args.choices.data, rows * args.choices.columns * sizeof(ExpertChoice)}});
 }
 
-std::span<const ExpertChoice> HostMixer::receive(const MixExpertsArgs& args) {
-  received_->wait();
-  return {staging_.choices, static_cast<size_t>(args.choices.rows) * args.choices.columns};
+Sums HostMixer::fetch(int rows) {
+  courier_->fetch({device_sums_.get(), staging_.sums, sizeof(float) * rows * width_});
+  return {.data = device_sums_.get(), .rows = rows, .columns = width_};
 }
 
-Sums HostMixer::mix(const MixExpertsArgs& args, std::span<const ExpertWeights> in_ram) {
-  input_.resize(static_cast<size_t>(args.input.rows) * args.input.columns);
-  decode(device_.activation_type(), staging_.input, input_);
-  MixExpertsArgs on_host = args;
-  on_host.input.data = input_.data();
-  on_host.choices.data = staging_.choices;
-  on_host.experts = in_ram.data();
-  Sums sums = cpu_->mix_experts(on_host);
-
-  // The upload before this one has ended, as `receive` has waited since.
+std::span<const ExpertChoice> HostMixer::serve(int rows, const ExpertShape& shape, int used,
+                                               std::span<const ExpertWeights> in_ram) {
+  input_.resize(static_cast<size_t>(rows) * width_);
+  courier_->receive();
+  decode(input_type_, staging_.input, input_);
+  choices_.assign(staging_.choices, staging_.choices + ptrdiff_t{rows} * used);  // The next may come at once.
+  const Sums sums = cpu_->mix_experts({.input = {input_.data(), rows, width_},
+                                       .choices = {choices_.data(), rows, used},
+                                       .shape = shape,
+                                       .experts = in_ram.data(),
+                                       .expert_count = static_cast<int>(in_ram.size())});
   std::copy_n(static_cast<const float*>(sums.data), input_.size(), staging_.sums);
-  device_.upload(device_sums_.get(), staging_.sums, input_.size() * sizeof(float));
-  sums.data = device_sums_.get();
-  return sums;
+  courier_->reply();
+  return choices_;
 }
 
 }  // namespace stoker

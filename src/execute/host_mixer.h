@@ -20,12 +20,14 @@ class HostMixer {
 
   ExpertWeights find(const StoredExpert& expert);
 
-  // Queues the copy of the input and the choices. Call it before the device's own part, and then `receive`.
-  void request(const MixExpertsArgs& args);
-  std::span<const ExpertChoice> receive(const MixExpertsArgs& args);
+  // Operations of the device, to go before and after its own part. The sums are valid until the next call.
+  void send(const MixExpertsArgs& args);
+  Sums fetch(int rows);
 
-  // Returns the sums in the device's memory, where they are valid until the next call.
-  Sums mix(const MixExpertsArgs& args, std::span<const ExpertWeights> in_ram);
+  // For each `send`, in their order, once it has been queued. Returns the choices of the first `rows` rows.
+  // Other rows are padding, and get whatever sums there were.
+  std::span<const ExpertChoice> serve(int rows, const ExpertShape& shape, int used,
+                                      std::span<const ExpertWeights> in_ram);
 
  private:
   struct Staging {
@@ -36,13 +38,15 @@ class HostMixer {
     float* sums;
   };
 
-  Device& device_;
+  DType input_type_;
+  int width_;
   std::unique_ptr<Device> cpu_;
-  std::unique_ptr<Fence> received_;
+  std::unique_ptr<Courier> courier_;
   Buffer staging_memory_;
   Staging staging_;
   Buffer device_sums_;
   std::vector<float> input_;
+  std::vector<ExpertChoice> choices_;
 };
 
 }  // namespace stoker

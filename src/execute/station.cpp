@@ -35,13 +35,20 @@ void Station::skip(std::optional<LayerRange> layers) {
 }
 
 Sums Station::run(const Step& step, const TokenId* last_tokens) {
+  Experts* experts = transformer_.experts();
+  if (experts) experts->adapt();
   const StepShape shape = exact_shape(step);
-  if (is_asynchronous() && shape.most_rows == 1 && step.first_layer == 0) return replay(step, last_tokens);
-  return transformer_.run(shape, uploader_.upload(step, shape), last_tokens);
+  const int padded_rows = std::min(recorded_rows(shape.sequences), most_sequences_);
+  const bool only_decodes = shape.most_rows == 1 && step.first_layer == 0;
+  if (!device_->is_asynchronous() || !only_decodes || (experts && !experts->can_record(padded_rows))) {
+    return transformer_.run(shape, uploader_.upload(step, shape), last_tokens);
+  }
+  const Sums logits = replay(step, padded_rows, last_tokens);
+  if (experts) experts->serve_replay(shape.rows);
+  return logits;
 }
 
-Sums Station::replay(const Step& step, const TokenId* last_tokens) {
-  const int rows = std::min(recorded_rows(static_cast<int>(step.chunks.size())), most_sequences_);
+Sums Station::replay(const Step& step, int rows, const TokenId* last_tokens) {
   const StepShape shape = padded_shape(rows);
   const StepArrays input = uploader_.upload(step, shape);
   RecordedStep& recorded = recorded_[rows];

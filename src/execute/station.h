@@ -39,7 +39,7 @@ class Station {
     Sums logits;
   };
 
-  Sums replay(const Step& step, const TokenId* last_tokens);
+  Sums replay(const Step& step, int rows, const TokenId* last_tokens);
 
   std::unique_ptr<Device> device_;  // First, so that it outlives its memory.
   int most_sequences_;

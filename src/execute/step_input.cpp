@@ -105,7 +105,8 @@ StepShape padded_shape(int rows) {
           .most_rows = 1,
           .tiles = rows,
           .draws = rows,
-          .drawn_rows = {0, rows}};
+          .drawn_rows = {0, rows},
+          .is_recorded = true};
 }
 
 StepArrays::StepArrays(Arena& arena, const StepShape& shape, size_t page_table_length)

@@ -26,11 +26,12 @@ struct StepShape {
   int draws = 0;
   RowRange drawn_rows;  // Covers all rows whose logits are needed.
   int first_layer = 0;
+  bool is_recorded = false;
 };
 
 StepShape exact_shape(const Step& step);
 
-// Serves any step of up to `rows` chunks of one token each.
+// For a recording that serves any step of up to `rows` chunks of one token each.
 StepShape padded_shape(int rows);
 
 // The page table comes last, so that no address depends on its length.

@@ -99,7 +99,6 @@ std::vector<PageRegion> Transformer::regions_of(std::span<const PageRegion> laye
 
 Sums Transformer::run(const StepShape& shape, const StepArrays& input, const TokenId* last_tokens) {
   const RowRange all{0, shape.rows};
-  if (experts_) experts_->adapt();
   if (shape.first_layer > 0) {
     stash(StashArgs::kRestore, all, input);
   } else if (input_.embedding) {
@@ -124,7 +123,8 @@ Sums Transformer::run(const StepShape& shape, const StepArrays& input, const Tok
     if (wanted.count == 0) return {};
     addend =
         device_.multiply(mixed, *std::visit([](const auto& mixer) { return mixer.output; }, layer.mixer));
-    addend = feed_forward(i, wanted, add_and_normalize(wanted, addend, layer.feed_forward_norm));
+    addend = feed_forward(i, wanted, add_and_normalize(wanted, addend, layer.feed_forward_norm),
+                          shape.is_recorded);
   }
   if (output_.matrix) return logits(addend, shape, input);
   add(all, addend);
@@ -220,17 +220,17 @@ Activations Transformer::recur(int layer, Activations x, const StepShape& shape,
   return activations(scratch_.block_output, wanted, columns);
 }
 
-Sums Transformer::feed_forward(int layer, RowRange rows, Activations x) {
+Sums Transformer::feed_forward(int layer, RowRange rows, Activations x, bool is_recorded) {
   const FeedForwardWeights& block = layers_[layer].feed_forward;
   if (const auto* dense = std::get_if<DenseWeights>(&block)) {
     return device_.multiply(expand(*dense, x), *dense->down);
   }
   const auto& [router, shared] = std::get<RouterWeights>(block);
   const auto add_part = [&](Sums part) { add(rows, part); };
-  if (!shared) return experts_->mix(share_.layers.first + layer, x, *router, add_part);
+  if (!shared) return experts_->mix(share_.layers.first + layer, x, *router, is_recorded, add_part);
 
   const Activations hidden = expand(*shared, x);  // First, as adding overwrites x.
-  add_part(experts_->mix(share_.layers.first + layer, x, *router, add_part));
+  add_part(experts_->mix(share_.layers.first + layer, x, *router, is_recorded, add_part));
   return device_.multiply(hidden, *shared->down);
 }
 

@@ -55,7 +55,7 @@ class Transformer {
   std::span<float> saved_inputs() const { return saved_inputs_; }  // [page][token][width], on the device
   void free_saved_inputs();
 
-  // If not, `run` queues a step's operations and does nothing else, so it can be recorded.
+  Experts* experts() { return experts_ ? &*experts_ : nullptr; }
   bool needs_host() const { return experts_ && experts_->some_are_absent(); }
 
   // The first share starts from tokens, the others from `residual`. The last returns the logits, one row for
@@ -85,7 +85,7 @@ class Transformer {
                      RowRange wanted);
   Activations recur(int layer, Activations x, const StepShape& shape, const StepArrays& input,
                     RowRange wanted);
-  Sums feed_forward(int layer, RowRange rows, Activations x);
+  Sums feed_forward(int layer, RowRange rows, Activations x, bool is_recorded);
   Activations expand(const DenseWeights& weights, Activations x);
   Sums logits(Sums addend, const StepShape& shape, const StepArrays& input);
 

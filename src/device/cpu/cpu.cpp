@@ -87,6 +87,10 @@ class CpuDevice final : public Device {
   }
   Pin pin(std::span<std::byte> /*memory*/) const override { return nullptr; }
 
+  std::unique_ptr<Courier> make_courier() override {
+    abort_on_broken_invariant("is_asynchronous()", __FILE__, __LINE__);
+  }
+
   std::unique_ptr<Recording> record(const std::function<void()>& /*queue*/) override {
     abort_on_broken_invariant("is_asynchronous()", __FILE__, __LINE__);
   }

@@ -6,6 +6,7 @@
 #include "device/cuda/experts.h"
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/build.h"
+#include "device/cuda/kernels/courier.h"
 #include "device/cuda/kernels/pages.h"
 #include "device/cuda/kernels/recurrence.h"
 #include "device/cuda/kernels/routing.h"
@@ -137,6 +138,7 @@ class CudaDevice final : public Device {
   Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue(), bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(queue().stream); }
+  std::unique_ptr<Courier> make_courier() override { return cuda::make_courier(queue()); }
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
     return cuda::make_copy_queue(queue(), regions);
   }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <numeric>
 #include <thread>
 
 #include "base/error.h"
@@ -151,6 +152,36 @@ TEST_P(DeviceTest, ReplaysARecordingOnNewData) {
     EXPECT_TRUE(
         is_close(get(out), reference::gate(reference::multiply(numbers, reference::decode(weights))), 0.03));
   }
+}
+
+TEST_P(DeviceTest, TheHostTakesPartInARecording) {
+  start(kSmallLimits);
+  if (!device().is_asynchronous()) GTEST_SKIP() << "only asynchronous devices have couriers";
+  constexpr int kCount = 5000;
+  constexpr int kRounds = 1000;  // More kernels than a deep model's step has.
+  constexpr size_t kBytes = kCount * sizeof(int64_t);
+  std::vector<int64_t> expected(kCount);
+  std::iota(expected.begin(), expected.end(), 0);
+  int64_t* numbers = put(expected);
+  const Buffer staging = device().allocate_staging(kBytes);
+  const std::span staged(reinterpret_cast<int64_t*>(staging.get()), kCount);
+  const auto courier = device().make_courier();
+  const auto recording = device().record([&] {
+    for (int round = 0; round < kRounds; ++round) {
+      courier->send({Parcel{&staged[1], numbers + 1, kBytes - 8}, Parcel{staged.data(), numbers, 8}});
+      courier->fetch({numbers, staged.data(), kBytes});
+    }
+  });
+  for (int replay = 0; replay < 2; ++replay) {
+    recording->replay();
+    for (int round = 0; round < kRounds; ++round) {
+      courier->receive();
+      for (int64_t& number : staged) ++number;
+      courier->reply();
+    }
+  }
+  for (int64_t& number : expected) number += 2 * kRounds;
+  EXPECT_TRUE(get(numbers, kCount) == expected);
 }
 
 TEST_P(DeviceTest, ScalesTheRowsOfASharedExpert) {

@@ -61,6 +61,7 @@ class DeferredDevice final : public Device {
     return buffer;
   }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<QueueFence>(*this); }
+  std::unique_ptr<Courier> make_courier() override { return std::make_unique<QueueCourier>(*this); }
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
     probe_.allocated_bytes += CopyQueue::kGpuBufferBytes;
     return std::make_unique<DeferredCopies>(probe_, cpu_->make_copy_queue(regions));
@@ -139,6 +140,30 @@ class DeferredDevice final : public Device {
 
     DeferredDevice& device;
     size_t position = 0;
+  };
+
+  // Running a fetch that has had no reply would be a deadlock on a GPU.
+  struct QueueCourier final : Courier {
+    explicit QueueCourier(DeferredDevice& owner) : device(owner) {}
+    void send(const std::array<Parcel, 2>& parcels) override {
+      device.queue_.emplace_back([=, this] {
+        for (const auto [to, from, bytes] : parcels) device.cpu_->download(to, from, bytes);
+        ++unanswered;
+      });
+    }
+    void fetch(const Parcel& parcel) override {
+      device.queue_.emplace_back([=, this] {
+        STOKER_CHECK(unanswered == 0);
+        device.cpu_->upload(parcel.to, parcel.from, parcel.bytes);
+      });
+    }
+    void receive() override {
+      while (unanswered == 0) device.run_until(device.done_ + 1);
+    }
+    void reply() override { --unanswered; }
+
+    DeferredDevice& device;
+    int unanswered = 0;
   };
 
   // Knows nothing of the queue of operations, so a copy that comes too early sees or spoils stale pages.

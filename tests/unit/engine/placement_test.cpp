@@ -74,6 +74,7 @@ TEST_F(Placement, LayersOnSeveralDevices) {
 TEST_F(Placement, ExpertsInRamVisitOnlyForLongChunks) {
   expect_same_as_one_device(*place({{.layers = {0, 5}, .absent_experts = {0, 0, 8, 3, 0}}}));
   EXPECT_EQ(probe_.loaded_experts, (5 + 8) + (8 + 3));
+  EXPECT_GT(probe_.replays, 90);
 }
 
 TEST_F(Placement, BusyExpertsTakeThePlacesOfIdleOnes) {
