@@ -22,10 +22,6 @@ void for_expert_layers(const ModelSpec& spec, const Share& share, auto visit) {
   }
 }
 
-size_t bytes_in_file(const StoredExpert& expert) {
-  return expert.gate.bytes.size() + expert.up.bytes.size() + expert.down.bytes.size();
-}
-
 int most_host_rows(const ExpertLimits& limits) {
   return kTokensThatPayForAVisit * limits.count / limits.used;
 }

@@ -16,6 +16,10 @@
 
 namespace stoker {
 
+inline size_t bytes_in_file(const StoredExpert& expert) {
+  return expert.gate.bytes.size() + expert.up.bytes.size() + expert.down.bytes.size();
+}
+
 // The experts of a share's layers. Those that the device lacks stay in RAM, as the file has them. For many
 // tokens they visit the device, a layer at a time; for a few the CPU computes them.
 class Experts {

@@ -72,9 +72,8 @@ class ModelSizer {
     LayerExperts& sizes = footprint_.layers.emplace_back();
     const auto* experts = std::get_if<ExpertsSpec>(&layer.feed_forward);
     if (!experts) return;
-    const auto& [gate, up, down] = experts->experts.front();
-    sizes = {static_cast<int>(experts->experts.size()),
-             gate.bytes.size() + up.bytes.size() + down.bytes.size()};
+    const StoredTensor& gate = experts->experts.front().gate;
+    sizes = {static_cast<int>(experts->experts.size()), bytes_in_file(experts->experts.front())};
     // The mixer, and any shared expert, add about half as much again.
     footprint_.weights_per_token += 3 * gate.rows() * gate.columns() * experts->used * 3 / 2;
   }
@@ -124,6 +123,7 @@ class ModelSizer {
     if (has_tiers) needs.working_bytes += 2 * CopyQueue::kGpuBufferBytes;
     needs.runtime_bytes = kCudaStartBytes + kCudaLateBytes;
     for (int layer = share.layers.first; layer < share.layers.end(); ++layer) {
+      if (footprint_.layers[layer].count > 0) needs.runtime_bytes += kCudaBlockBytes;  // Their buffer's last.
       needs.decode_bytes +=
           read_per_token(layer, footprint_.layers[layer].count - share.absent_experts[layer]);
     }

@@ -11,10 +11,13 @@ namespace stoker {
 
 // What the device takes beside a model's own buffers. bench/peak_memory.py checks these.
 constexpr uint64_t kCudaStartBytes = 592 * kMiB;     // On the card: an H100's context, and weight staging.
-constexpr uint64_t kCudaLateBytes = 192 * kMiB;      // Later: kernels, cuBLASLt's handle, recordings.
+constexpr uint64_t kCudaLateBytes = 64 * kMiB;       // Later: kernels, cuBLASLt's handle, recordings.
 constexpr uint64_t kCudaTwinBytes = 64 * kMiB;       // A twin's own weight staging.
-constexpr uint64_t kCudaHostBytes = 512 * kMiB;      // In RAM: the driver's libraries, and the pinned ring.
-constexpr uint64_t kCudaLateHostBytes = 208 * kMiB;  // Of that, not resident until requests come.
+constexpr uint64_t kCudaHostBytes = 464 * kMiB;      // In RAM: the driver's libraries, and the pinned ring.
+constexpr uint64_t kCudaLateHostBytes = 160 * kMiB;  // Of that, not resident until requests come.
+
+// The driver hands out whole blocks of this size, unless an allocation takes at most half of one.
+constexpr uint64_t kCudaBlockBytes = 2 * kMiB;
 
 // Why no GPU can be used here (not built in, no driver, no card), or nothing if one can.
 std::optional<std::string> why_no_cuda();

@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/units.h"
+#include "device/cuda/cuda.h"
 #include "device/cuda/experts.h"
 
 namespace stoker::cuda {
@@ -34,7 +35,7 @@ bool can_join(const PackBatch& batch, DType stored_type, const Weights& out) {
 size_t matrix_bytes(MatrixParts parts) {
   size_t bytes = 0;
   for (const StoredTensor* part : parts) bytes += weight_bytes(shape_on_gpu(*part));
-  return bytes;
+  return bytes > kCudaBlockBytes / 2 ? round_up(bytes, kCudaBlockBytes) : bytes;
 }
 
 size_t WeightLoader::widening_bytes(size_t ahead_bytes) {

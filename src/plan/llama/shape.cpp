@@ -111,7 +111,8 @@ class ShapeReader {
     shape_.tensors.push_back(
         {tensor.name, tensor.bytes.size(), layer, is_expert, !is_input && is_repackable(tensor)});
     shape_.has_experts |= is_expert;
-    shape_.has_float_matrices |= block && tensor.shape.size() > 1 && info(tensor.type).block_length == 1;
+    shape_.has_float_matrices |= block && tensor.shape.size() > 1 && info(tensor.type).block_length == 1 &&
+                                 !mentions(tensor.name, "conv");
     if (mentions(tensor.name, ".ffn_down") && tensor.shape.size() > 1) {
       const uint64_t floats = is_expert
                                   ? size("expert_used_count") *
