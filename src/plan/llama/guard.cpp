@@ -20,7 +20,7 @@ constexpr uint64_t kBytesPerToken = 350;        // Of the vocabulary,
 constexpr uint64_t kBytesPerTokenAndSlot = 24;  // and for each slot's sampler.
 constexpr uint64_t kBytesPerCell = 100;         // The KV cache's bookkeeping.
 constexpr uint64_t kDriverHostBytes = 320 * kMiB;
-constexpr uint64_t kBlasHostBytes = 90 * kMiB;
+constexpr uint64_t kBlasHostBytes = 112 * kMiB;
 constexpr uint64_t kDriverCardBytes =
     528 * kMiB;  // A context on an H100, which a device list has already taken off.
 
