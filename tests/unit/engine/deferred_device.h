@@ -106,9 +106,7 @@ class DeferredDevice final : public Device {
   void stash(const StashArgs& args) override {
     queue_.emplace_back([this, args] { cpu_->stash(args); });
   }
-  void recur(const RecurArgs& args) override {
-    queue_.emplace_back([this, args] { cpu_->recur(args); });
-  }
+  void recur(const RecurArgs& args) override { defer(&Device::recur, args, &RecurArgs::projected); }
   void attend(const AttendArgs& args) override {
     queue_.emplace_back([this, args] {
       for (int i = 0; i < args.single_count; ++i) {

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <future>
+#include <map>
 #include <random>
 #include <thread>
+#include <tuple>
 
 #include <gtest/gtest.h>
 
@@ -15,9 +17,10 @@
 namespace stoker {
 namespace {
 
-const ModelSpec& model() {
-  static const RandomModel instance;
-  return instance.spec();
+const ModelSpec& model(bool is_hybrid = false) {
+  static const RandomModel plain;
+  static const RandomModel hybrid(1, 2, true);
+  return (is_hybrid ? hybrid : plain).spec();
 }
 
 std::vector<TokenId> random_tokens(unsigned seed, int count) {
@@ -82,37 +85,39 @@ std::vector<Reply> generate_together(Engine& engine, std::vector<GenerationReque
   return replies;
 }
 
-const std::vector<Reply>& lone_replies() {
-  static const std::vector<Reply> replies = [] {
-    Engine engine(load_model(model(), cpu_only(), {}));
-    std::vector<Reply> all;
-    for (GenerationRequest& request : mixed_requests()) {
-      request.cache_salt = std::to_string(all.size());
-      all.push_back(generate(engine, std::move(request)));
-    }
-    return all;
-  }();
+const std::vector<Reply>& lone_replies(bool is_hybrid) {
+  static std::map<bool, std::vector<Reply>> known;
+  std::vector<Reply>& replies = known[is_hybrid];
+  if (!replies.empty()) return replies;
+  Engine engine(load_model(model(is_hybrid), cpu_only(), {}));
+  for (GenerationRequest& request : mixed_requests()) {
+    request.cache_salt = std::to_string(replies.size());
+    replies.push_back(generate(engine, std::move(request)));
+  }
   return replies;
 }
 
-// The parameter says whether the device is asynchronous.
-class SameOutput : public testing::TestWithParam<bool> {
+class SameOutput : public testing::TestWithParam<std::tuple<bool, bool>> {
  protected:
+  static bool is_asynchronous() { return std::get<0>(GetParam()); }
+  static bool is_hybrid() { return std::get<1>(GetParam()); }
+  static size_t bytes_of_pages(int count) { return count * page_bytes(model(is_hybrid())); }
+
   LoadedModel load(const PlanOptions& options) {
-    return load_model(model(), GetParam() ? deferred_gpus(probe_) : cpu_only(), options);
+    return load_model(model(is_hybrid()), is_asynchronous() ? deferred_gpus(probe_) : cpu_only(), options);
   }
 
   static void expect_lone_replies(Engine& engine) {
     const std::vector<Reply> replies = generate_together(engine, mixed_requests());
     for (size_t i = 0; i < replies.size(); ++i) {
       SCOPED_TRACE(i);
-      expect_same_output(replies[i], lone_replies()[i]);
+      expect_same_output(replies[i], lone_replies(is_hybrid())[i]);
     }
   }
 
   DeviceProbe probe_;
 };
-INSTANTIATE_TEST_SUITE_P(Devices, SameOutput, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(Devices, SameOutput, testing::Combine(testing::Bool(), testing::Bool()));
 
 TEST_P(SameOutput, InABatchAndFromTheCache) {
   Engine engine(load({}));
@@ -120,7 +125,7 @@ TEST_P(SameOutput, InABatchAndFromTheCache) {
   const uint64_t first_hits = engine.statistics().prefix_hits;
   expect_lone_replies(engine);
   EXPECT_GT(engine.statistics().prefix_hits, 2 * first_hits);
-  if (GetParam()) {
+  if (is_asynchronous()) {
     EXPECT_EQ(probe_.recordings, 6);  // For 1, 2, 4, 8, 16 and 24 rows.
     EXPECT_GT(probe_.replays, 100);
   }
@@ -134,22 +139,28 @@ TEST_P(SameOutput, InSmallChunks) {
 }
 
 TEST_P(SameOutput, AfterPauses) {
-  Engine engine(load({.kv_cache_memory_bytes = 14 * page_bytes(model())}));
+  Engine engine(load({.kv_cache_memory_bytes = bytes_of_pages(14)}));
   expect_lone_replies(engine);
   EXPECT_GT(engine.statistics().preemptions, 2);
   EXPECT_EQ(engine.statistics().used_pages, 0);
 }
 
 TEST_P(SameOutput, AfterPausesAndEvictionsToRam) {
-  const size_t page_bytes = stoker::page_bytes(model());
-  Engine engine(load({.kv_cache_memory_bytes = 14 * page_bytes, .cache_ram_bytes = 200 * page_bytes}));
+  Engine engine(load({.max_num_seqs = 8,
+                      .state_snapshots = 2,
+                      .kv_cache_memory_bytes = bytes_of_pages(14),
+                      .cache_ram_bytes = bytes_of_pages(2000)}));
   while (engine.statistics().tiers[Tier::kRam].pages == 0) std::this_thread::yield();
   for (int round = 0; round < 3; ++round) expect_lone_replies(engine);
   EXPECT_GT(engine.statistics().tiers[Tier::kRam].hit_tokens, 300);
+  EXPECT_EQ(engine.statistics().tiers[Tier::kRam].hit_snapshots > 0, is_hybrid());
   engine.reset_prefix_cache();
   for (const Tier tier : kTiers) {
     // A copy that is under way keeps its page until it ends.
-    const auto filled = [&] { return engine.statistics().tiers[tier].filled_pages; };
+    const auto filled = [&] {
+      const TierStatistics of_tier = engine.statistics().tiers[tier];
+      return of_tier.filled_pages + of_tier.filled_states;
+    };
     for (int i = 0; i < 10'000 && filled() > 0; ++i)
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     EXPECT_EQ(filled(), 0);

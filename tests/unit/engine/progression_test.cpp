@@ -17,13 +17,13 @@ namespace {
 
 constexpr LayerRange kLate{1, 4};
 
-const ModelSpec& deep_model() {
-  static const RandomModel instance(3, 3);  // The late layers are of both kinds.
-  return instance.spec();
+const ModelSpec& deep_model(bool is_hybrid = false) {
+  static const RandomModel plain(3, 3);  // The late layers are of both kinds.
+  static const RandomModel hybrid(3, 3, true);
+  return (is_hybrid ? hybrid : plain).spec();
 }
 
-ModelSpec without(LayerRange layers) {
-  ModelSpec spec = deep_model();
+ModelSpec without(ModelSpec spec, LayerRange layers) {
   spec.layers.erase(spec.layers.begin() + layers.first, spec.layers.begin() + layers.end());
   return spec;
 }
@@ -70,13 +70,14 @@ void wait_until(const std::function<bool()>& condition) {
 struct GatedSource final : WeightSource {
   void await(std::span<const Weight> weights) override {
     for (int layer = kLate.first; layer < kLate.end(); ++layer) {
-      if (weights.front() != deep_model().layers[layer].mixer_norm) continue;
+      if (weights.front() != deep_model(is_hybrid).layers[layer].mixer_norm) continue;
       wait_until([&] { return layer < open_layers || is_broken || is_stopped; });
       if (is_broken || is_stopped) fail("the disk is on fire.");
     }
   }
   void stop() override { is_stopped = true; }
 
+  bool is_hybrid = false;
   std::atomic<int> open_layers = 0;
   std::atomic<bool> is_broken = false;
   std::atomic<bool> is_stopped = false;
@@ -87,10 +88,13 @@ class Progressive : public testing::TestWithParam<bool> {
  protected:
   Devices devices() { return GetParam() ? deferred_gpus(probe_) : cpu_only(); }
 
+  const ModelSpec& model() const { return deep_model(source_->is_hybrid); }
+  void expect_scores_of_each_stage();
+
   Engine& start(bool is_manual) {
     LoadedModel loaded =
-        load_model(deep_model(), devices(), {.max_num_seqs = 8, .cache_ram_bytes = 0, .progressive = true},
-                   {}, {.source = source_, .late_layers = kLate});
+        load_model(model(), devices(), {.max_num_seqs = 8, .cache_ram_bytes = 0, .progressive = true}, {},
+                   {.source = source_, .late_layers = kLate});
     loader_ = loaded.stages.get();
     return engine_.emplace(std::move(loaded), EngineOptions{.switches_stages_manually = is_manual});
   }
@@ -107,7 +111,7 @@ class Progressive : public testing::TestWithParam<bool> {
 };
 INSTANTIATE_TEST_SUITE_P(Devices, Progressive, testing::Bool());
 
-TEST_P(Progressive, AtEachStageStreamsScoreAsAModelOfJustThoseLayers) {
+void Progressive::expect_scores_of_each_stage() {
   Engine& engine = start(false);
   std::vector<std::future<Reply>> others;
   const GenerationRequest request = conversation(0, 70, 60);
@@ -119,17 +123,24 @@ TEST_P(Progressive, AtEachStageStreamsScoreAsAModelOfJustThoseLayers) {
                       }).get();
 
   EXPECT_EQ(reply.load_stage, 1);
-  EXPECT_EQ(part_of(reply.scores, 0, 20), part_of(scores_by(without(kLate), request.prompt, reply), 0, 20));
+  EXPECT_EQ(part_of(reply.scores, 0, 20),
+            part_of(scores_by(without(model(), kLate), request.prompt, reply), 0, 20));
   EXPECT_EQ(part_of(reply.scores, 21, 40),
-            part_of(scores_by(without({3, 2}), request.prompt, reply), 21, 40));
-  EXPECT_EQ(part_of(reply.scores, 41, 60), part_of(scores_by(deep_model(), request.prompt, reply), 41, 60));
+            part_of(scores_by(without(model(), {3, 2}), request.prompt, reply), 21, 40));
+  EXPECT_EQ(part_of(reply.scores, 41, 60), part_of(scores_by(model(), request.prompt, reply), 41, 60));
   for (int i = 0; i < std::ssize(others); ++i) {
     const Reply other = others[i].get();
-    const std::vector<float> whole =
-        scores_by(deep_model(), conversation(i / 2, 51 + 10 * i, 0).prompt, other);
+    const std::vector<float> whole = scores_by(model(), conversation(i / 2, 51 + 10 * i, 0).prompt, other);
     EXPECT_EQ(part_of(other.scores, 42, 70), part_of(whole, 42, 70));
     EXPECT_EQ(other.load_stage.value_or(kWholeStage), 1 + i / 2);
   }
+}
+
+TEST_P(Progressive, AtEachStageStreamsScoreAsAModelOfJustThoseLayers) { expect_scores_of_each_stage(); }
+
+TEST_P(Progressive, SoDoThoseOfAHybrid) {
+  source_->is_hybrid = true;
+  expect_scores_of_each_stage();
 }
 
 TEST_P(Progressive, IdleConversationsAreRepairedOrClearedAndSavedInputsFreed) {

@@ -78,7 +78,8 @@ TierLimits random_tiers(RandomTraffic& traffic, TierLimits like, int most_in_ram
 TEST_P(SnapshotsTest, RandomTrafficWithFaultsResetsAndStagesGivesEveryoneTheOutputOfALoneRun) {
   PerTier<uint64_t> hits{};
   uint64_t preemptions = 0;
-  for (unsigned seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  const unsigned first_seed = 100 * GTEST_FLAG_GET(random_seed);
+  for (unsigned seed = first_seed; seed < first_seed + 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic traffic(seed);
     StepLimits limits = traffic.limits(250);
@@ -164,7 +165,7 @@ TEST_P(SnapshotsTest, EachTurnComputesAtMostTheLastReplyTheNewMessageAndAPage) {
     Chat chat(0);
     int before_reply = 0;
     for (int turn = 0; turn < 20; ++turn) {
-      const GenerationRequest request = chat.ask(20 + 37 * turn % 300, 70);
+      const GenerationRequest request = chat.ask(20 + 37 * turn % 150, turn < 4 ? 70 : 2);
       EXPECT_GT(reused_by(rig, request), before_reply - kPageTokens) << turn;
       before_reply = chat.length();
       chat.add_reply(rig.replies.back().tokens, false);
@@ -214,7 +215,7 @@ TEST_P(SnapshotsTest, APausedReplyGoesOnFromItsLastPage) {
   EXPECT_EQ(rig.replies[1].cached_tokens, 0);
 }
 
-TEST_P(SnapshotsTest, SixteenConversationsGoOnFromRamAndSaveOnlyTheirLastTurns) {
+TEST_P(SnapshotsTest, SixteenConversationsGoOnFromTheSnapshotsInRam) {
   constexpr int kUsers = 16;
   Rig rig(hybrid_limits(2, 4), GetParam(), kWholeSteps, {.ram_pages = 16}, 0, {}, {.ram_pages = 24});
   std::vector<Chat> chats;
