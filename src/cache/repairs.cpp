@@ -57,7 +57,14 @@ void Repairs::plan_idle(Step& step, int budget, int most_chunks) {
   if (is_finished()) pages_ = {};
 }
 
-// Stale pages that follow an evicted one cannot be repaired, and are forgotten.
+void Repairs::forget_stale() {
+  for (const PageId page : backlog_) {
+    if (is_stale(page)) pool_.forget(page);
+  }
+  backlog_.clear();
+  if (is_finished()) pages_ = {};
+}
+
 std::optional<std::vector<PageId>> Repairs::chain_to(PageId last) {
   std::vector<PageId> chain{last};
   while (pages_[chain.back()].index > 0) {

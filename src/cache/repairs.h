@@ -35,14 +35,18 @@ class Repairs {
   // are valid until the next call.
   void plan_idle(Step& step, int budget, int most_chunks);
 
+  // The pages of a cached prefix. Stale ones that follow an evicted page cannot be repaired, and are
+  // forgotten.
+  std::optional<std::vector<PageId>> chain_to(PageId last);
+
+  void forget_stale();  // Ends the backlog. None may be held.
+
  private:
   struct Page {
     int exact_layers;
     int index;
     Digest parent;
   };
-
-  std::optional<std::vector<PageId>> chain_to(PageId last);
 
   PagePool& pool_;
   int exact_layers_;

@@ -23,7 +23,8 @@ StateCache::StateCache(const StepLimits& limits, const PerKind<TierLimits>& tier
     : tiers_(limits.pages, pages_for(limits.tokens), tiers[EntryKind::kPage]),
       pool_(tiers_.pool()),
       repairs_(pool_, exact_layers),
-      snapshots_(limits.states, tiers[EntryKind::kSnapshot]) {}
+      snapshots_(limits.states, tiers[EntryKind::kSnapshot]),
+      snapshot_repairs_(repairs_, pool_, snapshots_.tiers().pool()) {}
 
 void StateCache::set_closed(bool is_closed) {
   for (const EntryKind kind : kEntryKinds) tiers(kind).set_closed(is_closed);

@@ -5,6 +5,7 @@
 #include "base/ids.h"
 #include "cache/repairs.h"
 #include "cache/sequence_state.h"
+#include "cache/snapshot_repairs.h"
 #include "cache/snapshots.h"
 #include "cache/tiers.h"
 
@@ -22,6 +23,7 @@ class StateCache {
   const Snapshots& snapshots() const { return snapshots_; }
   Repairs& repairs() { return repairs_; }
   const Repairs& repairs() const { return repairs_; }
+  SnapshotRepairs& snapshot_repairs() { return snapshot_repairs_; }
   const PagePool& pool() const { return pool_; }
   int available_pages() const { return pool_.capacity() - pool_.held_count() - reserved_pages_; }
 
@@ -82,6 +84,7 @@ class StateCache {
   PagePool& pool_;
   Repairs repairs_;
   Snapshots snapshots_;
+  SnapshotRepairs snapshot_repairs_;
   int reserved_pages_ = 0;
   uint64_t resets_ = 0;
 };

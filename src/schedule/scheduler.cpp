@@ -58,13 +58,12 @@ void Scheduler::abort(RequestId id, FinishReason reason) {
 
 void Scheduler::enter_stage(Stage stage, bool keeps_cache) {
   STOKER_CHECK(in_flight_.empty());
-  // Two sequences that share repaired pages would each need the inputs that the repair has overwritten.
-  if (!keeps_cache || cache_.snapshots().is_needed()) {
-    while (!running_.empty()) pause_youngest();
-    cache_.forget_pool();
-  }
+  // Of recurrent states only snapshots are repaired, and running requests go on from their last one.
+  while ((!keeps_cache || is_recurrent()) && !running_.empty()) pause_youngest();
+  if (!keeps_cache) cache_.forget_pool();
   stage_ = stage;
   cache_.repairs().raise_to(stage.exact_layers);
+  cache_.snapshot_repairs().begin();
   cache_.set_closed(!cache_.repairs().is_finished());
   for (const SequencePtr& sequence : running_) sequence->state.fresh_pages = 0;
   if (stage.is_whole()) std::ranges::move(std::exchange(deferred_, {}), std::back_inserter(waiting_));
@@ -78,10 +77,15 @@ void Scheduler::fail_deferred(const std::string& message) {
 const Step& Scheduler::schedule() {
   cache_.begin_step();
   has_paused_ = false;
-  if (std::exchange(may_admit_, false)) admit_waiting();
-
   step_.chunks.clear();
   in_flight_.emplace_back();
+  if (is_catching_up() && is_recurrent()) {
+    cache_.snapshot_repairs().plan(step_, limits_);
+    note_repairs();
+    if (!step_.chunks.empty()) return step_;
+  }
+
+  if (std::exchange(may_admit_, false)) admit_waiting();
   if (is_catching_up()) schedule_repairs(true);
   if (step_.chunks.empty()) schedule_tokens();
   if (step_.chunks.empty() && is_catching_up()) schedule_repairs(false);
@@ -105,7 +109,10 @@ void Scheduler::schedule_repairs(bool yields_to_tokens) {
   for (const SequenceState* state : behind)
     cache_.repairs().plan(state->pages, state->computed, step_, budget);
   if (behind.empty()) cache_.repairs().plan_idle(step_, budget, limits_.sequences);
+  note_repairs();
+}
 
+void Scheduler::note_repairs() {
   steps_since_repair_ = 0;
   for (const Chunk& chunk : step_.chunks) totals_.repaired_tokens += chunk.rows();
   cache_.set_closed(!cache_.repairs().is_finished());  // Nothing inexact may leave the pool.

@@ -83,12 +83,14 @@ class Scheduler {
     int histories;
   };
 
+  bool is_recurrent() const { return limits_.states > 0; }
   std::deque<SequencePtr>& queue_of(const Sequence& sequence);
   void admit_waiting();
   size_t choose_waiting() const;
   bool match_prefix(Sequence& sequence);
   bool can_compute(Sequence& sequence);
   void schedule_repairs(bool yields_to_tokens);
+  void note_repairs();
   void schedule_tokens();
   std::vector<SequencePtr> schedule_decodes();
   bool make_room(Sequence& sequence);

@@ -144,9 +144,10 @@ TEST_P(Progressive, SoDoThoseOfAHybrid) {
 }
 
 TEST_P(Progressive, IdleConversationsAreRepairedOrClearedAndSavedInputsFreed) {
-  for (const bool keeps_cache : {true, false}) {
+  for (const auto& [keeps_cache, is_hybrid] : {std::pair{true, false}, {false, false}, {true, true}}) {
     engine_.reset();
     source_ = std::make_shared<GatedSource>();
+    source_->is_hybrid = is_hybrid;
     probe_.allocated_bytes = 0;
     Engine& engine = start(true);
     fetch(kWholeStage);
@@ -163,14 +164,14 @@ TEST_P(Progressive, IdleConversationsAreRepairedOrClearedAndSavedInputsFreed) {
     if (GetParam()) {
       const Plan& plan = engine.plan();
       EXPECT_EQ(probe_.allocated_bytes + kCudaTwinBytes,
-                plan.weight_bytes + plan.working_bytes + plan.kv_bytes);
+                plan.weight_bytes + plan.working_bytes + plan.kv_bytes + plan.states * plan.state_bytes);
     }
 
     for (unsigned user = 0; user < 3; ++user) {
       const GenerationRequest request = conversation(user, 170, 5);
       const Reply reply = begin_reply(engine, request).get();
       EXPECT_EQ(reply.cached_tokens, keeps_cache ? 144 : 0);
-      EXPECT_EQ(reply.scores, scores_by(deep_model(), request.prompt, reply));
+      EXPECT_EQ(reply.scores, scores_by(model(), request.prompt, reply));
       EXPECT_FALSE(reply.load_stage);
     }
   }

@@ -60,8 +60,9 @@ class SimulatedExecutor final : public Executor {
 
     bool operator==(const Cell&) const = default;
   };
-  using Page =
-      std::array<Cell, kPageTokens>;  // A recurrent state is one whose last cell is that of its last token.
+  // In a recurrent state, the first cell stands for the layers that no repair writes and the last for the
+  // others.
+  using Page = std::array<Cell, kPageTokens>;
 
   SimulatedExecutor(const StepLimits& limits, bool asynchronous)
       : limits_(limits),
@@ -146,15 +147,20 @@ class SimulatedExecutor final : public Executor {
   }
 
   void recur(const Step& step) {
-    const auto state = [&](StateId id) -> Cell& { return entry(EntryKind::kSnapshot, id).back(); };
+    const auto state = [&](StateId id) -> Page& { return entry(EntryKind::kSnapshot, id); };
     std::set<StateId> written;
     for (const Chunk& chunk : step.chunks) {
-      STOKER_CHECK(chunk.start == 0 ? chunk.from_state == kNoState
-                                    : state(chunk.from_state) == cell(chunk, chunk.start - 1));
+      STOKER_CHECK((chunk.start == 0) == (chunk.from_state == kNoState));
+      if (chunk.start > 0) {
+        const Cell& before = cell(chunk, chunk.start - 1);
+        STOKER_CHECK(state(chunk.from_state).back() == before);
+        STOKER_CHECK(step.first_layer > 0 || state(chunk.from_state).front().prefix == before.prefix);
+      }
       int previous = chunk.start;
       const auto write = [&](int length, StateId id) {
         STOKER_CHECK(std::exchange(previous, length) < length && written.insert(id).second);
-        state(id) = cell(chunk, length - 1);
+        state(id).back() = cell(chunk, length - 1);
+        if (step.first_layer == 0) state(id).front() = state(id).back();
       };
       for (const auto [length, id] : chunk.snapshots) {
         STOKER_CHECK(length % kPageTokens == 0);

@@ -78,7 +78,7 @@ TierLimits random_tiers(RandomTraffic& traffic, TierLimits like, int most_in_ram
 TEST_P(SnapshotsTest, RandomTrafficWithFaultsResetsAndStagesGivesEveryoneTheOutputOfALoneRun) {
   PerTier<uint64_t> hits{};
   uint64_t preemptions = 0;
-  const unsigned first_seed = 100 * GTEST_FLAG_GET(random_seed);
+  const unsigned first_seed = 100 * GTEST_FLAG_GET(random_seed);  // 0 unless it is given.
   for (unsigned seed = first_seed; seed < first_seed + 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomTraffic traffic(seed);
@@ -92,12 +92,16 @@ TEST_P(SnapshotsTest, RandomTrafficWithFaultsResetsAndStagesGivesEveryoneTheOutp
     const bool has_tiers = !traffic.one_in(4);
     const TierLimits pages = has_tiers ? random_tiers(traffic, common, 40) : TierLimits{};
     const TierLimits snapshots = has_tiers ? random_tiers(traffic, common, 6) : TierLimits{};
-    const Stage stage = traffic.one_in(4) ? Stage{2, 4} : Stage{};
+    const Stage stage = traffic.one_in(3) ? Stage{1, 4} : Stage{};
     Rig rig(limits, GetParam(), traffic.between(kPageTokens, 100), pages, seed, stage, snapshots);
     rig.mover.pages.faults_one_in = traffic.between(0, 60);
     rig.mover.snapshots.faults_one_in = traffic.between(0, 10);
     for (int i = 0; i < 20; ++i) {
       GenerationRequest request = traffic.request(limits.sequence_length);
+      if (!traffic.one_in(3)) {  // One of a few that come back, and so find what has left the pool.
+        const int user = traffic.between(3, 8);
+        request.prompt = random_prompt(user, limits.sequence_length * user / 9, 0).prompt;
+      }
       for (int end = traffic.between(1, 200); end <= std::ssize(request.prompt);
            end += traffic.between(1, 60)) {
         request.turn_ends.push_back(end);
@@ -105,7 +109,11 @@ TEST_P(SnapshotsTest, RandomTrafficWithFaultsResetsAndStagesGivesEveryoneTheOutp
       rig.add(request);
       rig.advance(traffic.one_in(2) ? 0 : traffic.between(1, 40));
       if (traffic.one_in(3)) rig.scheduler.abort(traffic.between(i / 2, i), FinishReason::kCancelled);
-      if (i == 8 && !stage.is_whole()) rig.enter_stage({});
+      if (i == 8 && !stage.is_whole()) {
+        rig.enter_stage({2, 6}, !traffic.one_in(6));
+        rig.advance(traffic.one_in(2) ? traffic.between(0, 3) : 30);
+        rig.enter_stage({});
+      }
       if (!traffic.one_in(40)) continue;
       rig.scheduler.reset_cache();
       rig.mover.clear_disk();
@@ -228,6 +236,20 @@ TEST_P(SnapshotsTest, SixteenConversationsGoOnFromTheSnapshotsInRam) {
     }
   }
   EXPECT_EQ(rig.scheduler.statistics().tiers[Tier::kRam].hit_snapshots, 2 * kUsers);
+}
+
+TEST_P(SnapshotsTest, AStageChangeRepairsSnapshotsAndAStreamGoesOnFromItsLastPage) {
+  Rig rig(hybrid_limits(), GetParam(), kWholeSteps, {}, 0, Stage{1, 4});
+  std::array chats{Chat(0), Chat(1)};
+  for (Chat& chat : chats) reused_by(rig, chat.ask(1500, 1));
+  rig.add(random_prompt(7, 100, 100));
+  rig.advance(70);
+  const int computed = rig.computed_rows();
+  rig.enter_stage({});
+  rig.finish();
+  EXPECT_LE(rig.computed_rows() - computed, 30 + kPageTokens);
+  EXPECT_EQ(rig.scheduler.statistics().repaired_tokens, 96 + 2 * (1600 - 96) + 160);
+  for (Chat& chat : chats) EXPECT_EQ(reused_by(rig, chat.ask(50, 1)), 1600);
 }
 
 TEST_P(SnapshotsTest, AResetLeavesNoSnapshotInAnyTier) {
