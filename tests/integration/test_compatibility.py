@@ -124,10 +124,9 @@ def complete_with_cache(model: str, folder: str) -> dict:
 def test_every_page_and_snapshot_in_a_cache_folder_is_read_back(model: str, folder: str):
     cold = complete_with_cache(model, "fresh")
     (old,), (new,) = Path(folder).glob("stoker-*"), Path("fresh").glob("stoker-*")
-    is_same_build = (old / "about.txt").read_text() == (new / "about.txt").read_text()
-    is_same_build &= output_of("--version").startswith("stoker 0.1.0\n")
-    if not is_same_build:
-        # Files are bound to the version and the kernels. Given today's binding, they still test the format.
+    is_same_device = (old / "about.txt").read_text() == (new / "about.txt").read_text()
+    if not is_same_device:
+        # Files are bound to the instruction set. Given this machine's binding, they still test the format.
         binding = next(new.glob("*.kv")).read_bytes()[BINDING]
         for file in [*old.glob("*.kv"), *old.glob("*.state")]:
             content = bytearray(file.read_bytes())
@@ -136,4 +135,4 @@ def test_every_page_and_snapshot_in_a_cache_folder_is_read_back(model: str, fold
         old.rename(old.with_name(new.name))
     warm = complete_with_cache(model, folder)
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
-    assert not is_same_build or warm["choices"] == cold["choices"]
+    assert not is_same_device or warm["choices"] == cold["choices"]

@@ -9,6 +9,10 @@
 namespace stoker {
 namespace {
 
+// Not the program's version, so that caches outlive upgrades. It changes only with a correction to what the
+// layers compute, which makes stored state wrong.
+constexpr std::string_view kForwardPassRevision = "0.1.0";
+
 // SHA-256 alone would take ten times as long, and whoever chooses the weights needs no collision.
 template <typename Range>
 void add_part(Sha256& hash, const Range& part) {
@@ -22,7 +26,7 @@ void add_part(Sha256& hash, const Range& part) {
 std::optional<Digest> hash_binding(const Checkpoint& checkpoint, const RopeSpec& rope,
                                    std::string_view state_format, const std::stop_token& stop) {
   Sha256 hash;
-  add_part(hash, std::string_view(STOKER_VERSION));
+  add_part(hash, kForwardPassRevision);
   add_part(hash, state_format);
   // All settings, not only those known to matter today. Unlike JSON text, CBOR takes any bytes in a string.
   add_part(hash, nlohmann::json::to_cbor(checkpoint.metadata()));
