@@ -10,7 +10,7 @@ from pathlib import Path
 
 README = Path(__file__).resolve().parent.parent / "README.md"
 ENGINES = {"llama.cpp": "#9aa3ad", "Stoker": "#d9541e"}
-WIDTH, MARGIN, LONGEST_BAR, BAR_HEIGHT, GROUP_HEIGHT = 720, 16, 480, 16, 66
+WIDTH, MARGIN, LONGEST_BAR, BAR_HEIGHT, GROUP_HEIGHT = 720, 16, 440, 16, 66
 BARS_START = 90
 
 
