@@ -141,7 +141,7 @@ class GgufReader {
     const uint64_t count = read_count(values_left_, "more values");
     values_left_ -= count;
     nlohmann::json::array_t items;
-    items.reserve(count);
+    items.reserve(std::min(count, file_.content().size() - position_));
     for (uint64_t i = 0; i < count; ++i) items.push_back(read_value(type, depth));
     return items;
   }

@@ -1,5 +1,6 @@
 """Hub names become local files, against a mock hub."""
 
+import json
 import subprocess
 import time
 from pathlib import Path
@@ -189,3 +190,28 @@ def test_the_cache_stands_in_for_an_unreachable_hub(hub, env, tmp_path):
 def test_an_unwritable_cache_is_named(env, tmp_path):
     (tmp_path / "home").write_text("a file in the folder's place")
     assert "Set HF_HOME" in refusal_of(REPOSITORY, env)
+
+
+@pytest.mark.parametrize("action", ["resolve", "spec"])
+@pytest.mark.parametrize("name", ["a/../../../../../../out.gguf", "{folder}/out.gguf"])
+def test_a_file_name_cannot_leave_the_cache(hub, env, tmp_path, name, action):
+    hub.files = {name.format(folder=tmp_path): WEIGHTS}
+    assert "has no safetensors or GGUF weights" in probe(action, REPOSITORY, env).stderr.decode()
+    assert not [path for path in tmp_path.rglob("*") if not path.is_dir()]
+
+
+@pytest.mark.parametrize(
+    ("part", "message"), [("commit", "no list of a model's files"), ("etag", "no usable ETag")]
+)
+def test_neither_can_the_name_of_a_commit_or_a_blob(hub, env, tmp_path, part, message):
+    setattr(hub, part, "../../../../out" if part == "commit" else lambda _: "../../../../out")
+    assert message in probe("resolve", REPOSITORY, env).stderr.decode()
+    assert not [path for path in tmp_path.rglob("*") if not path.is_dir()]
+
+
+def test_nor_that_of_a_shard(hub, env, tmp_path):
+    shard = "../../../../../out.safetensors"
+    index = json.dumps({"weight_map": {"t": shard}}).encode()
+    hub.files = {"config.json": b"{}", "model.safetensors.index.json": index, shard: WEIGHTS}
+    assert "in its own folder" in probe("resolve", REPOSITORY, env).stderr.decode()
+    assert not hub.downloads()

@@ -179,6 +179,9 @@ def test_damaged_templates_are_refused_or_rendered_but_never_crash(chat_probe):
     [
         ("a\n{% if x %}b", "line 2: .* no 'endif'"),
         ("a\n\n{% include 'other' %}", "line 3: .*'include' is not supported"),
+        ("{% import 'other' as o %}", "'import' is not supported"),
+        ("{% extends 'other' %}", "'extends' is not supported"),
+        ("{{ '{0.__class__}'.format(text) }}", "does not support it"),
         ("{{ 1|wordwrap }}", "'wordwrap' is not supported"),
         ("\n{{ absent.field }}", "line 2: 'absent' is undefined"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
@@ -200,6 +203,10 @@ LIMITS = {
     "recursion": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
     "range": "{{ range(10 ** 9)|length }}",
     "nested deeper": DOUBLING.replace("START", "0").replace("STEP", "[[[[n.x]]]]") + "{{ n.x }}",
+    "lists and dicts": "{% set n = namespace(a=0, b=0) %}{% for i in range(99999) %}{% set n.a = [n.a] %}"
+    "{% set n.b = [n.b, 0] %}{% endfor %}{{ n.a < n.b }}",
+    "a call": "{{ 'a'|map(" + "'map'," * 150_000 + ") }}",
+    "line 2: the work": "\n{{ ('a' * 1000 * 10000).rfind('a' * 1000 * 1000 ~ 'b') }}",
     "line 1": "{{ " + "(" * 50000 + "1" + ")" * 50000 + " }}",
     "size": "{{ 1 }}" + " " * 2**20,
 }

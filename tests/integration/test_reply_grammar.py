@@ -106,3 +106,11 @@ def test_a_free_reply_has_no_grammar(chat_probe):
 def test_what_cannot_be_forced_is_refused(chat_probe, demands, message):
     with pytest.raises(Refused, match=message):
         chat_probe.ask("sample", **demands)
+
+
+def test_references_cannot_multiply_a_tools_schema(chat_probe):
+    properties = {f"p{index}": {"$ref": "#/$defs/long"} for index in range(100)}
+    parameters = {"properties": properties, "$defs": {"long": {"const": "x" * 2**20}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    with pytest.raises(Refused, match="references repeat too much"):
+        chat_probe.parse("", template=TEMPLATES["qwen-xml"], tools=tools)

@@ -8,6 +8,8 @@ from pathlib import Path
 import gguf
 import pytest
 from huggingface_hub import hf_hub_download
+from support.random_models import MODELS
+from support.random_models import write_gguf as write_random_gguf
 from support.server import REAL_MODEL, ROOT
 from support.tokenizer_probe import ask, encode, run_probe, write_folder
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
@@ -222,6 +224,13 @@ def test_there_is_one_bos_whoever_writes_it(cases):
     assert encode(case.folder, ["the", BOS + "the"], framed=True) == [case.oracle.encode("the").ids] * 2
 
 
+ENDLESS_FRAME = {
+    "type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "a"}}] * 400,
+    "special_tokens": {"a": {"ids": [0] * 10_000}},
+}
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -231,6 +240,10 @@ def test_there_is_one_bos_whoever_writes_it(cases):
         (lambda file: file["model"].update(dropout=0.1), "dropout"),
         (lambda file: file["model"]["merges"].append(["no", "such"]), "not in the vocabulary"),
         (lambda file: file["model"]["vocab"].update(big=2**30), "token id 1073741824"),
+        (lambda file: file["model"]["vocab"].update(big=2**32 + 1), "token id 4294967297"),
+        (lambda file: file["added_tokens"][0].update(id=1e99), "token id 1e+99"),
+        (lambda file: file.update(notes=[{}] * 300_000), "more than 1000 objects"),
+        (lambda file: file.update(post_processor=ENDLESS_FRAME), "adds more than 256 tokens"),
         (lambda file: file.pop("model"), "tokenizer.json is malformed"),
     ],
 )
@@ -247,3 +260,14 @@ def test_what_is_not_implemented_is_refused_by_name(cases, tmp_path, change, nam
 def test_an_unknown_gguf_pipeline_is_refused_by_name(cases, tmp_path):
     result = run_probe(write_gguf(tmp_path / "model.gguf", cases["gpt-2"].oracle, "novel"), [])
     assert 'tokenizer.ggml.pre = "novel" is not supported' in result.stderr.decode()
+
+
+def test_deeply_nested_settings_are_refused(cases, tmp_path):
+    write_folder(tmp_path, cases["gpt-2"].oracle, END)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token":' + "[" * 500_000 + "]" * 500_000 + "}")
+    assert "nests deeper" in run_probe(tmp_path, []).stderr.decode()
+
+
+def test_a_gguf_token_id_that_is_a_float_is_refused(tmp_path):
+    model = write_random_gguf(MODELS["llama-q8"], tmp_path / "m.gguf", {"tokenizer.ggml.eos_token_id": 1e30})
+    assert "eos_token_id has the wrong type" in run_probe(model, []).stderr.decode()

@@ -70,7 +70,7 @@ Value get_attribute(Arena& arena, const Value& object, std::string_view name) {
 
 Value get_item(Arena& arena, const Value& object, const Value& key) {
   if (object.is_undefined()) object.refuse("an object");
-  if (key.is_string()) arena.spend_on_scan(key.text_size());
+  arena.spend_on_scan(key.is_string() ? key.text_size() : 0);
   if (const Value* field = find_field(object, key)) return *field;
   if (key.is_string()) return get_attribute(arena, object, key.text().bytes());
   if (!key.is_integral()) return {};

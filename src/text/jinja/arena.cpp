@@ -14,6 +14,11 @@ void check_text_size(size_t bytes) {
 
 void Arena::refuse_work() { fail("the work passes the limit of {} steps", format_count(kMaxSteps)); }
 
+void Arena::check_time() const {
+  if (std::chrono::steady_clock::now() - start_ > time_limit_)
+    fail("the work passes the limit of {} s", Seconds(time_limit_).count());
+}
+
 void Arena::count_memory(size_t count, size_t bytes_each) {
   size_t bytes = 0;
   if (__builtin_mul_overflow(count, bytes_each, &bytes) || bytes > kMaxAllocatedBytes - bytes_) {
@@ -35,7 +40,10 @@ Value Arena::make_dict(Dict dict) {
 
 Value Arena::make_dict(const std::vector<Value>& keys_and_values) {
   Dict dict;
-  for (size_t i = 0; i < keys_and_values.size(); i += 2) dict.set(keys_and_values[i], keys_and_values[i + 1]);
+  for (size_t i = 0; i < keys_and_values.size(); i += 2) {
+    spend(1);
+    dict.set(keys_and_values[i], keys_and_values[i + 1]);
+  }
   return make_dict(std::move(dict));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <string>
 #include <tuple>
@@ -15,13 +16,14 @@ namespace stoker::jinja {
 // Whatever passes a limit throws Error.
 class Arena {
  public:
-  Arena() = default;
+  explicit Arena(std::chrono::milliseconds time_limit = kMaxTime) : time_limit_(time_limit) {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
   void spend(uint64_t steps) {
     steps_ += steps;
     if (steps_ > kMaxSteps) refuse_work();
+    if (++charges_ % kChargesPerClockReading == 0) check_time();
   }
   void spend_on_scan(size_t bytes) { spend(bytes / 16); }
   void count_memory(size_t count, size_t bytes_each = 1);
@@ -42,8 +44,14 @@ class Arena {
   Value join_lists(const List& left, const List& right);
 
  private:
-  [[noreturn]] static void refuse_work();
+  static constexpr uint64_t kChargesPerClockReading = 64;
 
+  [[noreturn]] static void refuse_work();
+  void check_time() const;
+
+  std::chrono::milliseconds time_limit_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  uint64_t charges_ = 0;
   uint64_t steps_ = 0;
   size_t bytes_ = 0;
   std::tuple<std::deque<MarkedText>, std::deque<Rope>, std::deque<std::vector<Value>>, std::deque<Dict>,

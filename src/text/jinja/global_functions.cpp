@@ -44,6 +44,7 @@ Dict collect_entries(const Call& call) {
   Dict dict;
   for (const Value& source : call.positional()) {
     if (source.is_dict()) {
+      call.arena.spend(source.dict().entries().size());
       dict = source.dict();
       continue;
     }

@@ -92,7 +92,6 @@ class Interpreter {
     }
     Scope pass(&scope);
     for (; loop.has(loop.index); ++loop.index) {
-      arena_.spend(1);
       pass.clear();
       assign(statement.target, loop.at(loop.index), pass);
       pass.set("loop", &loop);
@@ -104,6 +103,7 @@ class Interpreter {
   }
 
   void assign(const Expression& target, const Value& value, Scope& scope) {
+    arena_.spend(1);
     if (target.kind == Expression::Kind::kVariable) return scope.set(target.text, value);
     if (target.kind == Expression::Kind::kAttribute) {
       const Value object = evaluate(target.operands[0], scope);
@@ -169,6 +169,8 @@ class Interpreter {
   }
 
   Value invoke(const Expression& node, const Value& subject, const Scope& scope) {
+    if (node.operands.size() - 1 > kMaxArguments)
+      fail("a call passes the limit of {} arguments", kMaxArguments);
     const std::vector<Value> arguments = evaluate_all(std::span(node.operands).subspan(1), scope);
     Call call{arena_, subject, arguments, node.keywords};
     if (node.kind == Expression::Kind::kBuiltin) {
@@ -188,6 +190,7 @@ class Interpreter {
     Scope scope(function.closure);
     size_t used = 0;
     for (size_t i = 0; i < macro.parameters.size(); ++i) {
+      arena_.spend(1);
       const auto& [name, fallback] = macro.parameters[i];
       const Value* given = i < call.positional().size() ? &call.arguments[i] : call.find_keyword(name);
       if (given) ++used;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,5 +15,9 @@ constexpr int kMaxSyntaxDepth = 300;    // Nested tags and brackets, and operato
 constexpr int kMaxDataDepth = 300;      // Lists and dicts inside each other.
 constexpr int kMaxCallDepth = 1500;     // Tags and expressions being evaluated, through macros.
 constexpr int64_t kMaxRange = 100'000;  // As in Jinja's sandbox.
+constexpr size_t kMaxArguments = 300;   // Of one call. It bounds the depth of `map('map', 'map', ...)` too.
+
+// For steps that are dearer than they count, such as looking up a key of many megabytes.
+constexpr std::chrono::milliseconds kMaxTime{10'000};
 
 }  // namespace stoker::jinja

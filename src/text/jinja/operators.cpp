@@ -53,6 +53,15 @@ bool equal_at_depth(Arena& arena, const Value& left, const Value& right, int dep
   return left.type() == right.type() && (left.is_none() || left.is_undefined());
 }
 
+std::partial_ordering order_lists(Arena& arena, const Value& left, const Value& right, int depth) {
+  check_data_depth(depth);
+  if (!alike_lists(left, right)) refuse_operands("compare", left, right);
+  const std::span<const Value> a = left.list().items(), b = right.list().items();
+  const auto [in_a, in_b] = std::ranges::mismatch(a, b, std::bind_front(equal, std::ref(arena)));
+  if (in_a == a.end() || in_b == b.end()) return a.size() <=> b.size();
+  return in_a->is_list() ? order_lists(arena, *in_a, *in_b, depth + 1) : order(arena, *in_a, *in_b);
+}
+
 Value repeat(Arena& arena, const Value& sequence, int64_t times) {
   if (sequence.is_string()) {
     Writer out(arena);
@@ -149,10 +158,7 @@ std::partial_ordering order(Arena& arena, const Value& left, const Value& right)
     arena.spend_on_scan(std::min(left.text_size(), right.text_size()));
     return left.text().bytes() <=> right.text().bytes();
   }
-  if (!alike_lists(left, right)) refuse_operands("compare", left, right);
-  const std::span<const Value> a = left.list().items(), b = right.list().items();
-  const auto [in_a, in_b] = std::ranges::mismatch(a, b, std::bind_front(equal, std::ref(arena)));
-  return in_a != a.end() && in_b != b.end() ? order(arena, *in_a, *in_b) : a.size() <=> b.size();
+  return order_lists(arena, left, right, 0);
 }
 
 bool contains(Arena& arena, const Value& container, const Value& item) {

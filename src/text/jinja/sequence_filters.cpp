@@ -131,6 +131,7 @@ Value unique_items(const Call& call) {
   std::vector<Value> kept;
   for (const auto& [key, item] :
        with_keys(call, call.get(0, "case_sensitive", false), call.get(1, "attribute", None()))) {
+    call.arena.spend(1);
     if (seen.find(key)) continue;
     seen.set(key, true);
     kept.push_back(item);

@@ -36,10 +36,17 @@ Value strip(const Call& call) {
   return text;
 }
 
+// Each comparison is charged as it is made, since all of them together may take quadratic time.
 size_t find_last(Arena& arena, std::string_view haystack, std::string_view needle) {
-  const size_t found = haystack.rfind(needle);
-  arena.spend_on_scan((haystack.size() - (found == kNotFound ? 0 : found)) * (1 + needle.size() / 16));
-  return found;
+  if (needle.empty()) return haystack.size();
+  while (haystack.size() >= needle.size()) {
+    const size_t last_start = haystack.size() - needle.size();
+    const size_t at = haystack.rfind(needle.front(), last_start);
+    arena.spend_on_scan(last_start - (at == kNotFound ? 0 : at) + needle.size());
+    if (at == kNotFound || haystack.substr(at).starts_with(needle)) return at;
+    haystack = haystack.substr(0, at + needle.size() - 1);
+  }
+  return kNotFound;
 }
 
 // The first or last separator in `text`: a given string, or a run of white space for None.

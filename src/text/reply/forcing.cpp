@@ -96,7 +96,7 @@ class ReplyGrammar {
 
   Part arguments(const ToolDefinition& tool) {
     const nlohmann::ordered_json& schema = *tool.parameters;
-    if (reply::shape_of(schema, schema).types == reply::kObject) return g_.json(schema);
+    if (shapes_.shape_of(schema, schema).types == reply::kObject) return g_.json(schema);
     if (schema.contains("type")) fail("their type must be \"object\"");
     nlohmann::ordered_json& typed = typed_schemas_.emplace_back(schema);
     typed["type"] = "object";
@@ -128,7 +128,7 @@ class ReplyGrammar {
   // The value and its closing tag.
   std::optional<Part> xml_value(const nlohmann::ordered_json& schema,
                                 const nlohmann::ordered_json& document) {
-    const reply::ValueShape shape = reply::shape_of(schema, document);
+    const reply::ValueShape shape = shapes_.shape_of(schema, document);
     std::vector<Part> spellings;
     if ((shape.types & reply::kString) == 0) {
       spellings.push_back(g_.json(schema, document));
@@ -159,6 +159,7 @@ class ReplyGrammar {
 
   const reply::Rules& rules_;
   std::deque<nlohmann::ordered_json> typed_schemas_;  // The builder may know schemas by their addresses.
+  reply::ShapeReader shapes_;
   GrammarBuilder g_;
 };
 

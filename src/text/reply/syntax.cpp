@@ -29,15 +29,15 @@ Opening opening_after(const MarkedText& prompt, const ThinkingMarkers& thinking)
   return trimmed.ends_with(thinking.close) ? Opening::kAfterThinking : Opening::kMayThink;
 }
 
-reply::ParameterTypes parameter_types(const nlohmann::ordered_json& schema) {
+reply::ParameterTypes parameter_types(const nlohmann::ordered_json& schema, reply::ShapeReader& shapes) {
   reply::ParameterTypes types;
   if (const auto properties = schema.find("properties"); properties != schema.end()) {
     for (const auto& [name, value] : properties->items())
-      types.named[name] = reply::shape_of(value, schema).types;
+      types.named[name] = shapes.shape_of(value, schema).types;
   }
   if (const auto others = schema.find("additionalProperties");
       others != schema.end() && others->is_object()) {
-    types.others = reply::shape_of(*others, schema).types;
+    types.others = shapes.shape_of(*others, schema).types;
   }
   return types;
 }
@@ -55,10 +55,11 @@ ReplySyntax::ReplySyntax(const ReplyFormat& format, const ReplyDemands& demands,
       .is_constrained =
           choice == ToolChoice::kRequired || choice == ToolChoice::kNamed || demands.answer_schema,
   };
+  reply::ShapeReader shapes;
   for (const auto& [name, parameters] : reply::read_tool_definitions(demands.tools)) {
     if (choice == ToolChoice::kNone || (choice == ToolChoice::kNamed && name != demands.tool_name)) continue;
-    rules.tools.emplace(
-        name, format.calls == CallFormat::kQwenXml ? parameter_types(*parameters) : reply::ParameterTypes());
+    rules.tools.emplace(name, format.calls == CallFormat::kQwenXml ? parameter_types(*parameters, shapes)
+                                                                   : reply::ParameterTypes());
   }
   if (rules.tools.empty()) {
     if (choice == ToolChoice::kNamed)

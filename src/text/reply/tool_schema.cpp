@@ -32,7 +32,7 @@ JsonTypes declared_types(const Schema& schema) {
 // Joins the shapes of a schema's alternatives.
 class ShapeFinder {
  public:
-  explicit ShapeFinder(const Schema& document) : document_(document) {}
+  ShapeFinder(const Schema& document, size_t& work) : document_(document), work_(work) {}
 
   ValueShape find(const Schema& schema) && {
     add(schema);
@@ -41,8 +41,15 @@ class ShapeFinder {
 
  private:
   static constexpr int kMaxVisits = 200;  // References may form a cycle.
+  static constexpr size_t kMaxWork = 4'000'000;
+
+  void spend(size_t work) {
+    work_ += work;
+    if (work_ > kMaxWork) fail("the tools' schemas are too large, or their references repeat too much");
+  }
 
   void add(const Schema& schema) {
+    spend(1 + schema.size());
     if (++visits_ > kMaxVisits || !schema.is_object()) return add_unknown();
     const auto& members = schema.get_ref<const Schema::object_t&>();
     const auto rules = std::ranges::count_if(members, [](const auto& m) { return !is_annotation(m.first); });
@@ -56,6 +63,7 @@ class ShapeFinder {
       return;
     }
 
+    if (schema.contains("type")) spend(schema["type"].size());
     const JsonTypes types = declared_types(schema);
     const auto values = schema.find(schema.contains("const") ? "const" : "enum");
     const int known_rules = (schema.contains("type") ? 1 : 0) + (values != schema.end() ? 1 : 0);
@@ -71,6 +79,7 @@ class ShapeFinder {
   }
 
   void add_value(const Schema& value, JsonTypes allowed) {
+    spend(1 + (value.is_string() ? value.get_ref<const std::string&>().size() / 16 : 0));
     const JsonTypes type = type_named(value.type_name()) & allowed;
     shape_.types |= type;
     if (type == kString) shape_.words.push_back(value.get<std::string>());
@@ -79,6 +88,7 @@ class ShapeFinder {
   void add_reference(const Schema& reference) {
     const Schema* target = nullptr;
     try {
+      spend(reference.get_ref<const std::string&>().size() / 16);
       target = &document_.at(Schema::json_pointer(reference.get<std::string>().erase(0, 1)));
     } catch (const Schema::exception&) {
       return add_unknown();
@@ -92,6 +102,7 @@ class ShapeFinder {
   }
 
   const Schema& document_;
+  size_t& work_;
   ValueShape shape_;
   int visits_ = 0;
 };
@@ -120,8 +131,8 @@ bool is_annotation(std::string_view keyword) {
   return std::ranges::find(kAnnotations, keyword) != kAnnotations.end();
 }
 
-ValueShape shape_of(const Schema& schema, const Schema& document) {
-  return ShapeFinder(document).find(schema);
+ValueShape ShapeReader::shape_of(const Schema& schema, const Schema& document) {
+  return ShapeFinder(document, work_).find(schema);
 }
 
 }  // namespace stoker::reply

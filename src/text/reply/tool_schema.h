@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <vector>
 
@@ -28,7 +29,14 @@ struct ValueShape {
   bool is_exact = true;            // The above says all about the strings, and about null.
 };
 
-// References are looked up in `document`.
-ValueShape shape_of(const nlohmann::ordered_json& schema, const nlohmann::ordered_json& document);
+// Reads the shapes of one request's tools. References can multiply the work, so all of it shares one limit.
+class ShapeReader {
+ public:
+  // References are looked up in `document`. Throws Error past the limit.
+  ValueShape shape_of(const nlohmann::ordered_json& schema, const nlohmann::ordered_json& document);
+
+ private:
+  size_t work_ = 0;
+};
 
 }  // namespace stoker::reply

@@ -167,6 +167,7 @@ void Bpe::add_listed_rules(std::span<const Merge> merges) {
 }
 
 void Bpe::add_scored_rules(std::span<const float> scores) {
+  constexpr size_t kMaxScoredBytes = 1024;  // Trying every cut of a token takes quadratic time.
   std::vector<TokenId> best_first(scores.size());
   std::iota(best_first.begin(), best_first.end(), 0);
   std::ranges::stable_sort(best_first, std::greater{}, [&](TokenId id) { return scores[id]; });
@@ -178,6 +179,7 @@ void Bpe::add_scored_rules(std::span<const float> scores) {
     if (scores[id] != scores[best_first[rank]]) rank = place;
     if (tokens_[id].kind != TokenKind::kNormal) continue;
     const std::string_view bytes = tokens_[id].bytes;
+    if (bytes.size() > kMaxScoredBytes) fail("token {} is longer than {} bytes", id, kMaxScoredBytes);
     for (size_t cut = 1; cut < bytes.size(); ++cut) {
       const TokenId left = find(bytes.substr(0, cut));
       const TokenId right = left == kNone ? kNone : find(bytes.substr(cut));

@@ -55,6 +55,12 @@ constexpr std::array kEndingSpellings = std::to_array<std::string_view>(
 
 enum class GgufTokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
 
+// The library would cast these to integers, whatever their size.
+bool holds_floats(const nlohmann::json& value) {
+  return std::ranges::any_of(value,
+                             &nlohmann::json::is_number_float);  // One number iterates as a list of one.
+}
+
 // The keys that start with "tokenizer.ggml.".
 class TokenizerKeys {
  public:
@@ -66,6 +72,7 @@ class TokenizerKeys {
     const auto found = metadata_.find(key);
     if (found == metadata_.end()) return std::nullopt;
     try {
+      if (!std::is_same_v<T, std::vector<float>> && holds_floats(*found)) fail("{} has the wrong type", key);
       return found->get<T>();
     } catch (const nlohmann::json::exception&) {
       fail("{} has the wrong type", key);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "formats/checkpoint.h"
+#include "formats/json_object.h"
 #include "text/tokenizer/definition.h"
 #include "text/tokenizer/spelling.h"
 #include "text/tokenizer/word_pattern.h"
@@ -21,21 +22,33 @@ const json& setting(const json& object, const char* key) {
   return found == object.end() ? kAbsent : *found;
 }
 
-// The vocabulary and the merges are nearly all of tokenizer.json, and are kept out of the tree for speed.
+// The library's own conversion would wrap a large number round, or cut off a fraction.
+TokenId token_id(const json& number) {
+  if (!number.is_number_unsigned() || number.get<uint64_t>() >= kMaxTokens) {
+    fail("the token id {} is not between 0 and {}", number.is_number() ? number.dump() : number.type_name(),
+         kMaxTokens - 1);
+  }
+  return number;
+}
+
+// The three long lists are kept out of the tree for speed.
 struct TokenizerFile {
   json settings;
   std::vector<std::pair<std::string, TokenId>> vocabulary;
   std::vector<Merge> merges;  // As spelled in the file; the older form has all of "left right" in `left`.
+  std::vector<json> added_tokens;
 };
 
 TokenizerFile parse_tokenizer_file(std::string_view text) {
   using Event = json::parse_event_t;
   constexpr int kMaxDepth = 32;
   constexpr int kEntryDepth = 3;
-  enum class Section { kOther, kVocabulary, kMerges };
+  constexpr int kMaxObjects = 1000;  // In the tree. After each, the library scans all of its parent.
+  enum class Section { kOther, kVocabulary, kMerges, kAddedTokens };
 
   TokenizerFile file;
   bool in_model = false;
+  int objects = 0;
   Section section = Section::kOther;
   file.settings = json::parse(text, [&](int depth, Event event, json& item) {
     if (depth > kMaxDepth) fail("tokenizer.json is nested more than {} deep", kMaxDepth);
@@ -45,14 +58,22 @@ TokenizerFile parse_tokenizer_file(std::string_view text) {
                 : item == "vocab"  ? Section::kVocabulary
                 : item == "merges" ? Section::kMerges
                                    : Section::kOther;
+      if (depth == 1 && item == "added_tokens") section = Section::kAddedTokens;
     }
+    if (section == Section::kAddedTokens && depth == 2) {
+      if (event == Event::object_start || event == Event::array_start) return true;
+      file.added_tokens.push_back(std::move(item));
+      return false;
+    }
+    if (event == Event::object_start && ++objects > kMaxObjects)
+      fail("tokenizer.json has more than {} objects beside its added tokens", kMaxObjects);
     if (depth != kEntryDepth) return true;
     if (section == Section::kVocabulary && event == Event::key) {
       file.vocabulary.emplace_back(item.get<std::string>(), -1);
       return false;
     }
     if (section == Section::kVocabulary && event == Event::value && !file.vocabulary.empty()) {
-      file.vocabulary.back().second = item.get<TokenId>();
+      file.vocabulary.back().second = token_id(item);
     }
     if (section != Section::kMerges || event == Event::array_start) return true;
     file.merges.push_back(item.is_array() ? Merge{item.at(0), item.at(1)} : Merge{.left = item});
@@ -145,6 +166,7 @@ void check_decoder(const json& decoder) {
 }
 
 void read_post_processor(const json& post_processor, Definition& definition) {
+  constexpr size_t kMaxFramingTokens = 256;
   for (const json& step : steps_of(post_processor, "processors")) {
     if (step.at("type") == "ByteLevel") continue;  // It moves offsets only.
     if (step.at("type") != "TemplateProcessing") refuse_step("post-processor", step);
@@ -155,7 +177,9 @@ void read_post_processor(const json& post_processor, Definition& definition) {
         continue;
       }
       const std::string name = piece.at("SpecialToken").at("id");
-      for (const json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(id);
+      for (const json& id : step.at("special_tokens").at(name).at("ids")) side->push_back(token_id(id));
+      if (side->size() > kMaxFramingTokens)
+        fail("the post-processor adds more than {} tokens", kMaxFramingTokens);
     }
   }
 }
@@ -218,8 +242,7 @@ Definition read_tokenizer_file(std::string_view text) {
   check_decoder(setting(settings, "decoder"));
   read_post_processor(setting(settings, "post_processor"), definition);
   read_bpe_model(file, definition);
-  for (const json& entry : setting(settings, "added_tokens"))
-    read_added_token(entry, entry.at("id"), definition);
+  for (const json& entry : file.added_tokens) read_added_token(entry, token_id(entry.at("id")), definition);
   return definition;
 }
 
@@ -234,7 +257,7 @@ std::optional<TokenId> find_named_token(const json& name, const Definition& defi
 
 void read_named_tokens(const json& config, Definition& definition) {
   for (const auto& [key, entry] : setting(config, "added_tokens_decoder").items()) {
-    const TokenId id = json::parse(key);
+    const TokenId id = token_id(json::parse(key));
     if (token_slot(definition, id).bytes.empty()) read_added_token(entry, id, definition);
   }
   if (!definition.bos) definition.bos = find_named_token(setting(config, "bos_token"), definition);
@@ -268,12 +291,13 @@ Definition read_hugging_face_definition(const Checkpoint& checkpoint) {
     fail("tokenizer.json is missing; `save_pretrained` in transformers writes it from the older files");
   }
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-    read_tokenizer_side_file(
-        checkpoint, name, [&](std::string_view text) { read_named_tokens(json::parse(text), definition); });
+    read_tokenizer_side_file(checkpoint, name, [&](std::string_view text) {
+      read_named_tokens(parse_json_object(text, name), definition);
+    });
   }
   for (const char* name : {"config.json", "generation_config.json"}) {
     read_tokenizer_side_file(checkpoint, name, [&](std::string_view text) {
-      read_numbered_tokens(json::parse(text), definition);
+      read_numbered_tokens(parse_json_object(text, name), definition);
     });
   }
   if (!definition.eos && !definition.end_of_generation.empty())

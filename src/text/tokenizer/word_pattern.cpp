@@ -1,8 +1,8 @@
 #include "text/tokenizer/word_pattern.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <string>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -12,6 +12,11 @@
 
 namespace stoker::tokenizing {
 namespace {
+
+// The pattern comes from the model's files. Those of real models go back a few times per byte at most.
+constexpr size_t kBacktracksPerSearch = 100'000;
+constexpr size_t kBacktracksPerByte = 64;
+constexpr uint32_t kMaxSearchKiB = 256 << 10;
 
 std::string pcre2_message(int code) {
   std::array<PCRE2_UCHAR, 256> message{};
@@ -34,12 +39,15 @@ std::string with_unicode_spaces(std::string_view pattern) {
 class WordSearch {
  public:
   explicit WordSearch(const pcre2_code* code) : code_(code) {
-    // The default limit would count a long run of spaces as runaway backtracking.
-    pcre2_set_match_limit(context_.get(), std::numeric_limits<uint32_t>::max());
+    pcre2_set_heap_limit(context_.get(), kMaxSearchKiB);
   }
 
   // The first match that starts at `from` or later; empty, and at the text's end, if there is none.
   std::string_view next(std::string_view text, size_t from) {
+    // A fixed limit would either count a long run of spaces as runaway backtracking, or never bite.
+    pcre2_set_match_limit(
+        context_.get(),
+        std::min<size_t>(kBacktracksPerSearch + kBacktracksPerByte * (text.size() - from), UINT32_MAX));
     const int result = pcre2_match(code_, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match_.get(), context_.get());
     if (result == PCRE2_ERROR_NOMATCH) return text.substr(text.size());
