@@ -4,8 +4,9 @@ PREFIX ?= /usr/local
 VENV := .venv
 ORACLE_VENV := .venv-oracles
 SYSTEM_VENV := .venv-system
+THREAD_TESTS := tests/soak $(patsubst %,tests/integration/test_%.py,serving bad_requests cache snapshots start)
 
-.PHONY: build serve install package test test-oracles test-system lint format clean configure build-tests
+.PHONY: build serve install package test test-oracles test-system test-asan test-tsan fuzz soak lint format clean configure build-tests
 
 build: configure
 	cmake --build --preset release
@@ -36,6 +37,25 @@ test-system: build $(SYSTEM_VENV)/installed
 	$(SYSTEM_VENV)/bin/mypy deploy
 	$(SYSTEM_VENV)/bin/pytest tests/system
 
+test-asan: configure-asan $(VENV)/installed
+	cmake --build --preset asan
+	ctest --preset asan
+	STOKER_BINARY=$(CURDIR)/build/asan/stoker $(VENV)/bin/pytest
+
+test-tsan: configure-tsan $(VENV)/installed
+	cmake --build --preset tsan
+	ctest --preset tsan
+	STOKER_BINARY=$(CURDIR)/build/tsan/stoker SOAK_SECONDS=60 $(VENV)/bin/pytest $(THREAD_TESTS)
+
+# FUZZ_SECONDS is the time for each target.
+fuzz: configure-asan $(VENV)/installed
+	cmake --build --preset fuzz
+	$(VENV)/bin/pytest -s tests/fuzz
+
+# Ten minutes, or SOAK_SECONDS.
+soak: build $(VENV)/installed
+	$(VENV)/bin/pytest -s tests/soak
+
 lint: configure $(VENV)/installed
 	scripts/install_packages.sh lint
 	scripts/lint.sh $(VENV)
@@ -51,6 +71,11 @@ clean:
 configure:
 	@scripts/install_packages.sh build
 	cmake --preset release --log-level=WARNING
+
+configure-%:
+	@scripts/install_packages.sh build
+	@scripts/install_packages.sh sanitize
+	cmake --preset $* --log-level=WARNING
 
 build-tests: configure
 	cmake --build --preset tests

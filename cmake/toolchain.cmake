@@ -24,3 +24,9 @@ endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>")
 endif()
+
+# Clang knows only some of these warnings, and objects to what std::stable_sort calls inside libstdc++ 12.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-deprecated-declarations>"
+                      "$<$<COMPILE_LANGUAGE:CXX>:-Wno-unknown-warning-option>")
+endif()

@@ -17,8 +17,9 @@ case "${1:-}" in
     if grep -qsx ID=debian /etc/os-release; then packages=chromium; else packages=; fi
     ;;
   test) packages="python3 python3-venv" ;;
+  sanitize) packages="clang-19 libclang-rt-19-dev lld llvm-19" ;;
   lint) packages="clang-format-19 clang-tidy-19 git" ;;
-  *) echo "usage: $0 build|package|browser|test|lint" >&2; exit 2 ;;
+  *) echo "usage: $0 build|package|browser|test|sanitize|lint" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

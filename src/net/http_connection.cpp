@@ -6,6 +6,7 @@
 
 #include <boost/asio/post.hpp>
 #include <boost/beast/http/status.hpp>
+#include <fmt/format.h>
 
 namespace stoker::http_serving {
 namespace {

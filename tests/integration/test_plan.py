@@ -11,7 +11,7 @@ from shape_gguf import Type
 from support.hollow_models import write_hollow
 from support.mock_hub import REPOSITORY, MockHub
 from support.random_models import MODELS, write_folder, write_gguf
-from support.server import Server, run_stoker
+from support.server import SANITIZED, Server, run_stoker
 
 MIB, GIB = 2**20, 2**30
 
@@ -150,6 +150,8 @@ def test_a_model_larger_than_ram_is_mapped(large):
 
 @pytest.mark.parametrize("mode", ["mmap", "read", "mlock"])
 def test_serve_obeys_the_load_mode(tmp_path, mode):
+    if mode == "mlock" and SANITIZED:
+        pytest.skip("a sanitizer makes mlock do nothing")
     model = write_gguf(MODELS["qwen3-moe"], tmp_path / "m.gguf")
     with Server(model, "--device", "cpu", "--load-mode", mode) as server:
         assert server.complete([1, 2, 3], max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
@@ -190,6 +192,7 @@ def test_the_override_turns_the_refusal_into_a_warning(tiny_model):
         assert re.search("warning.*the load guard is off", server.log)
 
 
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer takes memory of its own")
 def test_the_suggested_kv_size_survives_its_worst_batch(tiny_model):
     ram = 128 * MIB
     flags = f"--device cpu --ram {ram} --max-model-len 512"

@@ -2,9 +2,10 @@
 
 import json
 import subprocess
-from pathlib import Path
 
-PROBE = Path(__file__).parents[2] / "build/chat_probe"
+from support.server import STOKER
+
+PROBE = STOKER.with_name("chat_probe")
 
 
 class Refused(Exception):

@@ -4,7 +4,9 @@ import json
 import subprocess
 from pathlib import Path
 
-PROBE = Path(__file__).parents[2] / "build/model_probe"
+from support.server import STOKER
+
+PROBE = STOKER.with_name("model_probe")
 
 
 def probe(action: str, model: Path | str, env: dict[str, str] | None = None) -> subprocess.CompletedProcess:

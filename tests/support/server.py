@@ -15,6 +15,7 @@ import httpx
 
 ROOT = Path(__file__).resolve().parents[2]
 STOKER = Path(os.environ.get("STOKER_BINARY", ROOT / "build" / "stoker"))
+SANITIZED = STOKER.parent.name in ("asan", "tsan")
 DEVICE = os.environ.get("STOKER_TEST_DEVICE", "cpu")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 import tokenizers
+from support.server import STOKER
 
-PROBE = Path(__file__).parents[2] / "build/tokenizer_probe"
+PROBE = STOKER.with_name("tokenizer_probe")
 
 
 def run_probe(model: Path, requests: Iterable[dict]) -> subprocess.CompletedProcess[bytes]:

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <linux/capability.h>
 #include <sys/resource.h>
@@ -20,6 +21,8 @@
 
 namespace stoker {
 namespace {
+
+bool is_sanitized() { return dlsym(RTLD_DEFAULT, "__sanitizer_set_report_path") != nullptr; }
 
 size_t status_bytes(const std::string& field) {
   std::ifstream status("/proc/self/status");
@@ -81,6 +84,7 @@ TEST_F(ResidenceTest, ReadExpertsOutliveTheFileAndAReleaseOfPages) {
 }
 
 TEST_F(ResidenceTest, LocksExpertsAndDenseWeightsWhileTheyLive) {
+  if (is_sanitized()) GTEST_SKIP() << "a sanitizer makes mlock do nothing";
   try {
     cpu::require_lockable(2 * kMiB);
   } catch (const Error& error) {
@@ -98,6 +102,7 @@ TEST_F(ResidenceTest, LocksExpertsAndDenseWeightsWhileTheyLive) {
 }
 
 TEST_F(ResidenceTest, ALowLimitOnLockingIsNamedWithTheWayOut) {
+  if (is_sanitized()) GTEST_SKIP() << "a sanitizer makes mlock do nothing";
   const auto lock_as_a_plain_user = [&] {
     __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {};
