@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 from support.scripted_model import ScriptedModel
 from support.server import REAL_MODEL, Server, wait_until
+from support.surface import SAMPLES
 
 CHROMIUM = shutil.which("chromium")
 MARKUP = ["<img src=x ", "onerror=document.title='owned'>", "<b>bold</b> &amp; ", b"\xe2", b"\x82", b"\xac"]
@@ -39,7 +40,7 @@ def page(browser: Browser) -> Iterator[Page]:
 
 @pytest.fixture(scope="module")
 def real() -> Iterator[Server]:
-    with Server(REAL_MODEL, "--max-num-seqs", 2, "--cache-ram", "64MiB") as server:
+    with Server(REAL_MODEL, "--threads", 1, "--max-num-seqs", 2, "--cache-ram", "64MiB") as server:
         yield server
 
 
@@ -92,6 +93,15 @@ def test_stop_ends_the_request(page: Page, real: Server):
     page.get_by_role("button", name="Stop").click()
     expect(last_reply(page, "footer")).to_have_text("Stopped")
     wait_until(lambda: real.metric("vllm:num_requests_running") == 0)
+
+
+def test_a_long_fast_reply_arrives_whole_and_stays_in_view(page: Page):
+    with Server(SAMPLES / "model.gguf", "--threads", 1) as server:
+        add_fields(page, max_tokens=5000, ignore_eos=True, temperature=1)
+        page.goto(server.url)
+        say(page, "Talk.")
+        expect(last_reply(page, "footer")).to_contain_text("5,000 out")
+        expect(last_reply(page, "footer")).to_be_in_viewport()
 
 
 def test_the_plots_follow_the_load(page: Page, real: Server):

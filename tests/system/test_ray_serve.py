@@ -136,8 +136,11 @@ def test_a_replica_that_is_killed_leaves_no_server_behind(fleet: Fleet):
 
 def test_load_adds_a_replica_sessions_keep_their_cache_and_quiet_removes_it(fleet: Fleet):
     with ExitStack() as stack:
-        for _ in range(4):
-            stack.enter_context(fleet.http.stream("POST", "/v1/completions", json=ENDLESS))
+        responses = [
+            stack.enter_context(fleet.http.stream("POST", "/v1/completions", json=ENDLESS)) for _ in range(4)
+        ]
+        streams = list(map(read_events, responses))
+        assert all(map(next, streams))
         # A replica that has generated nothing is the new one.
         idle = f'vllm:generation_tokens_total{{engine="0",model_name="{REAL_MODEL}"}} 0\n'
         wait_until(lambda: idle in fleet.http.get("/metrics").text, PATIENCE)

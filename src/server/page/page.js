@@ -133,6 +133,7 @@ async function watch() {
 
 let messages = [];
 let openRequest = null;
+let awaitsFrame = false;
 
 function addTurn(role, text) {
   const turn = fromTemplate("turn").firstElementChild;
@@ -143,12 +144,20 @@ function addTurn(role, text) {
   return turn;
 }
 
-// Follows a growing reply, unless the reader has scrolled up.
+// Follows a growing reply, unless the reader has scrolled up. Measuring lays out the whole reply, so it is
+// done once for a frame and not for every token.
 function keepInView(change) {
   const turns = byId("turns");
-  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  if (!awaitsFrame) {
+    const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+    awaitsFrame = true;
+    requestAnimationFrame(() => {
+      awaitsFrame = false;
+      turns.normalize();
+      if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+    });
+  }
   change();
-  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
 }
 
 async function* readEvents(response) {
