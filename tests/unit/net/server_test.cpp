@@ -52,6 +52,9 @@ class HttpServerTest : public testing::Test, private HttpHandler {
     return server_->port();
   }
 
+  // The server's thread uses this object as its handler, so it ends before any destructor runs.
+  void TearDown() override { server_.reset(); }
+
   bool client_leaves() {
     return left_.get_future().wait_for(std::chrono::seconds(20)) == std::future_status::ready;
   }
