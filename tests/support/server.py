@@ -59,11 +59,11 @@ class Server:
         *args: object,
         env: dict[str, str] | None = None,
         wait: bool = True,
-        program: Path = STOKER,
+        program: Path | None = None,
     ):
         # On a GPU the default pool would take all memory, and leave none for the next server.
         pool = [] if DEVICE == "cpu" else ["--kv-cache-memory-bytes", "2GiB"]
-        command = [program, "serve", model, "--port", 0, "--device", DEVICE, *pool, *args]
+        command = [program or STOKER, "serve", model, "--port", 0, "--device", DEVICE, *pool, *args]
         self._log = tempfile.NamedTemporaryFile(prefix="stoker-", suffix=".log")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)), stdin=subprocess.DEVNULL, stderr=self._log, env=os.environ | (env or {})
