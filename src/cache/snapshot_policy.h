@@ -37,7 +37,8 @@ int latest_worth(int length);
 // a length between the two, so evicting the least worth doubles the spacing of a history all along it.
 int spacing_worth(int length, int next);
 
-// Of the end of a reply, which is of no use if the template drops its thinking.
-constexpr int kReplyWorth = -1;
+// Of the end of a finished reply, which is of no use if the template drops its thinking. So it must never
+// push out a conversation's last snapshot.
+constexpr int kReplyWorth = -4;
 
 }  // namespace stoker

@@ -180,10 +180,10 @@ void Snapshots::trail(SequenceState& state, int length) {
   recurrence.trailing.length = length;
 }
 
-void Snapshots::drop_trailing(SequenceState& state) {
+void Snapshots::drop_trailing(SequenceState& state, int worth) {
   const auto [length, id] = std::exchange(state.recurrence.trailing, {});
   if (id == kNoState) return;
-  if (state.recurrence.may_publish) pool_.publish(id, key_at(state, length), kReplyWorth);
+  if (state.recurrence.may_publish) pool_.publish(id, key_at(state, length), worth);
   pool_.release(id);
 }
 
@@ -221,6 +221,10 @@ void Snapshots::publish_arriving(StateId id, const Digest& key, int worth) {
   pool_.publish(id, key, worth);
   pool_.set_arriving(id, true);
   written_.push_back(id);
+}
+
+void Snapshots::note_pause(SequenceState& state) {
+  drop_trailing(state, latest_worth(state.recurrence.trailing.length));
 }
 
 void Snapshots::release(SequenceState& state) {

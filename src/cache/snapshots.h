@@ -45,6 +45,7 @@ class Snapshots {
   // Names the states of a chunk whose tokens have been committed. They are valid until the next step.
   void commit(SequenceState& state, Chunk& chunk);
 
+  void note_pause(SequenceState& state);  // Before its release.
   void release(SequenceState& state);
   void reset();
 
@@ -56,7 +57,7 @@ class Snapshots {
   void fetch(SequenceState& state);
 
   void trail(SequenceState& state, int length);
-  void drop_trailing(SequenceState& state);
+  void drop_trailing(SequenceState& state, int worth = kReplyWorth);
   void take_marks(SequenceState& state, Chunk& chunk);
   void publish_arriving(StateId id, const Digest& key, int worth);
 

@@ -64,6 +64,9 @@ class StateCache {
   // chunk starts, and its pages and states.
   Chunk commit(SequenceState& state, int count);
 
+  // Before a release: the sequence will go on from where it is.
+  void note_pause(SequenceState& state) { snapshots_.note_pause(state); }
+
   // Gives up all pages. The full ones stay cached, and are evicted from the sequence's end backwards.
   void release(SequenceState& state);
 

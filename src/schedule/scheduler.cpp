@@ -305,6 +305,7 @@ void Scheduler::pause(size_t index) {
   Sequence& sequence = *running_[index];
   sequence.note_pause();
   sequence.times_overtaken = kMostOvertakes;  // Its user is waiting in the middle of a reply.
+  cache_.note_pause(sequence.state);
   release(sequence);
   waiting_.push_front(std::move(running_[index]));
   running_.erase(running_.begin() + static_cast<ptrdiff_t>(index));

@@ -7,21 +7,13 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import pytest
 from support.bench import bench
-from support.server import ROOT, wait_until
+from support.server import ROOT, is_healthy, wait_until
 
 LLAMA_SERVER = Path(os.environ.get("STOKER_LLAMA_CPP", ""), "build/bin/llama-server")
 
 pytestmark = pytest.mark.skipif("STOKER_LLAMA_CPP" not in os.environ, reason="STOKER_LLAMA_CPP is not set")
-
-
-def is_ready(url):
-    try:
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    except httpx.TransportError:
-        return False
 
 
 @contextmanager
@@ -34,7 +26,7 @@ def llama_server(folder, flags):
     with subprocess.Popen(command) as process:
         try:
             url = f"http://127.0.0.1:{port}"
-            wait_until(lambda: is_ready(url))
+            wait_until(lambda: is_healthy(url))
             yield url
         finally:
             process.kill()

@@ -181,6 +181,21 @@ TEST_P(SnapshotsTest, EachTurnComputesAtMostTheLastReplyTheNewMessageAndAPage) {
   }
 }
 
+TEST_P(SnapshotsTest, RepliesThatTheTemplateDropsPushOutNoConversation) {
+  Rig rig(hybrid_limits(7, 8), GetParam());
+  std::vector<Chat> chats;
+  chats.reserve(10);
+  for (unsigned user = 0; user < 10; ++user) chats.emplace_back(user);
+  std::vector<int> before_reply(chats.size());
+  for (int turn = 0; turn < 4; ++turn) {
+    for (size_t user = 0; user < chats.size(); ++user) {
+      EXPECT_GT(reused_by(rig, chats[user].ask(40, 50)), before_reply[user] - kPageTokens) << turn;
+      before_reply[user] = chats[user].length();
+      chats[user].add_reply({3, 4, 5}, false);
+    }
+  }
+}
+
 TEST_P(SnapshotsTest, AReplyThatTheTemplateKeepsIsNotComputedAgain) {
   Rig rig(hybrid_limits(), GetParam());
   Chat chat(0);
