@@ -20,6 +20,8 @@ def sanitizer_reports(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path
     with pytest.MonkeyPatch.context() as patch:
         for sanitizer in ("ASAN", "UBSAN", "TSAN"):
             patch.setenv(f"{sanitizer}_OPTIONS", f"log_path={folder}/report", prepend=":")
+        suppressions = Path(__file__).with_name("tsan_suppressions.txt")
+        patch.setenv("TSAN_OPTIONS", f"suppressions={suppressions}", prepend=":")
         yield folder
     take_reports(folder)
 
