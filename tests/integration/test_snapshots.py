@@ -67,6 +67,7 @@ def tier_metric(server, name, tier):
 def serve(model, folder, *args):
     server = Server(model, "--cache-dir", folder, "--cache-ram", 0, *args)
     wait_until(lambda: "of this model" in server.log)
+    wait_until(lambda: tier_metric(server, "capacity_states", "ram") > 0)  # A GPU pins it in the background.
     return server
 
 

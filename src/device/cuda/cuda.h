@@ -13,8 +13,8 @@ namespace stoker {
 constexpr uint64_t kCudaStartBytes = 592 * kMiB;     // On the card: an H100's context, and weight staging.
 constexpr uint64_t kCudaLateBytes = 64 * kMiB;       // Later: kernels, cuBLASLt's handle, recordings.
 constexpr uint64_t kCudaTwinBytes = 64 * kMiB;       // A twin's own weight staging.
-constexpr uint64_t kCudaHostBytes = 464 * kMiB;      // In RAM: the driver's libraries, and the pinned ring.
-constexpr uint64_t kCudaLateHostBytes = 160 * kMiB;  // Of that, not resident until requests come.
+constexpr uint64_t kCudaHostBytes = 480 * kMiB;      // In RAM: the driver's libraries, and the pinned ring.
+constexpr uint64_t kCudaLateHostBytes = 176 * kMiB;  // Of that, not resident until requests come.
 
 // The driver hands out whole blocks of this size, unless an allocation takes at most half of one.
 constexpr uint64_t kCudaBlockBytes = 2 * kMiB;
