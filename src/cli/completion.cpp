@@ -87,8 +87,7 @@ class CompletionCommand final : public Command {
     std::string branches;
     const std::span<const RegisteredCommand> commands = registered_commands();
     // Backwards, so that "bench compare" is tried before "bench".
-    for (auto command = commands.rbegin(); command != commands.rend(); ++command)
-      branches += bash_branch(*command);
+    for (const RegisteredCommand& command : std::views::reverse(commands)) branches += bash_branch(command);
     fmt::print(kBashScript, fmt::join(commands_below(""), " "), branches);
     return 0;
   }

@@ -89,7 +89,7 @@ std::string shelf_name(const Digest& binding) {
 std::string entry_file_name(EntryKind kind, const Digest& key) { return to_hex(key).append(kSuffixes[kind]); }
 
 std::string describe_entries(uint64_t pages, uint64_t snapshots) {
-  const std::string tokens = fmt::format("{} tokens", format_count(pages * kPageTokens));
+  std::string tokens = fmt::format("{} tokens", format_count(pages * kPageTokens));
   if (snapshots == 0) return tokens;
   return fmt::format("{} and {} snapshot{}", tokens, format_count(snapshots), snapshots == 1 ? "" : "s");
 }
