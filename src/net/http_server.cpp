@@ -76,6 +76,12 @@ class HttpServer::Listener {
 
   void post(std::function<void()> task) { boost::asio::post(context_, std::move(task)); }
 
+  void post_after(Seconds delay, std::function<void()> task) {
+    using Timer = boost::asio::steady_timer;
+    const auto timer = std::make_shared<Timer>(context_, std::chrono::ceil<Timer::duration>(delay));
+    timer->async_wait([timer, task = std::move(task)](const ErrorCode&) { task(); });
+  }
+
   bool drain(Seconds timeout) {
     post([this] { close_port(); });
     return drained_future_.wait_for(timeout) == std::future_status::ready;
@@ -147,6 +153,9 @@ int HttpServer::port() const { return listener_->endpoint().port(); }
 bool HttpServer::is_loopback() const { return listener_->endpoint().address().is_loopback(); }
 void HttpServer::start(HttpHandler& handler) { listener_->start(handler); }
 void HttpServer::post(std::function<void()> task) { listener_->post(std::move(task)); }
+void HttpServer::post_after(Seconds delay, std::function<void()> task) {
+  listener_->post_after(delay, std::move(task));
+}
 bool HttpServer::drain(Seconds timeout) { return listener_->drain(timeout); }
 void HttpServer::stop() { listener_->stop(); }
 

@@ -90,6 +90,7 @@ class HttpServer {
 
   // Runs `task` on the server's thread, in the order of the calls. Safe from any thread.
   void post(std::function<void()> task);
+  void post_after(Seconds delay, std::function<void()> task);
 
   // Closes the port, and each connection once its response has left. Says whether all were closed in time.
   bool drain(Seconds timeout);

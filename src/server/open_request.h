@@ -16,9 +16,9 @@ class Quota {
 
   explicit Quota(int64_t total) : left_(std::make_shared<std::atomic<int64_t>>(total)) {}
 
-  // Null if that much is not left.
-  Share take(int64_t amount) {
-    const bool fits = left_->fetch_sub(amount) >= amount;
+  // Null if that much is not left, beside what is `promised` to others.
+  Share take(int64_t amount, int64_t promised = 0) {
+    const bool fits = left_->fetch_sub(amount) >= amount + promised;
     const Share share(left_.get(), [left = left_, amount](void*) { *left += amount; });
     return fits ? share : nullptr;
   }

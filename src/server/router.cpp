@@ -17,6 +17,7 @@ constexpr int kSmallWorkThreads = 4;
 constexpr int kLargeWorkThreads = 2;
 constexpr size_t kLargeBodyBytes = 256 * kKiB;  // Some tens of milliseconds of work.
 constexpr int64_t kMaxUnreadBodyBytes = 1 * kGiB;
+constexpr Seconds kTimeAtTheDoor{0.2};
 
 struct Route {
   std::string_view path;
@@ -154,12 +155,6 @@ void Router::admit(HttpRequest http, const std::shared_ptr<OpenRequest>& request
   if (model_ != nullptr && find_route(http.path).read_body == nullptr)
     return request->respond(read_page(http.path));
 
-  request->place = places_.take(1);
-  if (!request->place) {
-    throw ApiError(503, fmt::format("The server has {} open requests, the limit that --max-num-queued-reqs "
-                                    "sets. Try again soon.",
-                                    max_open_requests_));
-  }
   Quota::Share body_memory = body_memory_.take(std::ssize(http.body));
   if (!body_memory) throw ApiError(503, "The server has too many large requests to read. Try again soon.");
   request->exchange->on_client_left([this, request] {
@@ -167,7 +162,26 @@ void Router::admit(HttpRequest http, const std::shared_ptr<OpenRequest>& request
     request->place.reset();
     waiting_.remove_if([&](const Arrival& arrival) { return arrival.request == request; });
   });
-  dispatch({std::move(http.path), std::move(http.body), std::move(body_memory), request});
+  Arrival arrival{std::move(http.path), std::move(http.body), std::move(body_memory), request};
+  request->place = places_.take(1, at_the_door_);
+  if (!request->place) return wait_at_the_door(std::move(arrival));
+  dispatch(std::move(arrival));
+}
+
+// Were a request refused at once, each free place would go back to the client that has just left it, and
+// those that wait for Retry-After would never get in.
+void Router::wait_at_the_door(Arrival arrival) {
+  ++at_the_door_;
+  server_.post_after(kTimeAtTheDoor, [this, arrival = std::move(arrival)]() mutable {
+    --at_the_door_;
+    OpenRequest& request = *arrival.request;
+    if (request.client_left) return;
+    request.place = places_.take(1);
+    if (request.place) return dispatch(std::move(arrival));
+    request.refuse(ApiError(503, fmt::format("The server has {} open requests, the limit that "
+                                             "--max-num-queued-reqs sets. Try again soon.",
+                                             max_open_requests_)));
+  });
 }
 
 void Router::dispatch(Arrival arrival) {

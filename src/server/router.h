@@ -36,6 +36,7 @@ class Router final : public HttpHandler {
   HttpResponse health(ErrorEncoder encode_error) const;
   HttpResponse read_page(std::string_view path) const;
   void admit(HttpRequest http, const std::shared_ptr<OpenRequest>& request);
+  void wait_at_the_door(Arrival arrival);
   void dispatch(Arrival arrival);
   void read_body(const Arrival& arrival, BodyRoute route);
   void release_waiting();
@@ -44,6 +45,7 @@ class Router final : public HttpHandler {
   const Access access_;
   const int max_open_requests_;
   Quota places_;
+  int at_the_door_ = 0;  // Requests that have first claim to the places that come free.
   Quota body_memory_;
   Metrics metrics_;
   const ServedModel* model_ = nullptr;

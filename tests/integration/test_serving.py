@@ -143,7 +143,7 @@ def test_a_client_that_leaves_frees_its_slot_and_pages(tiny: Server, stream: boo
     wait_for_idle(tiny)
 
 
-def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_it_makes_room(tiny_model: Path):
+def test_a_full_queue_refuses_and_a_client_that_leaves_it_makes_room(tiny_model: Path):
     with Server(tiny_model, "--max-num-seqs", 1, "--max-num-queued-reqs", 2) as server:
         with server.stream("/v1/completions", **ENDLESS) as running:
             next(running)
@@ -156,6 +156,24 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_it_makes_room(tin
             assert server.post("/tokenize", prompt="x")["count"] > 0
             next(running)
         assert server.complete("x", max_tokens=2)["usage"]["completion_tokens"] == 2
+
+
+def test_a_place_that_comes_free_goes_to_the_request_that_came_first(tiny_model: Path):
+    def status_of(connection: socket.socket) -> int:
+        return int(connection.recv(12, socket.MSG_WAITALL).split()[1])
+
+    def the_first_wins() -> bool:
+        wait_for_idle(server)
+        with server.send("/v1/completions", **ENDLESS, stream=True) as holder:
+            assert status_of(holder) == 200
+            with server.send("/v1/completions", **ENDLESS, stream=True) as first:
+                server.http.get("/health")  # By its answer the server has seen the first.
+                holder.close()
+                with server.send("/v1/completions", **ENDLESS, stream=True) as second:
+                    return (status_of(first), status_of(second)) == (200, 503)
+
+    with Server(tiny_model, "--max-num-queued-reqs", 1) as server:
+        wait_until(the_first_wins)  # On a busy machine, the first may be refused before the place is free.
 
 
 def test_a_client_that_reads_nothing_holds_up_nobody(tiny: Server):
