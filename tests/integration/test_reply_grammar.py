@@ -114,3 +114,11 @@ def test_references_cannot_multiply_a_tools_schema(chat_probe):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     with pytest.raises(Refused, match="references repeat too much"):
         chat_probe.parse("", template=TEMPLATES["qwen-xml"], tools=tools)
+
+
+def test_the_limit_on_work_holds_for_all_tools_together(chat_probe):
+    costly = {"allOf": [{"anyOf": [{}, {}]}] * 14}
+    tools = [tool(f"f{index}", x=costly) for index in range(200)]
+    chat_probe.ask("sample", tool_choice="f0", tools=tools)
+    with pytest.raises(Refused, match="too many ways"):
+        chat_probe.ask("sample", tool_choice="required", tools=tools)

@@ -337,6 +337,10 @@ def test_schemas_at_the_stated_limits(model):
         ({"type": "integer", "minimum": 0.1, "maximum": 0.9}, "no value can meet"),
         ({"properties": {"next": {"$ref": "#"}}, "required": ["next"]}, "no value can meet"),
         ({"allOf": [{"anyOf": [STRING, STRING]}] * 40}, "combine in too many ways"),
+        (
+            {"anyOf": [{"minLength": n} for n in range(100)], "enum": [0], "title": "x" * 2**20},
+            "too large, or",
+        ),
         ({"required": list(map(str, range(5001)))}, "5001 properties; the limit is 5000"),
     ],
 )

@@ -75,6 +75,7 @@ class GrammarBuilder {
   const Tokenizer* tokenizer_;
   std::unique_ptr<grammar::ProgramBuilder> program_;
   std::unique_ptr<grammar::JsonSyntax> json_syntax_;
+  size_t schema_work_ = 0;
 };
 
 }  // namespace stoker

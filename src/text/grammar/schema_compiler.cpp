@@ -128,12 +128,14 @@ std::vector<std::pair<std::string_view, bool>> property_names(const Schemas& sch
 
 class SchemaCompiler {
  public:
-  SchemaCompiler(JsonSyntax& syntax, const Json& document) : syntax_(syntax), reader_(document) {}
+  SchemaCompiler(JsonSyntax& syntax, const Json& document, size_t& work)
+      : syntax_(syntax), reader_(document, work) {}
 
   Part compile(const Json& schema) {
     const Part root = value({&schema});
     for (; !pending_.empty(); pending_.pop_front()) {
       const auto& [flat, part] = pending_.front();
+      reader_.spend_on(flat);
       program_.define(part, flat_value(flat));
     }
     reader_.throw_refusals();
@@ -363,8 +365,8 @@ class SchemaCompiler {
 
 }  // namespace
 
-Part compile_schema(JsonSyntax& syntax, const Json& schema, const Json& document) {
-  return SchemaCompiler(syntax, document).compile(schema);
+Part compile_schema(JsonSyntax& syntax, const Json& schema, const Json& document, size_t& work) {
+  return SchemaCompiler(syntax, document, work).compile(schema);
 }
 
 }  // namespace stoker::grammar

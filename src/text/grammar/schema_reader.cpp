@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kMaxCombinationDepth = 100;
 constexpr size_t kMaxSchemaWork = 2'000'000;
+constexpr size_t kBytesPerWork = 8;
 constexpr int kDiscriminatorLevels = 2;  // How deep in an object the key may lie that tells branches apart.
 
 struct Shape {
@@ -370,10 +371,14 @@ std::string SchemaReader::place_of(const Json& schema) const {
   return "#" + path;
 }
 
+void SchemaReader::spend_on(const Schemas& flat) {
+  for (const Json* schema : flat) spend(schema->dump().size() / kBytesPerWork);
+}
+
 void SchemaReader::spend(size_t work) {
   work_ += work;
   if (work_ > kMaxSchemaWork)
-    fail("the schema is too large, or its anyOf, oneOf and allOf combine in too many ways");
+    fail("the schemas are too large, or their anyOf, oneOf and allOf combine in too many ways");
 }
 
 }  // namespace stoker::grammar

@@ -33,11 +33,15 @@ constexpr TypeSet kAnyType = 127;
 // keywords that cannot be enforced. Throws Error for a malformed schema or too much work.
 class SchemaReader {
  public:
-  explicit SchemaReader(const Json& document) : document_(document) {}
+  // The readers of one grammar share `work`, so that many schemas cost no more than one may.
+  SchemaReader(const Json& document, size_t& work) : document_(document), work_(work) {}
 
   // A value keeps `schemas` if it keeps one of the results, in which `$ref`, `allOf`, `anyOf`, `oneOf` and
   // `not` have been dealt with. Those are called flat.
   std::vector<Schemas> alternatives(const Schemas& schemas);
+
+  // Counts the work of compiling flat schemas, of which a large one may be part of many combinations.
+  void spend_on(const Schemas& flat);
 
   void refuse(const Json& schema, std::string_view keyword, std::string_view reason = {});
   void throw_refusals() const;  // If there are any.
@@ -56,12 +60,12 @@ class SchemaReader {
   void spend(size_t work);
 
   const Json& document_;
+  size_t& work_;
   std::map<const Json*, bool> inspected_;  // Whether it says anything of a value by itself.
   std::set<const Json*> checked_for_overlap_;
   std::map<std::string, const Json*> references_;
   std::map<std::string, std::pair<const Json*, std::string>>
       refusals_;  // A keyword's first place and reason.
-  size_t work_ = 0;
 };
 
 // These take flat schemas.
