@@ -194,8 +194,12 @@ def test_a_second_signal_ends_the_server_at_once(tiny_model: Path):
 def test_a_device_that_fails_ends_every_request_with_its_message_and_the_server_with_1(tiny_model: Path):
     flags = ("--device", "cuda", "--kv-cache-memory-bytes", "16MiB", "--max-num-seqs", 2, "--cache-ram", 0)
     chat = {"messages": [{"role": "user", "content": "go"}]} | ENDLESS
+    if DEVICE == "cpu":
+        cause, fault = "the device has failed", {"program": STOKER.with_name("stoker_failing_gpu")}
+    else:
+        cause, fault = "CUDA failed", {"env": {"LD_PRELOAD": str(STOKER.with_name("libgpu_trap.so"))}}
     with (
-        Server(tiny_model, *flags, program=STOKER.with_name("stoker_failing_gpu")) as server,
+        Server(tiny_model, *flags, **fault) as server,
         server.stream("/v1/completions", **ENDLESS) as openai_events,
         server.stream("/v1/messages", **chat) as anthropic_events,
         ThreadPoolExecutor() as pool,
@@ -209,9 +213,9 @@ def test_a_device_that_fails_ends_every_request_with_its_message_and_the_server_
         server.process.send_signal(signal.SIGUSR1)
         assert queued.result().status_code == 500
         for ending in (list(openai_events)[-1], list(anthropic_events)[-1], queued.result().json()):
-            assert ending["error"]["message"] == "the device has failed"
+            assert ending["error"]["message"].startswith(cause)
         assert server.process.wait(10) == 1
-        assert "error: The engine has failed: the device has failed" in server.log
+        assert f"error: The engine has failed: {cause}" in server.log
 
 
 @pytest.mark.parametrize(

@@ -44,12 +44,18 @@ class Crowd:
         self.port, self.cases = port, cases
         self.done: Counter[str] = Counter()
         self.faults: list[str] = []
-        self.answer_times: list[float] = []  # When each right text was complete.
+        self.answer_times: list[float] = []  # When each text was complete.
+        self.differing: list[str] = []  # Texts other than the right one.
         self.refusals: list[tuple[Head, float]] = []  # With the seconds that each took.
 
     async def run(self, clients: int, seconds: float) -> None:
         end = time.monotonic() + seconds
         await asyncio.gather(*(self._client(random.Random(seed), end) for seed in range(clients)))
+
+    def note_answer(self, case: Case, text: str) -> None:
+        self.answer_times.append(time.monotonic())
+        if text != case.right_text:
+            self.differing.append(text)
 
     async def _client(self, rng: random.Random, end: float) -> None:
         habits = {self.ask: 12, self.read_slowly: 1, self.cancel: 4, self.stay_half_open: 1, self.garble: 2}
@@ -79,8 +85,7 @@ class Crowd:
         head = await self._insist(connection, case.request(**more))
         body = await connection.read_body(head, pause)
         assert head.status == 200, body
-        assert text_of(body) == case.right_text, f"a wrong text for {case.fields}"
-        self.answer_times.append(time.monotonic())
+        self.note_answer(case, text_of(body))
 
     async def ask(self, rng: random.Random) -> None:
         async with connect(self.port) as connection:

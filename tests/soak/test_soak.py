@@ -16,7 +16,7 @@ import pytest
 from soak.crowd import CHAT, Case, Crowd
 from soak.wire import connect, text_of
 from support.random_models import MODELS, write_gguf
-from support.server import SANITIZED, Server, wait_until
+from support.server import DEVICE, SANITIZED, Server, wait_until
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 600))
 MODEL = MODELS[os.environ.get("SOAK_MODEL", "llama2")]
@@ -126,10 +126,18 @@ def run(server, cases):
     return result
 
 
+def check_texts(crowd: Crowd) -> None:
+    """A GPU rounds differently from batch to batch, which changes a token now and then."""
+    print(f"{len(crowd.answer_times):,} texts, of which {len(crowd.differing):,} differ")
+    assert len(crowd.differing) <= (0 if DEVICE == "cpu" else len(crowd.answer_times) / 2)
+    assert not set(crowd.differing) & {case.right_text for case in crowd.cases}
+
+
 def test_no_request_is_lost_or_gets_a_wrong_text(run):
-    print(f"{len(run.crowd.answer_times):,} right texts; turns of each habit: {dict(run.crowd.done)}")
+    print(f"turns of each habit: {dict(run.crowd.done)}")
     assert not run.crowd.faults, f"{len(run.crowd.faults)} faults, first {run.crowd.faults[:5]}"
     assert len(run.crowd.done) == 5
+    check_texts(run.crowd)
 
 
 def test_the_pool_was_too_small_and_every_tier_took_part(server, run):
@@ -183,6 +191,7 @@ def test_readers_that_have_stopped_hold_up_nobody(server, cases, run):
     """There are more of them than the engine has places, and their replies overflow the sockets."""
     longest = [case for case in cases if case.path == CHAT and case.fields["max_tokens"] == 250]
     stalled = list(itertools.islice(itertools.cycle(longest), 2 * SEQUENCES))
+    crowd = Crowd(server.port, cases)
 
     async def stall_and_go_on():
         async with AsyncExitStack() as stack:
@@ -193,12 +202,13 @@ def test_readers_that_have_stopped_hold_up_nobody(server, cases, run):
                 waiting.append((case, connection, await connection.read_head()))
             # These calls block the clients' thread, so nothing is read meanwhile.
             for case in cases[:20]:
-                assert case_of(server, case.path, case.fields) == case
+                crowd.note_answer(case, case_of(server, case.path, case.fields).right_text)
             wait_until(lambda: is_idle(server), timeout=100)
             held = max(bytes_in_the_kernel(server.port))
             for case, connection, head in waiting:
                 body = await connection.read_body(head)
                 assert len(body) > 2 * held
-                assert text_of(body) == case.right_text
+                crowd.note_answer(case, text_of(body))
 
     asyncio.run(stall_and_go_on())
+    check_texts(crowd)

@@ -12,3 +12,8 @@ target_include_directories(stoker_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLU
 target_compile_options(stoker_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${STOKER_CUDA_FLAGS}>")
 target_link_libraries(stoker_cuda PRIVATE stoker_formats ${CMAKE_DL_LIBS})
 target_link_libraries(stoker_device PUBLIC stoker_cuda)
+
+add_library(gpu_trap MODULE EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/tests/probes/gpu_trap.cu")
+target_compile_options(gpu_trap PRIVATE ${STOKER_CUDA_FLAGS})
+set_target_properties(gpu_trap PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD OFF)
+add_dependencies(unit_tests gpu_trap)
