@@ -1,10 +1,10 @@
 # Every build of the tests compiles the targets, so that they keep up with the code. The preset `asan` links them.
-add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL files.cpp main.cpp texts.cpp)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL files.cpp main.cpp mutator.cpp texts.cpp)
 target_include_directories(fuzz_targets PRIVATE "${PROJECT_SOURCE_DIR}/tests/unit")
 target_link_libraries(fuzz_targets PUBLIC stoker_server)
-target_compile_options(fuzz_targets PRIVATE -O0)
 add_dependencies(unit_tests fuzz_targets)
 if(NOT STOKER_SANITIZE MATCHES "address")
+  target_compile_options(fuzz_targets PRIVATE -O0)
   return()
 endif()
 
@@ -20,5 +20,5 @@ endforeach()
 foreach(source net/event_stream_parser server/json/parser execute/tiers/cache_folder execute/tiers/disk_tier)
   string(REGEX MATCH "^[a-z]+" folder ${source})
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/${source}.cpp TARGET_DIRECTORY stoker_${folder}
-               APPEND PROPERTY COMPILE_OPTIONS ${coverage} -O1)
+               APPEND PROPERTY COMPILE_OPTIONS ${coverage})
 endforeach()

@@ -52,8 +52,13 @@ void read_model(const fs::path& path) {
   use_tokenizer(checkpoint);
 }
 
-void read_whole_and_hollow(const fs::path& weights) {
-  accepts([&] { read_model(weights); });
+// Only a whole header gets the hole. Any other would be read on through it, which is slow and shows nothing.
+void read_whole_or_hollow(const fs::path& weights) {
+  try {
+    return read_model(weights);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("cut short: tensor") == std::string_view::npos) return;
+  }
   fs::resize_file(weights, kHollowBytes);
   read_model(weights);
 }
@@ -68,7 +73,7 @@ std::string with_length(std::string_view header) {
 void gguf(std::string_view input) {
   const fs::path path = empty_folder() / "model.gguf";
   write_file(path, input);
-  read_whole_and_hollow(path);
+  read_whole_or_hollow(path);
 }
 
 // config.json, the header of model.safetensors, generation_config.json, and a shard index.
@@ -84,7 +89,7 @@ void safetensors(std::string_view input) {
   write_file(folder / "config.json", parts[0]);
   write_file(folder / kSafetensorsFile, with_length(parts[1]));
   write_file(folder / "generation_config.json", parts[2]);
-  read_whole_and_hollow(folder / kSafetensorsFile);
+  read_whole_or_hollow(folder / kSafetensorsFile);
 }
 
 // tokenizer.json, tokenizer_config.json and config.json. A GGUF's tokenizer is part of `gguf`.

@@ -19,7 +19,8 @@ void event_stream(std::string_view input);
 void cache_file(std::string_view input);
 void request_json(std::string_view input);
 
-// An input that stands for several texts has "\n=====\n" between them. Those that it lacks are empty.
+// An input that stands for several texts has this between them. Those that it lacks are empty.
+constexpr std::string_view kPartSeparator = "\n=====\n";
 std::vector<std::string_view> split_parts(std::string_view input, size_t count);
 
 // Cuts `text` into pieces of 1 to 8 bytes, always in the same way.

@@ -54,11 +54,10 @@ struct OwnFolder {
 }  // namespace
 
 std::vector<std::string_view> split_parts(std::string_view input, size_t count) {
-  constexpr std::string_view kSeparator = "\n=====\n";
   std::vector<std::string_view> parts;
   while (parts.size() + 1 < count) {
-    parts.push_back(input.substr(0, input.find(kSeparator)));
-    input.remove_prefix(std::min(input.size(), parts.back().size() + kSeparator.size()));
+    parts.push_back(input.substr(0, input.find(kPartSeparator)));
+    input.remove_prefix(std::min(input.size(), parts.back().size() + kPartSeparator.size()));
   }
   parts.push_back(input);
   return parts;
