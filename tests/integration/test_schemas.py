@@ -314,6 +314,9 @@ def test_schemas_at_the_stated_limits(model):
     assert lets_through(model, wide, ['{"key0": "", "key4999": ""}']) == [True]
     listed = {"enum": [f"value {index}" for index in range(20_000)]}
     assert lets_through(model, listed, ['"value 19999"', '"value 20000"']) == [True, False]
+    kinds = {f"k{n}": {"properties": {"kind": {"const": n}}, "description": "d" * 2000} for n in range(300)}
+    union = {"type": "object", "anyOf": [{"$ref": f"#/$defs/{name}"} for name in kinds], "$defs": kinds}
+    assert lets_through(model, union, ['{"kind": 299}', '{"kind": 300}']) == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -337,10 +340,7 @@ def test_schemas_at_the_stated_limits(model):
         ({"type": "integer", "minimum": 0.1, "maximum": 0.9}, "no value can meet"),
         ({"properties": {"next": {"$ref": "#"}}, "required": ["next"]}, "no value can meet"),
         ({"allOf": [{"anyOf": [STRING, STRING]}] * 40}, "combine in too many ways"),
-        (
-            {"anyOf": [{"minLength": n} for n in range(100)], "enum": [0], "title": "x" * 2**20},
-            "too large, or",
-        ),
+        ({"oneOf": [{"const": [n] + [0] * 1000} for n in range(1000)]}, "more than 5 s to compile"),
         ({"required": list(map(str, range(5001)))}, "5001 properties; the limit is 5000"),
     ],
 )

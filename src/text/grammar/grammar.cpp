@@ -77,7 +77,7 @@ GrammarBuilder::Part GrammarBuilder::json(const nlohmann::ordered_json& schema) 
 
 GrammarBuilder::Part GrammarBuilder::json(const nlohmann::ordered_json& schema,
                                           const nlohmann::ordered_json& document) {
-  return compile_schema(*json_syntax_, schema, document, schema_work_);
+  return compile_schema(*json_syntax_, schema, document, schema_budget_);
 }
 
 GrammarBuilder::Part GrammarBuilder::json_object() { return json_syntax_->any_object(); }

@@ -8,6 +8,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "text/grammar/schema_budget.h"
+
 namespace stoker {
 
 class Tokenizer;
@@ -75,7 +77,7 @@ class GrammarBuilder {
   const Tokenizer* tokenizer_;
   std::unique_ptr<grammar::ProgramBuilder> program_;
   std::unique_ptr<grammar::JsonSyntax> json_syntax_;
-  size_t schema_work_ = 0;
+  grammar::SchemaBudget schema_budget_;
 };
 
 }  // namespace stoker

@@ -128,14 +128,14 @@ std::vector<std::pair<std::string_view, bool>> property_names(const Schemas& sch
 
 class SchemaCompiler {
  public:
-  SchemaCompiler(JsonSyntax& syntax, const Json& document, size_t& work)
-      : syntax_(syntax), reader_(document, work) {}
+  SchemaCompiler(JsonSyntax& syntax, const Json& document, SchemaBudget& budget)
+      : syntax_(syntax), budget_(budget), reader_(document, budget) {}
 
   Part compile(const Json& schema) {
     const Part root = value({&schema});
     for (; !pending_.empty(); pending_.pop_front()) {
       const auto& [flat, part] = pending_.front();
-      reader_.spend_on(flat);
+      budget_.check_time();
       program_.define(part, flat_value(flat));
     }
     reader_.throw_refusals();
@@ -145,6 +145,7 @@ class SchemaCompiler {
  private:
   // Only declares the parts, which is what lets schemas be recursive and of any depth.
   Part value(const Schemas& schemas) {
+    budget_.check_time();
     std::vector<Part> options;
     for (const Schemas& flat : reader_.alternatives(schemas)) {
       const auto [entry, is_new] = parts_.try_emplace(flat);
@@ -227,12 +228,17 @@ class SchemaCompiler {
                      [&] { return syntax_.string(string_content(schemas), length.min, length.max); });
   }
 
+  Language matching(std::string_view pattern) {
+    budget_.check_time();
+    return pattern_language(languages_, pattern);
+  }
+
   // Zod names many formats of its own, and spells out each one as a pattern.
   Language string_content(const Schemas& schemas) {
     std::vector<Language> demands;
     for (const Json* schema : schemas) {
       if (const Json* pattern = find_keyword(*schema, "pattern")) {
-        demands.push_back(pattern_language(languages_, pattern->get<std::string_view>()));
+        demands.push_back(matching(pattern->get<std::string_view>()));
       } else if (const Json* format = find_keyword(*schema, "format")) {
         const auto name = format->get<std::string_view>();
         const std::optional<Language> language = format_language(languages_, name);
@@ -284,6 +290,7 @@ class SchemaCompiler {
     std::vector<JsonSyntax::Member> named;
     for (const auto& [name, required] : names) {
       const auto matches = [this, key = name](Language language) {
+        budget_.check_time();
         return languages_.contains(language, key);
       };
       const Part key = matches(keys) ? program_.text(Json(name).dump()) : program_.nothing();
@@ -309,7 +316,7 @@ class SchemaCompiler {
       }
       if (const Json* patterns = find_keyword(*schema, "patternProperties")) {
         for (const auto& item : patterns->items())
-          source.by_pattern.emplace_back(pattern_language(languages_, item.key()), &item.value());
+          source.by_pattern.emplace_back(matching(item.key()), &item.value());
       }
     }
     return sources;
@@ -318,6 +325,7 @@ class SchemaCompiler {
   Language allowed_keys(const Schemas& schemas) {
     std::vector<Language> options;
     for (const Schemas& flat : reader_.alternatives(keyword_values(schemas, "propertyNames"))) {
+      budget_.check_time();
       if ((allowed_types(flat) & kString) == 0) continue;
       const auto values = listed_values(flat);
       std::vector<Language> listed(values ? 0 : 1, Languages::kEverything);
@@ -358,6 +366,7 @@ class SchemaCompiler {
   JsonSyntax& syntax_;
   ProgramBuilder& program_ = syntax_.program();
   Languages& languages_ = syntax_.languages();
+  const SchemaBudget& budget_;
   SchemaReader reader_;
   std::map<Schemas, Part> parts_;
   std::deque<std::pair<Schemas, Part>> pending_;
@@ -365,8 +374,8 @@ class SchemaCompiler {
 
 }  // namespace
 
-Part compile_schema(JsonSyntax& syntax, const Json& schema, const Json& document, size_t& work) {
-  return SchemaCompiler(syntax, document, work).compile(schema);
+Part compile_schema(JsonSyntax& syntax, const Json& schema, const Json& document, SchemaBudget& budget) {
+  return SchemaCompiler(syntax, document, budget).compile(schema);
 }
 
 }  // namespace stoker::grammar

@@ -13,8 +13,6 @@ namespace stoker::grammar {
 namespace {
 
 constexpr int kMaxCombinationDepth = 100;
-constexpr size_t kMaxSchemaWork = 2'000'000;
-constexpr size_t kBytesPerWork = 8;
 constexpr int kDiscriminatorLevels = 2;  // How deep in an object the key may lie that tells branches apart.
 
 struct Shape {
@@ -242,9 +240,9 @@ SchemaReader::Alternatives SchemaReader::expand(const Json& schema, Alternatives
          kMaxCombinationDepth);
   }
   const bool asserts = inspect(schema);
-  spend(1 + schema.size());
+  budget_.spend(1 + schema.size());
   for (Schemas& flat : so_far) {
-    spend(1 + flat.size());
+    budget_.spend(1 + flat.size());
     if (asserts && std::ranges::count(flat, &schema) == 0) flat.push_back(&schema);
   }
   if (const Json* negated = find_keyword(schema, "not")) {
@@ -271,7 +269,7 @@ SchemaReader::Alternatives SchemaReader::expand_branches(const Json& branches, c
                                                          int depth) {
   Alternatives result;
   for (const Json& branch : branches) {
-    spend(so_far.size());
+    budget_.spend(so_far.size());
     std::ranges::move(expand(branch, so_far, depth + 1), std::back_inserter(result));
   }
   return result;
@@ -321,6 +319,7 @@ void SchemaReader::check_exclusive(const Json& schema, int depth) {
 }
 
 bool SchemaReader::are_disjoint(const Alternatives& some, const Alternatives& others, int levels, int depth) {
+  budget_.check_time();
   return std::ranges::all_of(some, [&](const Schemas& one) {
     return std::ranges::all_of(others,
                                [&](const Schemas& other) { return are_disjoint(one, other, levels, depth); });
@@ -330,8 +329,8 @@ bool SchemaReader::are_disjoint(const Alternatives& some, const Alternatives& ot
 bool SchemaReader::are_disjoint(const Schemas& one, const Schemas& other, int levels, int depth) {
   Schemas both = one;
   both.insert(both.end(), other.begin(), other.end());
-  spend(both.size());
-  for (const Json* options : keyword_values(both, "enum")) spend(options->size());
+  budget_.spend(both.size());
+  for (const Json* options : keyword_values(both, "enum")) budget_.spend(options->size());
   const TypeSet types = allowed_types(both);
   if (const auto values = listed_values(both); types == 0 || (values && values->empty())) return true;
   if (types != kObject || levels == 0) return false;
@@ -369,16 +368,6 @@ std::string SchemaReader::place_of(const Json& schema) const {
   std::string path;
   find_path(document_, schema, path);
   return "#" + path;
-}
-
-void SchemaReader::spend_on(const Schemas& flat) {
-  for (const Json* schema : flat) spend(schema->dump().size() / kBytesPerWork);
-}
-
-void SchemaReader::spend(size_t work) {
-  work_ += work;
-  if (work_ > kMaxSchemaWork)
-    fail("the schemas are too large, or their anyOf, oneOf and allOf combine in too many ways");
 }
 
 }  // namespace stoker::grammar

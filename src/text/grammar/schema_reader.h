@@ -11,6 +11,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "text/grammar/schema_budget.h"
+
 namespace stoker::grammar {
 
 using Json = nlohmann::ordered_json;
@@ -33,15 +35,11 @@ constexpr TypeSet kAnyType = 127;
 // keywords that cannot be enforced. Throws Error for a malformed schema or too much work.
 class SchemaReader {
  public:
-  // The readers of one grammar share `work`, so that many schemas cost no more than one may.
-  SchemaReader(const Json& document, size_t& work) : document_(document), work_(work) {}
+  SchemaReader(const Json& document, SchemaBudget& budget) : document_(document), budget_(budget) {}
 
   // A value keeps `schemas` if it keeps one of the results, in which `$ref`, `allOf`, `anyOf`, `oneOf` and
   // `not` have been dealt with. Those are called flat.
   std::vector<Schemas> alternatives(const Schemas& schemas);
-
-  // Counts the work of compiling flat schemas, of which a large one may be part of many combinations.
-  void spend_on(const Schemas& flat);
 
   void refuse(const Json& schema, std::string_view keyword, std::string_view reason = {});
   void throw_refusals() const;  // If there are any.
@@ -57,10 +55,9 @@ class SchemaReader {
   bool are_disjoint(const Alternatives& some, const Alternatives& others, int levels, int depth);
   bool are_disjoint(const Schemas& one, const Schemas& other, int levels, int depth);
   std::string place_of(const Json& schema) const;
-  void spend(size_t work);
 
   const Json& document_;
-  size_t& work_;
+  SchemaBudget& budget_;
   std::map<const Json*, bool> inspected_;  // Whether it says anything of a value by itself.
   std::set<const Json*> checked_for_overlap_;
   std::map<std::string, const Json*> references_;
