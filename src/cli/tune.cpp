@@ -55,13 +55,13 @@ class TuneCommand final : public Command {
               "A model to tune with its engine's usual settings, or a sweep file NAME.toml")
         .required = true;
     options.optional(
-        "--engine", "NAME", engine_,
+        "--engine", "stoker|llama-server|llama-bench|vllm", engine_,
         [](const std::string& name) { return tune::parse_name<tune::EngineKind>(name, tune::kEngineNames); },
-        "stoker, llama-server, llama-bench or vllm [default: stoker]");
+        "What to tune [default: stoker]");
     options.optional(
-        "--goal", "NAME", goal_,
+        "--goal", "chat|agent|throughput|prefill|capacity", goal_,
         [](const std::string& name) { return tune::parse_name<tune::Goal>(name, tune::kGoalNames); },
-        "chat, agent, throughput, prefill or capacity [default: chat; prefill for llama-bench]");
+        "What to tune for [default: chat; prefill for llama-bench]");
     options.optional("--budget", "TIME", budget_, parse_duration,
                      "How long the trials may take [default: 20m]");
     options.text("--model", "MODEL", model_, "In place of the sweep file's model");

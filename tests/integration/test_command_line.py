@@ -71,6 +71,7 @@ def test_completion_offers_exactly_the_flags_in_each_help(complete):
         (["serve", "m", "--kv-cache-dtype", ""], {"auto", "q8"}),
         (["serve", "m", "--load-mode", "=", "m"], {"mmap", "mlock"}),
         (["serve", "m", "--load-guard", "="], {"on", "off"}),
+        (["tune", "m", "--goal", "c"], {"chat", "capacity"}),
         (["serve", "m", "--port", "-"], set()),
         (["guard", "--", "llama-server", "--"], set()),
     ],
