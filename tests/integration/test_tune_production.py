@@ -98,15 +98,25 @@ def test_a_signal_however_often_it_comes(site, number):
     site.assert_serves("--batch", "512")
 
 
-def test_a_closed_terminal(site):
+@pytest.mark.parametrize(
+    ("on_hangup", "status"),
+    [(signal.SIG_DFL, 128 + signal.SIGHUP), (signal.SIG_IGN, 0)],
+    ids=["plain", "nohup"],
+)
+def test_a_closed_terminal(site, on_hangup, status):
+    def take_the_terminal():
+        signal.signal(signal.SIGHUP, on_hangup)
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
     master, terminal = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-    tuner = site.start_and_hang(
-        **streams, start_new_session=True, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    )
+    tuner = site.start_and_hang(**streams, start_new_session=True, preexec_fn=take_the_terminal)
+    (trial,) = site.living()
     os.close(terminal)
     os.close(master)
-    assert tuner.wait(30) == 128 + signal.SIGHUP
+    if on_hangup == signal.SIG_IGN:
+        os.kill(trial["pids"][0], signal.SIGKILL)  # Or the search would wait for it.
+    assert tuner.wait(30) == status
     site.assert_serves("--batch", "512")
 
 
