@@ -4,40 +4,32 @@
 #include <cstdlib>
 #include <type_traits>
 
+#include "formats/block_traits.h"
 #include "formats/codebooks.h"
 #include "formats/dtype.h"
-#include "formats/half.h"
+#include "formats/grid_blocks.h"
+#include "formats/scaled_blocks.h"
 
-// GGUF's quantised blocks, byte for byte. All have one interface, so that a decoder or a repacker is a single
-// template. With g = i / kGroup, number i of a block is
-//
-//   half(super_scale()) * scale(g) * level(code(i)) - half(super_min()) * min(g)
-//
-// Usable from CUDA device code.
+// GGUF's blocks of plain codes, byte for byte, and the way from a DType to any block. Usable from CUDA device
+// code.
 namespace stoker {
 
-// Fields of `Bits` bits lie in runs of `Run` bytes: the first `Run` fields take the lowest bits of each byte,
-// the next `Run` the bits above them, and so on until the run is full.
-template <int Bits, int Run>
-constexpr int packed_field(const uint8_t* bytes, unsigned index) {
-  constexpr unsigned kPerByte = 8 / Bits;
-  const unsigned plane = index / Run;
-  return (bytes[plane / kPerByte * Run + index % Run] >> (plane % kPerByte * Bits)) & ((1 << Bits) - 1);
-}
+struct BlockQ1_0 : BlockTraits<128, 128, 1, 0> {
+  static constexpr bool kLookup = true;
+  uint16_t scale_half;
+  uint8_t codes[16];
 
-// A block's constants, and defaults for the parts that it lacks.
-template <int Length, int Group, int Bits, int Zero>
-struct BlockTraits {
-  static constexpr int kLength = Length;  // Numbers per block.
-  static constexpr int kGroup = Group;    // Numbers that share a scale.
-  static constexpr int kBits = Bits;      // Codes are 0 to 2^kBits - 1.
-  static constexpr int kZero = Zero;      // The code of level 0, unless kLookup.
-  static constexpr bool kHasMin = false;
-  static constexpr bool kLookup = false;
+  static constexpr int level(int code) { return 2 * code - 1; }
+  constexpr int code(int i) const { return packed_field<1, 1>(codes, i); }
+  constexpr uint16_t super_scale() const { return scale_half; }
+};
 
-  constexpr uint16_t super_min() const { return 0; }
-  constexpr int scale(int /*group*/) const { return 1; }
-  constexpr int min(int /*group*/) const { return 0; }
+struct BlockQ2_0 : BlockTraits<64, 64, 2, 1> {
+  uint16_t scale_half;
+  uint8_t codes[16];
+
+  constexpr int code(int i) const { return packed_field<2, 1>(codes, i); }
+  constexpr uint16_t super_scale() const { return scale_half; }
 };
 
 struct BlockQ4_0 : BlockTraits<32, 32, 4, 8> {
@@ -178,6 +170,7 @@ struct BlockIQ4_NL : BlockTraits<32, 32, 4, 0> {
   uint16_t scale_half;
   uint8_t codes[16];
 
+  static constexpr int level(int code) { return iq4_level(code); }
   constexpr int code(int i) const { return packed_field<4, 16>(codes, i); }
   constexpr uint16_t super_scale() const { return scale_half; }
 };
@@ -189,6 +182,7 @@ struct BlockIQ4_XS : BlockTraits<256, 32, 4, 0> {
   uint8_t scales_low[4];
   uint8_t codes[128];
 
+  static constexpr int level(int code) { return iq4_level(code); }
   constexpr int code(int i) const { return packed_field<4, 16>(codes, i); }
   constexpr uint16_t super_scale() const { return scale_half; }
   constexpr int scale(int group) const {
@@ -215,18 +209,10 @@ struct BlockIQ3_S : BlockTraits<256, 32, 5, 16> {
 
 template <typename Block>
 constexpr int block_level(int code) {
-  return Block::kLookup ? iq4_level(code) : code - Block::kZero;
+  return Block::level(code);
 }
 
-template <typename Block>
-constexpr float block_weight(const Block& block, int i) {
-  const int group = i / Block::kGroup;
-  const float scaled =
-      half_to_float(block.super_scale()) * block.scale(group) * block_level<Block>(block.code(i));
-  return Block::kHasMin ? scaled - half_to_float(block.super_min()) * block.min(group) : scaled;
-}
-
-// Returns visitor(std::type_identity<BlockX>{}). `type` is a supported type other than F32, F16 and BF16.
+// Returns visitor(std::type_identity<BlockX>{}). `type` is one of these.
 template <typename Visitor>
 decltype(auto) visit_block_type(DType type, Visitor&& visitor) {
   // clang-format off
@@ -245,6 +231,32 @@ decltype(auto) visit_block_type(DType type, Visitor&& visitor) {
     case DType::kIQ4_XS: return visitor(std::type_identity<BlockIQ4_XS>{});
     case DType::kIQ3_S: return visitor(std::type_identity<BlockIQ3_S>{});
     default: std::abort();
+  }
+  // clang-format on
+}
+
+// The same for any type whose blocks are longer than one number.
+template <typename Visitor>
+decltype(auto) visit_any_block_type(DType type, Visitor&& visitor) {
+  // clang-format off
+  switch (type) {
+    case DType::kQ1_0: return visitor(std::type_identity<BlockQ1_0>{});
+    case DType::kQ2_0: return visitor(std::type_identity<BlockQ2_0>{});
+    case DType::kIQ1_S: return visitor(std::type_identity<BlockIQ1_S>{});
+    case DType::kIQ1_M: return visitor(std::type_identity<BlockIQ1_M>{});
+    case DType::kIQ2_XXS: return visitor(std::type_identity<BlockIQ2_XXS>{});
+    case DType::kIQ2_XS: return visitor(std::type_identity<BlockIQ2_XS>{});
+    case DType::kIQ2_S: return visitor(std::type_identity<BlockIQ2_S>{});
+    case DType::kIQ3_XXS: return visitor(std::type_identity<BlockIQ3_XXS>{});
+    case DType::kMXFP4: return visitor(std::type_identity<BlockMXFP4>{});
+    case DType::kNVFP4: return visitor(std::type_identity<BlockNVFP4>{});
+    case DType::kInt4G32: return visitor(std::type_identity<BlockInt4G32>{});
+    case DType::kInt4G128: return visitor(std::type_identity<BlockInt4G128>{});
+    case DType::kInt8G32: return visitor(std::type_identity<BlockInt8G32>{});
+    case DType::kInt8G128: return visitor(std::type_identity<BlockInt8G128>{});
+    case DType::kF8G32: return visitor(std::type_identity<BlockF8G32>{});
+    case DType::kF8G64: return visitor(std::type_identity<BlockF8G64>{});
+    default: return visit_block_type(type, visitor);
   }
   // clang-format on
 }

@@ -36,28 +36,40 @@ constexpr auto kKnownDTypes = std::to_array<KnownDType>({
     {13, block_info<BlockQ5_K>("Q5_K")},
     {14, block_info<BlockQ6_K>("Q6_K")},
     {15, {"Q8_K", 256, 292}},
-    {16, {"IQ2_XXS", 256, 66}},
-    {17, {"IQ2_XS", 256, 74}},
-    {18, {"IQ3_XXS", 256, 98}},
-    {19, {"IQ1_S", 256, 50}},
+    {16, block_info<BlockIQ2_XXS>("IQ2_XXS")},
+    {17, block_info<BlockIQ2_XS>("IQ2_XS")},
+    {18, block_info<BlockIQ3_XXS>("IQ3_XXS")},
+    {19, block_info<BlockIQ1_S>("IQ1_S")},
     {20, block_info<BlockIQ4_NL>("IQ4_NL")},
     {21, block_info<BlockIQ3_S>("IQ3_S")},
-    {22, {"IQ2_S", 256, 82}},
+    {22, block_info<BlockIQ2_S>("IQ2_S")},
     {23, block_info<BlockIQ4_XS>("IQ4_XS")},
     {24, {"I8", 1, 1}},
     {25, {"I16", 1, 2}},
     {26, {"I32", 1, 4}},
     {27, {"I64", 1, 8}},
     {28, {"F64", 1, 8}},
-    {29, {"IQ1_M", 256, 56}},
+    {29, block_info<BlockIQ1_M>("IQ1_M")},
     {30, {"BF16", 1, 2}},
     {34, {"TQ1_0", 256, 54}},
     {35, {"TQ2_0", 256, 66}},
-    {39, {"MXFP4", 32, 17}},
-    {40, {"NVFP4", 64, 36}},
-    {41, {"Q1_0", 128, 18}},
-    {42, {"Q2_0", 64, 18}},
+    {39, block_info<BlockMXFP4>("MXFP4")},
+    {40, block_info<BlockNVFP4>("NVFP4")},
+    {41, block_info<BlockQ1_0>("Q1_0")},
+    {42, block_info<BlockQ2_0>("Q2_0")},
     {43, {"F8_E4M3", 1, 1}},
+});
+
+// In the order of their values, from DType::kU8 on.
+constexpr auto kOwnDTypes = std::to_array<DTypeInfo>({
+    {"U8", 1, 1},
+    {"F8_E8M0", 1, 1},
+    block_info<BlockInt4G32>("INT4_G32"),
+    block_info<BlockInt4G128>("INT4_G128"),
+    block_info<BlockInt8G32>("INT8_G32"),
+    block_info<BlockInt8G128>("INT8_G128"),
+    block_info<BlockF8G32>("F8_G32"),
+    block_info<BlockF8G64>("F8_G64"),
 });
 
 constexpr std::array kSupportedDTypes = {DType::kF32,  DType::kF16,    DType::kBF16,   DType::kQ8_0,
@@ -72,9 +84,9 @@ T load_unaligned(const std::byte* array, size_t index) {
   return value;
 }
 
-template <auto widen>
-void decode_halves(const std::byte* stored, std::span<float> numbers) {
-  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = widen(load_unaligned<uint16_t>(stored, i));
+template <typename Bits, auto widen>
+void decode_floats(const std::byte* stored, std::span<float> numbers) {
+  for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = widen(load_unaligned<Bits>(stored, i));
 }
 
 template <typename Block>
@@ -94,6 +106,7 @@ const DTypeInfo* find_dtype(uint32_t id) {
 }
 
 const DTypeInfo& info(DType type) {
+  if (type >= DType::kU8) return kOwnDTypes.at(static_cast<size_t>(type) - static_cast<size_t>(DType::kU8));
   const DTypeInfo* const found = find_dtype(static_cast<uint32_t>(type));
   STOKER_CHECK(found != nullptr);
   return *found;
@@ -102,6 +115,8 @@ const DTypeInfo& info(DType type) {
 std::span<const DType> supported_dtypes() { return kSupportedDTypes; }
 
 bool is_supported(DType type) { return std::ranges::count(kSupportedDTypes, type) > 0; }
+
+int column_multiple(DType type) { return info(type == DType::kF8E4M3 ? DType::kF8G32 : type).block_length; }
 
 size_t stored_bytes(DType type, int64_t count) {
   const DTypeInfo& layout = info(type);
@@ -114,10 +129,12 @@ void decode(DType type, const std::byte* stored, std::span<float> numbers) {
     case DType::kF32:
       std::copy_n(stored, numbers.size_bytes(), std::as_writable_bytes(numbers).data());
       return;
-    case DType::kF16: return decode_halves<half_to_float>(stored, numbers);
-    case DType::kBF16: return decode_halves<bf16_to_float>(stored, numbers);
+    case DType::kF16: return decode_floats<uint16_t, half_to_float>(stored, numbers);
+    case DType::kBF16: return decode_floats<uint16_t, bf16_to_float>(stored, numbers);
+    case DType::kF8E4M3: return decode_floats<uint8_t, e4m3_to_float>(stored, numbers);
+    case DType::kF8E8M0: return decode_floats<uint8_t, e8m0_to_float>(stored, numbers);
     default:
-      visit_block_type(
+      visit_any_block_type(
           type, [&]<typename Block>(std::type_identity<Block>) { decode_blocks<Block>(stored, numbers); });
   }
 }

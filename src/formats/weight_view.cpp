@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "formats/assembly.h"
 
 namespace stoker {
 namespace {
@@ -29,15 +30,18 @@ WeightView WeightView::cut_rows(IndexRange kept) const {
 }
 
 WeightView WeightView::cut_columns(IndexRange kept) const {
-  const DTypeInfo& type = info(encoding);
-  if (kept.first % type.block_length != 0 || kept.count % type.block_length != 0) {
+  const int block = column_multiple(encoding);
+  if (kept.first % block != 0 || kept.count % block != 0) {
     fail("tensor {} is stored as {}, in blocks of {} columns, and cannot be cut to columns {} to {}.",
-         tensors.front()->name, type.name, type.block_length, kept.first, kept.end() - 1);
+         tensors.front()->name, info(encoding).name, block, kept.first, kept.end() - 1);
   }
   return {encoding, tensors, rows, within(columns, kept)};
 }
 
+float WeightView::factor() const { return tensors.front()->factor(rows.first); }
+
 std::span<const std::byte> WeightView::row(int index) const {
+  STOKER_CHECK(encoding == DType::kF8E4M3 || !needs_assembly(*tensors.front()));
   return tensors.front()->bytes.subspan(
       (rows.first + index) * row_stride() + stored_bytes(encoding, columns.first),
       stored_bytes(encoding, columns.count));
@@ -55,18 +59,16 @@ std::vector<std::span<const std::byte>> WeightView::pieces() const {
 }
 
 StoredTensor WeightView::stored_rows() const {
-  StoredTensor part = *tensors.front();
-  part.shape = {rows.count, part.columns()};
-  part.bytes = part.bytes.subspan(rows.first * row_stride(), rows.count * row_stride());
-  return part;
+  const StoredTensor& tensor = *tensors.front();
+  return needs_assembly(tensor) ? tensor : tensor.slice(rows.first, rows.count);
 }
 
 std::vector<float> decode(const WeightView& view) {
+  const StoredTensor& tensor = *view.tensors.front();
   const size_t length = view.columns.count;
   std::vector<float> numbers(view.rows.count * length);
-  for (int i = 0; i < view.rows.count; ++i) {
-    decode(view.encoding, view.row(i).data(), std::span(numbers).subspan(i * length, length));
-  }
+  for (int i = 0; i < view.rows.count; ++i)
+    decode_row(tensor, view.rows.first + i, view.columns, &numbers[i * length]);
   return numbers;
 }
 

@@ -14,8 +14,7 @@ namespace stoker {
 // must outlive it.
 struct WeightView {
   DType encoding = DType::kF32;
-  // The first holds the numbers, row by row. An encoding that stores its scales apart lists those after it.
-  std::vector<const StoredTensor*> tensors;
+  std::vector<const StoredTensor*> tensors;  // One, which knows where its scales lie.
   IndexRange rows;
   IndexRange columns;
 
@@ -26,20 +25,25 @@ struct WeightView {
   WeightView cut_rows(IndexRange kept) const;
   WeightView cut_columns(IndexRange kept) const;
 
+  size_t bytes() const;  // Of the rectangle alone, in blocks of `encoding`.
+
+  // What every number, or every product with the matrix, must still be multiplied by. It is 1 but for NVFP4.
+  float factor() const;
+
+  // These three are for FP8, and for views that need no assembly: see assembly.h.
   std::span<const std::byte> row(int index) const;
   size_t row_stride() const;  // Bytes from the start of one row to that of the next.
-  size_t bytes() const;       // Of the rectangle alone.
 
   // The rectangle's bytes in order, in as few pieces as it lies in.
   std::vector<std::span<const std::byte>> pieces() const;
 
-  // The whole rows that the rectangle lies in, as a tensor of their own.
+  // The whole rows that the rectangle lies in, as a tensor of their own; all rows if its scales lie apart.
   StoredTensor stored_rows() const;
 
   bool operator==(const WeightView&) const = default;
 };
 
-// Row by row.
+// Row by row, with all scales and the factor applied.
 std::vector<float> decode(const WeightView& view);
 
 }  // namespace stoker

@@ -15,11 +15,7 @@ constexpr std::string_view kDownInGguf = "ffn_down_exps.weight";
 
 // Some rows of one expert in a tensor of [experts, rows, columns].
 StoredTensor slice_of(const StoredTensor& stack, int expert, int64_t first_row, int64_t rows) {
-  const size_t row_bytes = stored_bytes(stack.type, stack.columns());
-  StoredTensor slice = stack;
-  slice.shape = {rows, stack.columns()};
-  slice.bytes = stack.bytes.subspan((expert * stack.shape[1] + first_row) * row_bytes, rows * row_bytes);
-  return slice;
+  return stack.slice(expert * stack.shape[1] + first_row, rows);
 }
 
 void require_same_type(const StoredTensor& first, const StoredTensor& other) {

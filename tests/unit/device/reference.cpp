@@ -6,6 +6,7 @@
 #include <numbers>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -30,6 +31,30 @@ void store_number(float number, DType type, std::byte* to) {
   } else {
     const uint16_t bits = type == DType::kF16 ? float_to_half(number) : float_to_bf16(number);
     std::memcpy(to, &bits, sizeof(bits));
+  }
+}
+
+// Gives a block of random bits scales that make its weights about 0.05 in size.
+template <typename Block, typename Normal>
+void set_scales(Block& block, const Normal& normal) {
+  if constexpr (std::is_same_v<Block, BlockMXFP4>) {
+    block.scale_e8m0 = 119 + block.scale_e8m0 % 4;
+  } else if constexpr (std::is_same_v<Block, BlockNVFP4>) {
+    for (uint8_t& scale : block.scales_e4m3) scale %= 20;
+  } else if constexpr (requires { block.scale_float; }) {
+    block.scale_float = 5e-4F * normal();
+    for (uint8_t& code : block.codes) code -= (code & 0x7f) == 0x7f ? 1 : 0;
+  } else if constexpr (requires { block.zero(); }) {
+    block.scale_and_zero = Block::join(0.1F / (1 << Block::kBits) * normal(), block.zero());
+  } else if constexpr (std::is_same_v<Block, BlockIQ1_M>) {
+    for (int half = float_to_half(0.004F * normal()); uint16_t& scales : block.scales)
+      scales = (scales & 0xfff) | std::exchange(half, half >> 4) << 12;
+  } else {
+    // Small enough that some scales of the K types are subnormal, as in real files.
+    const int levels = Block::kLookup && Block::kBits == 4 ? 256 : 1 << Block::kBits;
+    const float size = (Block::kLength < 256 ? 0.1F : 0.004F) / levels / Block::kUnit;
+    block.scale_half = float_to_half(size * normal());
+    if constexpr (Block::kHasMin) block.min_half = float_to_half(size * (1 << Block::kBits) / 2 * normal());
   }
 }
 
@@ -87,6 +112,10 @@ Weights Random::weights(DType type, int rows, int columns) {
   std::vector<std::byte>& bytes = weights.storage;
   bytes.resize(stored_bytes(type, int64_t{rows} * columns));
   weights.tensor = {.name = "weights", .type = type, .shape = {rows, columns}, .bytes = bytes};
+  if (type == DType::kF8E4M3) {  // Below 0.25.
+    for (std::byte& number : bytes) number = static_cast<std::byte>(engine_() % 40 | (engine_() & 0x80));
+    return weights;
+  }
   if (info(type).block_length == 1) {
     const size_t size = info(type).block_bytes;
     for (size_t at = 0; at < bytes.size(); at += size) store_number(0.05F * next_normal(), type, &bytes[at]);
@@ -94,16 +123,11 @@ Weights Random::weights(DType type, int rows, int columns) {
   }
   for (size_t at = 0; at < bytes.size(); at += 2) {
     const uint64_t bits = engine_();
-    std::memcpy(&bytes[at], &bits, 2);
+    std::memcpy(&bytes[at], &bits, std::min<size_t>(2, bytes.size() - at));
   }
-  visit_block_type(type, [&]<typename Block>(std::type_identity<Block>) {
-    // Small enough that some scales of the K types are subnormal, as in real files.
-    const float size = (Block::kLength == 32 ? 0.1F : 0.004F) / (Block::kLookup ? 256 : 1 << Block::kBits);
-    for (Block& block : std::span(reinterpret_cast<Block*>(bytes.data()), bytes.size() / sizeof(Block))) {
-      block.scale_half = float_to_half(size * next_normal());
-      if constexpr (Block::kHasMin)
-        block.min_half = float_to_half(size * (1 << Block::kBits) / 2 * next_normal());
-    }
+  visit_any_block_type(type, [&]<typename Block>(std::type_identity<Block>) {
+    for (Block& block : std::span(reinterpret_cast<Block*>(bytes.data()), bytes.size() / sizeof(Block)))
+      set_scales(block, [&] { return next_normal(); });
   });
   return weights;
 }
