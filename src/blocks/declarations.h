@@ -16,6 +16,7 @@
 namespace stoker {
 
 struct Batch;
+class NgramTable;
 class Streams;
 
 // One matrix whose rows are those of all parts, such as queries, keys and values.
@@ -91,7 +92,8 @@ struct Scratch {
 // Keys and values, in pages.
 struct KvState {
   HeadShape shape{};
-  int window = 0;  // A token sees this many positions, its own included; 0 for all.
+  int window = 0;                   // A token sees this many positions, its own included; 0 for all.
+  std::optional<IndexShape> index;  // If attention is sparse. The indexer's keys then end each page.
 
   KvPages pages{};
 };
@@ -103,6 +105,25 @@ struct RecurrentState {
   // The projected rows that have not entered a state because they may be rolled back. No rows unless steps
   // may be tentative.
   View<float> log;
+};
+
+// The last inputs of a convolution. They lie in the pool of recurrent states, and have a log likewise.
+struct ConvolutionState {
+  int channels = 0;
+  int history = 0;  // Tokens.
+
+  RecurrentStates states{};
+  View<float> log;
+
+  size_t bytes() const { return round_up<size_t>(sizeof(float) * channels * history, 16); }
+};
+
+// Rows of an n-gram table, which stays in its file. The host looks them up for each step.
+struct NgramRows {
+  std::shared_ptr<const NgramTable> table;
+
+  // Queues the copy of all rows of the batch to the device.
+  std::function<void(const Batch& batch, Activations to)> fetch;
 };
 
 // All that one block has declared.
@@ -124,6 +145,8 @@ struct Declarations {
   void add(RoutedExperts& experts) { routed = &experts; }
   void add(KvState& state) { kv = &state; }
   void add(RecurrentState& state) { recurrent = &state; }
+  void add(ConvolutionState& state) { convolution = &state; }
+  void add(NgramRows& rows) { ngrams = &rows; }
 
   void add(Scratch& rows, int columns, std::optional<size_t> bytes_each = std::nullopt) {
     rows = {columns, bytes_each};
@@ -135,7 +158,7 @@ struct Declarations {
     (add(members), ...);
   }
 
-  bool has_state() const { return kv || recurrent; }
+  bool has_state() const { return kv || recurrent || convolution; }
 
   std::vector<UsedMatrix> matrices;
   std::vector<VectorWeight*> vectors;
@@ -144,6 +167,8 @@ struct Declarations {
   RoutedExperts* routed = nullptr;
   KvState* kv = nullptr;
   RecurrentState* recurrent = nullptr;
+  ConvolutionState* convolution = nullptr;
+  NgramRows* ngrams = nullptr;
   std::optional<HeadShape> bidirectional_heads;  // Attention without state still needs workspace.
 };
 

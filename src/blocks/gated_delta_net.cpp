@@ -35,7 +35,8 @@ void GatedDeltaNet::apply_rule(Device& device, PartialSums projected, const Batc
                            .tile_count = tiling.tile_count,
                            .decode_rows = tiling.decode_rows,
                            .most_rows = tiling.most_rows,
-                           .out = out});
+                           .out = out,
+                           .has_sigmoid_gate = has_sigmoid_gate});
 }
 
 }  // namespace stoker

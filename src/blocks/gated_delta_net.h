@@ -14,6 +14,7 @@ struct GatedDeltaNet {
   VectorWeight decay_rates;  // Negative.
   VectorWeight norm;
   float epsilon = 0;
+  bool has_sigmoid_gate = false;
 
   Scratch mixed;
 

@@ -28,6 +28,7 @@ class Streams {
     int count;
     int most_rows;
     int width;
+    float* injection;  // [most_rows, count]
   };
 
   Streams(const Memory& memory, int row_count)
@@ -41,14 +42,28 @@ class Streams {
     return {memory_.residual + first * memory_.width, rows.count, memory_.width};
   }
 
-  // Adds `output`, if there is any, to a residual stream now.
+  ResidualStreams residuals() const {
+    return {residual().data, ptrdiff_t{memory_.most_rows} * memory_.width, count(), rows.count,
+            memory_.width};
+  }
+
+  // Takes `output` away, with the weights by which it is to enter each stream.
+  InjectArgs take_injected_output() {
+    return {residuals(),
+            std::exchange(output, {}),
+            {memory_.injection + ptrdiff_t{rows.first} * count(), rows.count, count()}};
+  }
+
+  // Adds `output`, if there is any, to a residual stream now, or to all if it is injected.
   void add_output(Device& device, int stream = 0) {
+    if (output.data && is_injected) device.inject(take_injected_output());
     if (output.data)
       device.copy_rows({.from = std::exchange(output, {}), .to = residual(stream), .adds = true});
   }
 
   Activations input;
   PartialSums output;
+  bool is_injected = false;  // A hyper-connection has said how much of `output` each stream gets.
 
   IndexRange rows;  // Those of the batch that are still being computed.
   // A block with state stores it for all rows, but goes on with only these. They are fewer in the model's

@@ -16,6 +16,14 @@
 
 namespace stoker {
 
+// From device/stream_operations.h and device/sparse_operations.h.
+struct MixStreamsArgs;
+struct GateNgramsArgs;
+struct ConvolveArgs;
+struct IndexTokensArgs;
+struct SelectGroupsArgs;
+struct AttendSparseArgs;
+
 // Memory that is freed when the buffer dies, which must be before its device does. Aligned to 256 bytes.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
@@ -60,6 +68,8 @@ struct WorkLimits {
   ExpertLimits experts;
   std::vector<DeltaNetShape> recurrence;       // Likewise of gated DeltaNet.
   std::vector<HeadShape> bidirectional_heads;  // And of an encoder's attention.
+  std::vector<IndexShape> indexers;
+  int residual_streams = 1;
 };
 
 // The most that `need` gives for any of the shapes, or zero if there are none. No single shape is the largest
@@ -152,6 +162,13 @@ class Device : public DeviceSizes {
   virtual void attend(const AttendArgs& args) = 0;
   virtual void attend_bidirectional(const AttendBidirectionalArgs& args) = 0;
   virtual void gated_delta_rule(const GatedDeltaRuleArgs& args) = 0;
+  virtual void inject(const InjectArgs& args) = 0;
+  virtual void mix_streams(const MixStreamsArgs& args) = 0;
+  virtual void gate_ngrams(const GateNgramsArgs& args) = 0;
+  virtual void convolve(const ConvolveArgs& args) = 0;
+  virtual void index_tokens(const IndexTokensArgs& args) = 0;
+  virtual void select_groups(const SelectGroupsArgs& args) = 0;
+  virtual void attend_sparse(const AttendSparseArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
   virtual void accept(const SampleArgs& args) = 0;
 };

@@ -92,8 +92,34 @@ struct CopyRowsArgs {
   const RowMove* moves =
       nullptr;  // [move_count], no two to the same row. If null, each row keeps its number.
   int move_count = 0;
+  const int32_t* picked_rows = nullptr;  // If set, a move starts from the row that this lists at its `from`.
 
   constexpr int rows() const { return moves ? move_count : from.rows; }
+
+  [[gnu::always_inline]] constexpr RowMove move(int index) const {
+    const RowMove listed = moves ? moves[index] : RowMove{index, index};
+    return {picked_rows && listed.to >= 0 ? picked_rows[listed.from] : listed.from, listed.to};
+  }
+};
+
+// A model's residual streams, for the same tokens.
+struct ResidualStreams {
+  float* data = nullptr;
+  ptrdiff_t stride = 0;  // Floats from one stream to the next.
+  int count = 0;
+  int rows = 0;
+  int width = 0;
+
+  constexpr float* row(int stream, int index) const {
+    return data + stream * stride + ptrdiff_t{index} * width;
+  }
+};
+
+// residual[stream] += injection[stream] * addend
+struct InjectArgs {
+  ResidualStreams residual;
+  PartialSums addend;     // [tokens, width]
+  View<float> injection;  // [tokens, streams]
 };
 
 // Each is x * sigmoid(f(x)): SiLU with f(x) = x, and GELU's tanh approximation with a cubic.
@@ -152,6 +178,18 @@ struct HeadShape {
   int head_dim;
 
   bool operator==(const HeadShape&) const = default;
+};
+
+// The indexer of sparse attention, which device/sparse_operations.h describes.
+struct IndexShape {
+  int heads;
+  int head_dim;
+  int group_tokens;  // Divides kPageTokens.
+  int budget_groups;
+
+  // Up to this length, a token attends to all before it.
+  constexpr int dense_length() const { return (budget_groups + 1) * group_tokens - 1; }
+  bool operator==(const IndexShape&) const = default;
 };
 
 // One layer's keys and values. The order within a page is the device's own. A page may hold any bytes, NaNs
@@ -272,7 +310,7 @@ struct SequenceTiles {
 //   q /= sqrt(key_dim * (q . q + 1e-6));  k /= sqrt(k . k + 1e-6)
 //   S *= exp(decay_rate * softplus(dt + dt_bias))
 //   S += k * sigmoid(beta) * (v - S' k)'
-//   out = rms_norm(S' q) * norm * silu(gate)
+//   out = rms_norm(S' q) * norm * silu(gate), or sigmoid(gate)
 // Rows of padding may be left unwritten.
 struct GatedDeltaRuleArgs {
   PartialSums projected;  // [tokens, projected_width]: all queries, then keys, values, gates, betas and dts
@@ -292,6 +330,7 @@ struct GatedDeltaRuleArgs {
   int most_rows;  // No sequence has more.
   Activations
       out;  // [tokens, value_width]. Up to kMostVerifiedRows, it may have no data: only states advance.
+  bool has_sigmoid_gate = false;
 };
 
 // An entry of a sequence's token history: how often the token was generated, and whether the prompt has it.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,7 +23,8 @@ struct ModelSpec {
   std::string family;
   int width = 0;
   int residual_streams = 1;
-  int vocab_size = 0;  // Rows of the output matrix; the tokenizer may know fewer.
+  std::shared_ptr<const NgramTable> ngram_table;  // If a layer has one.
+  int vocab_size = 0;                             // Rows of the output matrix; the tokenizer may know fewer.
   int context_length = 0;
   Layer input;  // Runs on the device of the first layer.
   std::vector<Layer> layers;

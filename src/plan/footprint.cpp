@@ -261,7 +261,8 @@ StepLimits step_limits(const ModelSpec& spec, const Plan& plan) {
           .drafting = guesses > 0 ? std::min(plan.max_num_seqs, kMostDraftingSequences) : 0,
           .has_draft_head = plan.speculation.uses_head,
           .width = spec.width,
-          .is_encoder = spec.is_encoder};
+          .is_encoder = spec.is_encoder,
+          .residual_streams = spec.residual_streams};
 }
 
 }  // namespace stoker

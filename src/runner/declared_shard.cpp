@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/sparse_operations.h"
 
 namespace stoker {
 namespace {
@@ -46,6 +47,7 @@ StateSizes DeclaredShard::state_sizes(KvType type) const {
   StateSizes sizes;
   for_each_block([&](const Declarations& block) {
     if (block.recurrent) sizes.state_bytes += recurrent_state_bytes(block.recurrent->shape);
+    if (block.convolution) sizes.state_bytes += block.convolution->bytes();
     if (!block.kv) return;
     (block.kv->window > 0 ? sizes.window_page_bytes : sizes.page_bytes) += page_bytes(*block.kv, type);
     sizes.window = std::max(sizes.window, block.kv->window);
@@ -74,9 +76,11 @@ WorkLimits DeclaredShard::work_limits(const StepLimits& limits) const {
                   .inputs = width_,
                   .vocab_size = limits.vocab_size,
                   .context_length = limits.sequence_length,
-                  .experts = expert_limits()};
+                  .experts = expert_limits(),
+                  .residual_streams = residual_streams_};
   for_each_block([&](const Declarations& block) {
     if (block.kv) add_once(work.heads, block.kv->shape);
+    if (block.kv && block.kv->index) add_once(work.indexers, *block.kv->index);
     if (block.bidirectional_heads) add_once(work.bidirectional_heads, *block.bidirectional_heads);
     if (block.recurrent) add_once(work.recurrence, block.recurrent->shape);
     for (const auto& [matrix, use] : block.matrices) {
@@ -95,7 +99,8 @@ size_t page_bytes(const KvState& kv, KvType type) {
         "--kv-cache-dtype q8 needs heads of a multiple of {} dimensions, and this model's have {}. Use auto.",
         kKvGroup, kv.shape.head_dim);
   }
-  return kv_page_bytes(kv.shape.kv_heads, kv.shape.head_dim, type);
+  return kv_page_bytes(kv.shape.kv_heads, kv.shape.head_dim, type) +
+         (kv.index ? IndexPages::page_bytes(*kv.index) : 0);
 }
 
 size_t page_bytes(const ModelSpec& spec, KvType type) {

@@ -29,10 +29,14 @@ Streams::Memory place_working_memory(const DeclaredShard& shard, Arena& arena, D
       .input = arena.take<std::byte>(limits.tokens * stored_bytes(activation_type, shard.width())),
       .count = shard.residual_streams(),
       .most_rows = limits.tokens,
-      .width = shard.width()};
+      .width = shard.width(),
+      .injection =
+          take_table(arena, shard.residual_streams() > 1 ? limits.tokens : 0, shard.residual_streams()).data};
   shard.for_each_block([&](const Declarations& block) {
     RecurrentState* state = block.recurrent;
     if (state) state->log = take_table(arena, logged_rows(limits), state->shape.projected_width());
+    if (ConvolutionState* inputs = block.convolution)
+      inputs->log = take_table(arena, logged_rows(limits), inputs->channels);
   });
 
   // Blocks run one after the other, so each one's scratch starts at the same place.
@@ -90,6 +94,10 @@ ShardMemory::ShardMemory(const DeclaredShard& shard, Device& device, const StepL
     if (RecurrentState* state = block.recurrent) {
       state->states.state_stride = recurrent_state_bytes(state->shape);
       recurrent.push_back({&state->states.data, state->states.state_stride});
+    }
+    if (ConvolutionState* state = block.convolution) {
+      state->states.state_stride = state->bytes();
+      recurrent.push_back({&state->states.data, state->bytes()});
     }
   });
   pages_ = allocate_pool(device, full, limits.pages);

@@ -202,6 +202,8 @@ void Scheduler::schedule_chunk(const SequencePtr& sequence, int most_tokens) {
 Chunk& Scheduler::add_chunk(Sequence& sequence, int rows, int tentative) {
   Chunk& chunk = step_.chunks.emplace_back(cache_.extend(sequence.state, rows, tentative));
   chunk.slot = sequence.slot;
+  chunk.earlier_tokens =
+      std::span(sequence.tokens).first(std::min<size_t>(chunk.start, sequence.tokens.size()));
   budget_.tokens -= rows + tentative;
   const bool is_progress = sequence.state.computed > sequence.computed_before_preemption;
   if (is_progress && sequence.protected_steps > 0) --sequence.protected_steps;

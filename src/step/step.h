@@ -31,6 +31,7 @@ struct StepLimits {
   bool has_draft_head = false;
   int width = 1;            // Numbers in a row of embeddings or hidden states.
   bool is_encoder = false;  // Each chunk is a whole sequence, and brings its Segments.
+  int residual_streams = 1;
 };
 
 // A request to keep the recurrent state as it is after a sequence's first `length` tokens.
@@ -94,6 +95,7 @@ struct Chunk {
   std::span<const Snapshot> snapshots;  // By rising length, strictly inside the rows that enter the state.
 
   Segments segments;
+  std::span<const TokenId> earlier_tokens;  // All before `start`, for n-gram embeddings.
 
   int rows() const { return tokens.empty() ? unlisted_rows : static_cast<int>(tokens.size()); }
   int head_guesses() const { return tentative > 0 && tokens.back() == kHeadGuess ? tentative : 0; }

@@ -12,8 +12,10 @@
 #include "device/cpu/encoder_kernels.h"
 #include "device/cpu/packed_matrix.h"
 #include "device/cpu/recurrence_kernel.h"
+#include "device/cpu/sparse_attention.h"
 #include "device/cpu/stored/experts.h"
 #include "device/cpu/stored/matrix.h"
+#include "device/cpu/streams.h"
 #include "device/host_memory.h"
 #include "host/resources.h"
 
@@ -64,7 +66,8 @@ class CpuDevice final : public Device {
 
   size_t workspace_bytes(const WorkLimits& limits) const override {
     return sizeof(float) * (sum_floats(limits) + pool_.threads() * scratch_floats(limits)) +
-           tile_bytes(limits) + Attention::bytes(limits, pool_.threads()) + ExpertMixer::bytes(limits);
+           tile_bytes(limits) + Attention::bytes(limits, pool_.threads()) + ExpertMixer::bytes(limits) +
+           SparseAttention::bytes(limits, pool_.threads());
   }
 
   void reserve_workspace(const WorkLimits& limits) override {
@@ -75,6 +78,7 @@ class CpuDevice final : public Device {
     tile_bytes_ = tile_bytes(limits);
     tiles_ = map_memory(tile_bytes_);
     attention_.emplace(limits, kernels_.attention, pool_);
+    sparse_.emplace(limits, level_, pool_);
     experts_.emplace(limits, kernels_, pool_);
   }
 
@@ -207,6 +211,14 @@ class CpuDevice final : public Device {
     });
   }
 
+  void inject(const InjectArgs& args) override { streams_.inject(args); }
+  void mix_streams(const MixStreamsArgs& args) override { streams_.mix(args, *this); }
+  void gate_ngrams(const GateNgramsArgs& args) override { streams_.gate_ngrams(args); }
+  void convolve(const ConvolveArgs& args) override { streams_.convolve(args); }
+  void index_tokens(const IndexTokensArgs& args) override { sparse_.value().index_tokens(args); }
+  void select_groups(const SelectGroupsArgs& args) override { sparse_.value().select_groups(args); }
+  void attend_sparse(const AttendSparseArgs& args) override { sparse_.value().attend(args); }
+
   void sample(const SampleArgs& args) override {
     STOKER_CHECK(args.logits.columns <= limits_.vocab_size);
     pool_.for_each_in_order(args.logits.rows,
@@ -251,6 +263,8 @@ class CpuDevice final : public Device {
   Buffer tiles_;
   size_t tile_bytes_ = 0;
   std::optional<Attention> attention_;
+  std::optional<SparseAttention> sparse_;
+  StreamOperations streams_{level_, pool_};
   std::optional<ExpertMixer> experts_;
 };
 

@@ -8,11 +8,14 @@
 #include "device/cuda/kernels/bidirectional_attention.h"
 #include "device/cuda/kernels/build.h"
 #include "device/cuda/kernels/mailbox.h"
+#include "device/cuda/kernels/ngrams.h"
 #include "device/cuda/kernels/pages.h"
 #include "device/cuda/kernels/recurrence.h"
 #include "device/cuda/kernels/routing.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampling.h"
+#include "device/cuda/kernels/sparse.h"
+#include "device/cuda/kernels/streams.h"
 #include "device/cuda/loader.h"
 #include "device/cuda/multiplier.h"
 
@@ -59,7 +62,8 @@ size_t recurrence_bytes(const WorkLimits& limits) {
 size_t workspace_bytes(const Queue& queue, const WorkLimits& limits) {
   return Multiplier::workspace_bytes(limits) + ExpertMixer::workspace_bytes(limits) +
          WeightLoader::widening_bytes(limits.experts.streamed_bytes) + scores_bytes(limits) +
-         attention_bytes(queue, limits) + recurrence_bytes(limits);
+         attention_bytes(queue, limits) + recurrence_bytes(limits) + sparse_workspace_bytes(limits) +
+         streams_workspace_bytes(limits);
 }
 
 void require_head_size(int dimensions, int most) {
@@ -139,6 +143,7 @@ class CudaDevice final : public Device {
       fail("the encoder has heads of {} dimensions, and the CUDA kernels need 32 or 64. Use --device cpu.",
            shape.head_dim);
     }
+    for (const IndexShape& shape : limits.indexers) require_head_size(shape.head_dim, kMaxSparseDim);
     limits_ = limits;
     multiplier_.emplace(queue(), limits);
     if (limits.experts.count > 0) mixer_.emplace(queue_, limits);
@@ -146,6 +151,8 @@ class CudaDevice final : public Device {
     scores_ = allocate(scores_bytes(limits));
     attention_workspace_ = allocate(attention_bytes(queue_, limits));
     recurrence_workspace_ = allocate(recurrence_bytes(limits));
+    sparse_workspace_ = allocate(sparse_workspace_bytes(limits));
+    streams_workspace_ = allocate(streams_workspace_bytes(limits));
   }
 
   std::unique_ptr<Matrix> load_matrix(MatrixParts parts) override {
@@ -220,6 +227,28 @@ class CudaDevice final : public Device {
       delta_rule_prefill(queue(), args, recurrence_workspace_.get());
   }
 
+  void mix_streams(const MixStreamsArgs& args) override {
+    if (can_fuse(args)) return mix_streams_fused(queue(), args, streams_workspace_.get());
+    normalize_streams(queue(), args);
+    activate_low_rank(queue(), args, multiply(args.normalized, *args.down));
+    blend_streams(queue(), args, multiply(args.low_rank, *args.up));
+  }
+
+  void inject(const InjectArgs& args) override { cuda::inject(queue(), args); }
+  void gate_ngrams(const GateNgramsArgs& args) override { cuda::gate_ngrams(queue(), args); }
+  void convolve(const ConvolveArgs& args) override { cuda::convolve(queue(), args); }
+  void index_tokens(const IndexTokensArgs& args) override { cuda::index_tokens(queue(), args); }
+
+  void select_groups(const SelectGroupsArgs& args) override {
+    cuda::select_groups(queue(), args, limits_, sparse_workspace_.get());
+  }
+
+  // The dense kernel reads each key once for many tokens, so it is faster wherever it gives the same.
+  void attend_sparse(const AttendSparseArgs& args) override {
+    if (args.longest > 0 && args.longest <= args.index.dense_length()) return attend(args.dense);
+    cuda::attend_sparse(queue(), args, sparse_workspace_.get());
+  }
+
   void sample(const SampleArgs& args) override {
     cuda::sample(queue(), args, reinterpret_cast<float*>(scores_.get()));
   }
@@ -242,6 +271,8 @@ class CudaDevice final : public Device {
   Buffer scores_;
   Buffer attention_workspace_;
   Buffer recurrence_workspace_;
+  Buffer sparse_workspace_;
+  Buffer streams_workspace_;
 };
 
 }  // namespace

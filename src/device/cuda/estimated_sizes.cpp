@@ -3,6 +3,7 @@
 #include "base/arena.h"
 #include "base/arithmetic.h"
 #include "device/cuda/cuda.h"
+#include "device/cuda/sparse_sizes.h"
 #include "formats/blocks.h"
 
 // The kernels' own sizes come from code that only nvcc compiles. These follow their layouts and round up, and
@@ -83,7 +84,8 @@ class EstimatedCardSizes final : public DeviceSizes {
     const size_t recurrent_heads = largest_need(limits.recurrence, &DeltaNetShape::value_heads);
     return logits + estimate_products(limits, logits) + estimate_experts(limits) +
            largest_need(limits.heads, estimate_attention) +
-           kRecurrentRowBytes * recurrent_heads * limits.tokens + kSmallArraysBytes;
+           kRecurrentRowBytes * recurrent_heads * limits.tokens + kSmallArraysBytes +
+           cuda::sparse_workspace_bytes(limits) + cuda::streams_workspace_bytes(limits);
   }
 };
 

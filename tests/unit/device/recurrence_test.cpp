@@ -49,7 +49,8 @@ class RecurrenceTest : public DeviceTest {
                                 .dt_bias = locate(step_bias_),
                                 .decay_rates = locate(decay_rates_),
                                 .norm = locate(norm_),
-                                .epsilon = 1e-4F};
+                                .epsilon = 1e-4F,
+                                .has_sigmoid_gate = shape.order == HeadOrder::kTiled};
     };
     on_device_ = arguments([&](const Table& table) { return put(table.numbers); });
     const size_t stride = recurrent_state_bytes(shape) + 256;

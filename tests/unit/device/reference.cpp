@@ -333,7 +333,8 @@ Table gated_delta_rule(const Table& projected, const GatedDeltaRuleArgs& args) {
       }
       normalize_in_place(result, args.norm, args.epsilon);
       const auto gates = projected.row(row).subspan(shape.convolved_width() + head * shape.value_dim);
-      for (int i = 0; i < shape.value_dim; ++i) result[i] *= gates[i] * sigmoid(gates[i]);
+      for (int i = 0; i < shape.value_dim; ++i)
+        result[i] *= (args.has_sigmoid_gate ? 1 : gates[i]) * sigmoid(gates[i]);
     }
   }
   return out;

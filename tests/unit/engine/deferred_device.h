@@ -13,6 +13,8 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "device/cpu/cpu.h"
+#include "device/sparse_operations.h"
+#include "device/stream_operations.h"
 #include "plan/devices.h"
 
 namespace stoker {
@@ -129,6 +131,28 @@ class DeferredDevice final : public Device {
   void add_bias(const AddBiasArgs& args) override { defer(&Device::add_bias, args, &AddBiasArgs::sums); }
   void attend_bidirectional(const AttendBidirectionalArgs& args) override {
     queue_.emplace_back([this, args] { cpu_->attend_bidirectional(args); });
+  }
+  void inject(const InjectArgs& args) override { defer(&Device::inject, args, &InjectArgs::addend); }
+  void mix_streams(const MixStreamsArgs& args) override {
+    queue_.emplace_back([this, mix = args]() mutable {
+      if (mix.pending.addend.data == &sums_) mix.pending.addend = sums_;
+      cpu_->mix_streams(mix);
+    });
+  }
+  void gate_ngrams(const GateNgramsArgs& args) override {
+    defer(&Device::gate_ngrams, args, &GateNgramsArgs::keys_and_value);
+  }
+  void convolve(const ConvolveArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->convolve(args); });
+  }
+  void index_tokens(const IndexTokensArgs& args) override {
+    defer(&Device::index_tokens, args, &IndexTokensArgs::projected);
+  }
+  void select_groups(const SelectGroupsArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->select_groups(args); });
+  }
+  void attend_sparse(const AttendSparseArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->attend_sparse(args); });
   }
   void gate(const GateArgs& args) override { defer(&Device::gate, args, &GateArgs::gate_and_up); }
   void rotate_and_store(const RotateAndStoreArgs& args) override {

@@ -59,6 +59,21 @@ class HeadPage {
     narrow(value, numbers_ + token * dim_, 1, kScaled ? value_scale(token, 0) : nullptr);
   }
 
+  // Copies tokens as they are stored.
+  void copy_tokens(int token, const HeadPage& from, int first, int count) const {
+    std::memcpy(numbers_ + token * dim_, from.numbers_ + first * dim_, sizeof(Number) * count * dim_);
+    for (int i = 0; i < dim_ * kPageTokens; i += kPageTokens) {
+      STOKER_UNROLL for (int j = 0; j < count; ++j) key_numbers()[i + token + j] =
+          from.key_numbers()[i + first + j];
+    }
+    for (int group = 0; kScaled && group < dim_ / kKvGroup; ++group) {
+      for (int j = 0; j < count; ++j) {
+        *value_scale(token + j, group) = *from.value_scale(first + j, group);
+        *key_scale(token + j, group) = *from.key_scale(first + j, group);
+      }
+    }
+  }
+
  private:
   Number* key_numbers() const { return numbers_ + kPageTokens * dim_; }
 

@@ -154,7 +154,8 @@ class DeltaHead {
     float* answer = out(step_row);
     rms_normalize(answer, value_dim_, args_.norm, args_.epsilon, answer);
     for_vectors(value_dim_, [&](int i, int lanes) {
-      store(answer + i, load(answer + i, lanes) * silu(projected.at(gate + i, lanes)), lanes);
+      const Floats x = projected.at(gate + i, lanes);
+      store(answer + i, load(answer + i, lanes) * (args_.has_sigmoid_gate ? sigmoid(x) : silu(x)), lanes);
     });
   }
 

@@ -29,7 +29,7 @@ namespace {
 }
 
 [[gnu::flatten]] void copy_row(const CopyRowsArgs& args, int index) {
-  const RowMove move = args.moves ? args.moves[index] : RowMove{index, index};
+  const RowMove move = args.move(index);
   if (move.to < 0) return;
   const SumsRow from(args.from, move.from);
   float* to = args.to.row(move.to);

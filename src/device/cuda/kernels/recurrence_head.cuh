@@ -119,7 +119,7 @@ struct RecurrentHead {
     const float normalized = raw * rsqrtf(squares / args.shape.value_dim + args.epsilon) * args.norm[dim];
     static_cast<__nv_bfloat16*>(
         args.out.data)[size_t{1} * row * args.out.columns + index * args.shape.value_dim + dim] =
-        __float2bfloat16(normalized * gate * sigmoid(gate));
+        __float2bfloat16(normalized * (args.has_sigmoid_gate ? 1 : gate) * sigmoid(gate));
   }
 };
 

@@ -53,4 +53,18 @@ __device__ T scan_lanes(T value) {
   return value;
 }
 
+// The sum over the threads before this one, and over all.
+__device__ inline int2 scan_block(int value) {
+  __shared__ int of_warp[kWarpSize];
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
+  const int through_lane = scan_lanes(value);
+  __syncthreads();
+  if (lane == kWarpSize - 1) of_warp[warp] = through_lane;
+  __syncthreads();
+  const int through_warp = scan_lanes(lane < blockDim.x / kWarpSize ? of_warp[lane] : 0);
+  return {__shfl_sync(kAllLanes, through_warp, warp) - of_warp[warp] + through_lane - value,
+          __shfl_sync(kAllLanes, through_warp, kWarpSize - 1)};
+}
+
 }  // namespace stoker::cuda

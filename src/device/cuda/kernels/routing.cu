@@ -45,20 +45,6 @@ __global__ void choose_experts(RouteArgs args) {
     args.choices.row(blockIdx.x)[place] = {id_of(chosen[place]), mass_of(chosen[place]) / total};
 }
 
-// The sum over the threads before this one, and over all.
-__device__ int2 scan_block(int value) {
-  __shared__ int of_warp[kWarpSize];
-  const int lane = threadIdx.x % kWarpSize;
-  const int warp = threadIdx.x / kWarpSize;
-  const int through_lane = scan_lanes(value);
-  __syncthreads();
-  if (lane == kWarpSize - 1) of_warp[warp] = through_lane;
-  __syncthreads();
-  const int through_warp = scan_lanes(lane < blockDim.x / kWarpSize ? of_warp[lane] : 0);
-  return {__shfl_sync(kAllLanes, through_warp, warp) - of_warp[warp] + through_lane - value,
-          __shfl_sync(kAllLanes, through_warp, kWarpSize - 1)};
-}
-
 // One block, with at least a thread per expert. The order within an expert varies, but no result depends on
 // it.
 __global__ __launch_bounds__(kMaxExperts) void sort_pairs(MixExpertsArgs args, Grouping grouping) {

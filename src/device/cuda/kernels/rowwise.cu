@@ -3,96 +3,13 @@
 #include "device/cuda/kernels/mma.cuh"
 #include "device/cuda/kernels/reduce.cuh"
 #include "device/cuda/kernels/rowwise.h"
+#include "device/cuda/kernels/run.cuh"
 
 namespace stoker::cuda {
 namespace {
 
-constexpr int kRun = 8;  // Numbers per thread: 16 bytes in half precision.
 constexpr int kThreads = 128;
 constexpr int kMaxNormalizeThreads = 1024;
-
-struct alignas(16) Run {
-  float at[kRun];
-
-  template <typename Function>
-  __device__ static Run of(Function function) {
-    Run run;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run.at[i] = function(i);
-    return run;
-  }
-
-  __device__ Run operator+(const Run& other) const {
-    return of([&](int i) { return at[i] + other.at[i]; });
-  }
-
-  __device__ Run operator*(const Run& other) const {
-    return of([&](int i) { return at[i] * other.at[i]; });
-  }
-
-  __device__ float dot(const Run& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) sum += at[i] * other.at[i];
-    return sum;
-  }
-
-  __device__ float squares() const { return dot(*this); }
-};
-
-__device__ Run load(const float* numbers) { return *reinterpret_cast<const Run*>(numbers); }
-
-__device__ Run load(const __nv_bfloat16* numbers) {
-  const uint4 bits = *reinterpret_cast<const uint4*>(numbers);
-  const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
-  return Run::of(
-      [&](int i) { return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000); });
-}
-
-template <typename Number>
-__device__ Run load_parts(const PartialSums& sums, int row, int column) {
-  const size_t part_stride = size_t{1} * sums.rows * sums.columns;
-  const Number* first = static_cast<const Number*>(sums.data) + size_t{1} * row * sums.columns + column;
-  if (sums.parts == 1) return load(first);
-  constexpr int kInFlight = 4;
-  Run total{};
-  for (int part = 0; part < sums.parts; part += kInFlight) {
-    Run runs[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      runs[i] = part + i < sums.parts ? load(first + (part + i) * part_stride) : Run{};
-#pragma unroll
-    for (const Run& run : runs) total = total + run;
-  }
-  return total;
-}
-
-__device__ Run load(const PartialSums& sums, int row, int column) {
-  return sums.type == DType::kF32 ? load_parts<float>(sums, row, column)
-                                  : load_parts<__nv_bfloat16>(sums, row, column);
-}
-
-__device__ void store(float* out, const Run& run) { *reinterpret_cast<Run*>(out) = run; }
-
-__device__ void store(__nv_bfloat16* out, const Run& run) {
-  const auto pair = [&](int i) { return bits_of(__floats2bfloat162_rn(run.at[i], run.at[i + 1])); };
-  *reinterpret_cast<uint4*>(out) = {pair(0), pair(2), pair(4), pair(6)};
-}
-
-// Numbers that are too large become the largest. A NaN stays one, so that it reaches the logits and is
-// reported.
-__device__ void store(__half* out, const Run& run) {
-  const __half2 largest = __float2half2_rn(65504);
-  const auto pair = [&](int i) {
-    return bits_of(__hmin2_nan(__hmax2_nan(__floats2half2_rn(run.at[i], run.at[i + 1]), -largest), largest));
-  };
-  *reinterpret_cast<uint4*>(out) = {pair(0), pair(2), pair(4), pair(6)};
-}
-
-template <typename Number>
-__device__ Number* place_in(const Activations& activations, int row, int column) {
-  return static_cast<Number*>(activations.data) + size_t{1} * row * activations.columns + column;
-}
 
 // One block per row. Between its two passes the row waits in shared memory, already times its weight.
 __global__ __launch_bounds__(kMaxNormalizeThreads, 1) void normalize_rows(NormalizeArgs args) {
@@ -175,8 +92,7 @@ __global__ __launch_bounds__(kThreads) void add_bias_to_rows(AddBiasArgs args) {
 __global__ __launch_bounds__(kThreads) void move_rows(CopyRowsArgs args) {
   admit_next_kernel();
   await_earlier_kernels();
-  const int index = blockIdx.x;
-  const RowMove move = args.moves != nullptr ? args.moves[index] : RowMove{index, index};
+  const RowMove move = args.move(blockIdx.x);
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   const int width = args.to.columns;
   if (column >= width || move.to < 0) return;
@@ -221,13 +137,6 @@ __global__ __launch_bounds__(kThreads, 8) void gate_rows(GateArgs args) {
   if (!is_active) return;
   store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
         Run::of([&](int i) { return activate(args.activation, gate.at[i]) * up.at[i] * scale; }));
-}
-
-// The fast sine is exact only near zero, and positions reach millions of radians.
-__device__ float2 cosine_and_sine(float angle) {
-  const float turns = rintf(angle * 0.15915494F);
-  const float rest = fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle));
-  return {__cosf(rest), __sinf(rest)};
 }
 
 // What a number of a head becomes: own * itself + other * the one at `partner`.
