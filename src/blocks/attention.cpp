@@ -1,5 +1,7 @@
 #include "blocks/attention.h"
 
+#include "blocks/splitter.h"
+
 namespace stoker {
 
 void Attention::declare(Declarations& declarations) {
@@ -39,7 +41,30 @@ void Attention::run(Device& device, const Batch& batch, Streams& streams) const 
                  .most_rows = batch.most_rows,
                  .out = attended.rows(all),
                  .gate = gates.rows(all)});
-  streams.output = device.multiply(attended.rows(streams.rows), *output);
+  streams.output = output.multiply(device, attended.rows(streams.rows));
+}
+
+// Each rank takes some KV heads with their queries. Where those are too few, several ranks keep the same one.
+void Attention::split(Splitter& splitter) {
+  const auto [heads, kv_heads, head_dim] = kv.shape;
+  const int group = heads / kv_heads;
+  IndexRange own_kv;
+  IndexRange own;
+  if (const int sharers = splitter.ranks() / kv_heads; sharers > 1 && splitter.ranks() % kv_heads == 0 && group % sharers == 0) {
+    own_kv = {splitter.rank() / sharers, 1};
+    own = {splitter.rank() * (group / sharers), group / sharers};
+  } else {
+    own_kv = splitter.share(kv_heads, Splitter::column_unit(output, group * head_dim), "KV heads");
+    own = {own_kv.first * group, own_kv.count * group};
+  }
+  Selection rows;
+  rows.then(heads, is_gated ? 2 * head_dim : head_dim, own);
+  rows.then(kv_heads, head_dim, own_kv).then(kv_heads, head_dim, own_kv);
+  splitter.cut_outputs(qkv, rows);
+  splitter.cut(bias, rows);
+  splitter.cut_inputs(output, Selection().then(heads, head_dim, own));
+  splitter.keep(query_norm, key_norm);
+  kv.shape = {own.count, own_kv.count, head_dim};
 }
 
 }  // namespace stoker

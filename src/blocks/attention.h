@@ -21,6 +21,7 @@ struct Attention {
 
   void declare(Declarations& declarations);
   void run(Device& device, const Batch& batch, Streams& streams) const;
+  void split(Splitter& splitter);
 };
 
 }  // namespace stoker

@@ -11,11 +11,15 @@
 
 namespace stoker {
 
+class Splitter;
+
 // A kind of block is a plain struct of settings and weights with two methods.
 //
 // `declare` lists the members that need memory: weights, scratch and state. That one list serves to order the
 // reading of the file, to size a plan and to load. `run` may be called once the runner has filled those
 // members in. It only queues operations, so that it can be captured in a graph.
+//
+// A third method, `split(Splitter&)`, is optional. Without it, tensor parallelism runs the block whole on each device.
 template <typename Kind>
 concept BlockKind =
     requires(Kind& kind, Declarations& declarations, Device& device, const Batch& batch, Streams& streams) {
@@ -41,6 +45,7 @@ class Block {
 
   void declare(Declarations& declarations) { held_->declare(declarations); }
   void run(Device& device, const Batch& batch, Streams& streams) const { held_->run(device, batch, streams); }
+  void split(Splitter& splitter) { held_->split(splitter); }
 
   // Null if the block is of another kind.
   template <typename Kind>
@@ -55,6 +60,7 @@ class Block {
     virtual std::unique_ptr<Held> copy() const = 0;
     virtual void declare(Declarations& declarations) = 0;
     virtual void run(Device& device, const Batch& batch, Streams& streams) const = 0;
+    virtual void split(Splitter& splitter) = 0;
   };
 
   template <typename Kind>
@@ -65,6 +71,9 @@ class Block {
     void declare(Declarations& declarations) override { kind.declare(declarations); }
     void run(Device& device, const Batch& batch, Streams& streams) const override {
       kind.run(device, batch, streams);
+    }
+    void split([[maybe_unused]] Splitter& splitter) override {
+      if constexpr (requires { kind.split(splitter); }) kind.split(splitter);
     }
 
     Kind kind;

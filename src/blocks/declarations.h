@@ -19,15 +19,37 @@ struct Batch;
 class NgramTable;
 class Streams;
 
+// How a matrix has been cut, where each of several devices holds a part of it.
+struct MatrixSplit {
+  enum class Kind {
+    kNone,        // Its product needs no other device.
+    kInputs,      // The devices' products are added up.
+    kVocabulary,  // Each has some of the rows, and their products are put side by side.
+  };
+
+  Kind kind = Kind::kNone;
+  // If not empty, the matrix's only part gives just its shape. Its columns are these of the tensor, joined.
+  std::vector<IndexRange> column_runs;
+  std::vector<IndexRange> rows_of_ranks;  // With kVocabulary.
+
+  Collective* collective = nullptr;
+};
+
 // One matrix whose rows are those of all parts, such as queries, keys and values.
 struct MatrixWeight {
   std::vector<WeightView> parts;
 
   const Matrix* loaded = nullptr;
+  MatrixSplit split;
 
   int outputs() const { return total_rows(parts); }
   int inputs() const { return parts.front().columns.count; }
-  const Matrix& operator*() const { return *loaded; }
+
+  // The matrix to multiply by, which must not be one whose product needs other devices.
+  const Matrix& operator*() const;
+
+  // The whole product, for a matrix that may have been split between devices.
+  PartialSums multiply(Device& device, Activations input) const;
 };
 
 // The numbers of all parts, one after the other, as floats. With no parts, `loaded` stays null.
@@ -67,8 +89,11 @@ struct RoutedExperts {
   int used = 0;                                             // By one token.
 
   LoadedExperts* loaded = nullptr;
+  std::optional<IndexRange> own;  // Set if several devices share the experts out. `mix` still sums over all.
+  Collective* collective = nullptr;
 
   int count() const { return static_cast<int>(stored->size()); }
+  IndexRange held() const { return own.value_or(IndexRange{0, count()}); }
 };
 
 // A row for each token of a batch. All blocks share this memory, so it keeps its contents only until the next
@@ -130,6 +155,7 @@ struct NgramRows {
 struct Declarations {
   enum class MatrixUse {
     kProduct,    // It multiplies every row of a batch.
+    kStreamed,   // The same, but the plan has left it in RAM.
     kEmbedding,  // A token reads one row of it.
     kLogits,     // It multiplies the rows that are sampled. If it equals the embedding, it is loaded once.
   };

@@ -1,5 +1,7 @@
 #include "blocks/gated_delta_net.h"
 
+#include "blocks/splitter.h"
+
 namespace stoker {
 
 void GatedDeltaNet::declare(Declarations& declarations) {
@@ -16,7 +18,7 @@ void GatedDeltaNet::run(Device& device, const Batch& batch, Streams& streams) co
   }
   apply_rule(device, projected, batch.tiling, mixed.rows({0, projected.rows}));
   streams.rows = streams.wanted;
-  if (streams.rows.count > 0) streams.output = device.multiply(mixed.rows(streams.rows), *output);
+  if (streams.rows.count > 0) streams.output = output.multiply(device, mixed.rows(streams.rows));
 }
 
 void GatedDeltaNet::apply_rule(Device& device, PartialSums projected, const Batch::Tiling& tiling,
@@ -37,6 +39,32 @@ void GatedDeltaNet::apply_rule(Device& device, PartialSums projected, const Batc
                            .most_rows = tiling.most_rows,
                            .out = out,
                            .has_sigmoid_gate = has_sigmoid_gate});
+}
+
+// Each rank takes some key heads, with the value heads that share them.
+void GatedDeltaNet::split(Splitter& splitter) {
+  DeltaNetShape& shape = state.shape;
+  const int group = shape.value_heads / shape.key_heads;
+  // Tiled value heads pass through the key heads several times.
+  const int passes = shape.order == HeadOrder::kTiled ? group : 1;
+  const int per_pass = group / passes;
+  const IndexRange own = splitter.share(shape.key_heads, Splitter::column_unit(output, per_pass * shape.value_dim), "DeltaNet heads");
+  const auto with_value_heads = [&](Selection selection, int size) {
+    for (int pass = 0; pass < passes; ++pass) selection.then(shape.key_heads, per_pass * size, own);
+    return selection;
+  };
+  const Selection convolved = with_value_heads(
+      Selection().then(shape.key_heads, shape.key_dim, own).then(shape.key_heads, shape.key_dim, own), shape.value_dim);
+  Selection projected = convolved;
+  for (const int size : {shape.value_dim, 1, 1}) projected = with_value_heads(projected, size);
+  splitter.cut_outputs(input, projected);
+  splitter.cut_inputs(output, with_value_heads({}, shape.value_dim));
+  splitter.cut(convolution, convolved);
+  splitter.cut(dt_bias, with_value_heads({}, 1));
+  splitter.cut(decay_rates, with_value_heads({}, 1));
+  splitter.keep(norm);
+  shape.key_heads = own.count;
+  shape.value_heads = own.count * group;
 }
 
 }  // namespace stoker

@@ -20,6 +20,7 @@ struct GatedDeltaNet {
 
   void declare(Declarations& declarations);
   void run(Device& device, const Batch& batch, Streams& streams) const;
+  void split(Splitter& splitter);
 
  private:
   void apply_rule(Device& device, PartialSums projected, const Batch::Tiling& tiling, Activations out) const;

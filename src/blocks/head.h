@@ -1,6 +1,7 @@
 #pragma once
 
 #include "blocks/block.h"
+#include "blocks/splitter.h"
 
 namespace stoker {
 
@@ -9,10 +10,11 @@ struct LanguageHead {
   MatrixWeight matrix;  // [vocab, width]
 
   void declare(Declarations& declarations) { declarations.add(matrix, Declarations::MatrixUse::kLogits); }
+  void split(Splitter& splitter) { splitter.cut_vocabulary(matrix); }
 
   void run(Device& device, const Batch& batch, Streams& streams) const {
     if (batch.samples == 0) return;
-    streams.output = device.multiply({streams.input.data, batch.samples, streams.input.columns}, *matrix);
+    streams.output = matrix.multiply(device, {streams.input.data, batch.samples, streams.input.columns});
   }
 };
 

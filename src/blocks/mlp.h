@@ -19,8 +19,10 @@ struct Mlp {
   }
 
   void run(Device& device, const Batch& /*batch*/, Streams& streams) const {
-    streams.output = device.multiply(expand(device, streams.input), *down);
+    streams.output = down.multiply(device, expand(device, streams.input));
   }
+
+  void split(Splitter& splitter);
 
   // All but the last product.
   Activations expand(Device& device, Activations x) const {

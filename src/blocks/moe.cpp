@@ -1,5 +1,7 @@
 #include "blocks/moe.h"
 
+#include "blocks/splitter.h"
+
 namespace stoker {
 
 void Moe::declare(Declarations& declarations) {
@@ -18,6 +20,13 @@ void Moe::run(Device& device, const Batch& batch, Streams& streams) const {
   if (!shared) return;
   streams.add_output(device);  // The next product overwrites it.
   streams.output = device.multiply(shared_hidden, *shared->down);
+}
+
+// The shared expert is small. To compute it on every rank costs less than another sum would.
+void Moe::split(Splitter& splitter) {
+  splitter.share_out(experts);
+  splitter.keep(router);
+  if (shared) splitter.keep(shared->gate_and_up, shared->down, shared->scale);
 }
 
 }  // namespace stoker

@@ -18,6 +18,7 @@ struct Moe {
 
   void declare(Declarations& declarations);
   void run(Device& device, const Batch& batch, Streams& streams) const;
+  void split(Splitter& splitter);
 };
 
 }  // namespace stoker

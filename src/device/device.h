@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "device/collective.h"
 #include "device/copy_queue.h"
 #include "device/mailbox.h"
 #include "device/operations.h"
@@ -26,6 +27,8 @@ struct AttendSparseArgs;
 
 // Memory that is freed when the buffer dies, which must be before its device does. Aligned to 256 bytes.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+using Collectives = std::vector<std::unique_ptr<Collective>>;  // By rank.
 
 // Matrices with the same inputs, whose rows follow each other. Each keeps its own encoding.
 using MatrixParts = std::span<const WeightView>;
@@ -70,6 +73,7 @@ struct WorkLimits {
   std::vector<HeadShape> bidirectional_heads;  // And of an encoder's attention.
   std::vector<IndexShape> indexers;
   int residual_streams = 1;
+  int own_logits = 0;  // Rows of the output matrix, if this device has only a part of it.
 };
 
 // The most that `need` gives for any of the shapes, or zero if there are none. No single shape is the largest
@@ -132,6 +136,9 @@ class Device : public DeviceSizes {
   // loads or allocates serves this one once a fence has passed, and may outlive it. Safe from any thread.
   virtual std::unique_ptr<Device> make_second_stream() const = 0;
 
+  // Joins devices of this one's kind in a group. Their order is that of the ranks.
+  virtual Collectives connect(std::span<Device* const> devices, const CollectiveLimits& limits) const = 0;
+
   // For a zeroed mapping of its own. Slow on a GPU, and therefore safe from any thread.
   virtual Pin pin(std::span<std::byte> memory) const = 0;
 
@@ -142,6 +149,13 @@ class Device : public DeviceSizes {
   // it is done with when the call returns, which may then wait.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* device, size_t bytes) = 0;
+
+  // What is queued from now on waits until a fence of any device has passed the place that it now has.
+  virtual void await(Fence& fence) { fence.wait(); }
+
+  // Like `load_matrix`, but into memory of matrix_bytes() that may hold anything, and in order with the operations.
+  // Returns once it has read the weights, and releases no pages. Staging memory will do for an embedding.
+  virtual std::unique_ptr<Matrix> stream_matrix(MatrixParts parts, std::byte* /*place*/) { return load_matrix(parts); }
 
   // Puts experts in their places, in order with the operations, and returns once it has read
   // them. It releases no pages. A device that computes from the stored layout only points to them.

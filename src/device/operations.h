@@ -43,6 +43,7 @@ struct EmbedArgs {
   const TokenId* token_table;
   View<float> residual;  // [tokens, width], written
   float scale = 1;
+  TokenId first_token = 0;  // That of the table's first row. Tokens that the table lacks get zeros.
 };
 
 // residual += addend; out = rms_norm(residual) * weight

@@ -33,7 +33,7 @@ std::vector<Assignment> assign_layers(const Plan& plan, Devices& devices) {
 
 std::string arithmetic_version(std::span<const Assignment> assignments) {
   std::string version = assignments.front().device->arithmetic_version();
-  for (const auto& [device, shard] : assignments.subspan(1)) {
+  for (const auto& [device, shard, collective] : assignments.subspan(1)) {
     version += fmt::format("; from layer {}: {}", shard.layers.first, device->arithmetic_version());
   }
   return version;
@@ -142,7 +142,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   throw_if_refused(plan.report);
   if (plan.load_mode == LoadMode::kMlock) require_lockable(plan.ram_weight_bytes);
   std::vector<Assignment> assignments = assign_layers(plan, devices);
-  for (const auto& [device, shard] : assignments) {
+  for (const auto& [device, shard, collective] : assignments) {
     log::info("Layers {} to {} run on {}.", shard.layers.first, shard.layers.end() - 1,
               device->description());
   }

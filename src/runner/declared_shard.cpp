@@ -84,7 +84,8 @@ WorkLimits DeclaredShard::work_limits(const StepLimits& limits) const {
     if (block.bidirectional_heads) add_once(work.bidirectional_heads, *block.bidirectional_heads);
     if (block.recurrent) add_once(work.recurrence, block.recurrent->shape);
     for (const auto& [matrix, use] : block.matrices) {
-      if (use != Declarations::MatrixUse::kProduct) continue;
+      if (use == Declarations::MatrixUse::kLogits) work.own_logits = matrix->outputs();
+      if (use != Declarations::MatrixUse::kProduct && use != Declarations::MatrixUse::kStreamed) continue;
       work.outputs = std::max(work.outputs, matrix->outputs());
       work.inputs = std::max(work.inputs, matrix->inputs());
       work.weights = std::max(work.weights, static_cast<size_t>(matrix->outputs()) * matrix->inputs());

@@ -15,8 +15,8 @@ std::vector<std::unique_ptr<PipelineStage>> make_stages(const ModelSpec& spec,
                                                         const RunnerOptions& options) {
   std::vector<std::unique_ptr<PipelineStage>> stages;
   stages.reserve(assignments.size());
-  for (auto& [device, shard] : assignments) {
-    stages.push_back(std::make_unique<PipelineStage>(spec, std::move(device), shard, limits, options));
+  for (auto& [device, shard, collective] : assignments) {
+    stages.push_back(std::make_unique<PipelineStage>(spec, std::move(device), shard, limits, options, std::move(collective)));
   }
   return stages;
 }
@@ -39,7 +39,7 @@ DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> as
                                const StepLimits& limits, const RunnerOptions& options)
     : limits_(limits),
       stages_(make_stages(spec, std::move(assignments), limits, options)),
-      sampler_(stages_.back()->device(), limits) {
+      sampler_(stages_.back()->device(), limits, stages_.back()->collective()) {
   for (const auto& stage : stages_) probes_.push_back(stage->device().make_fence());
   STOKER_CHECK(limits.has_draft_head == stages_.back()->shard().has_draft_head());
   if (!limits.has_draft_head) return;

@@ -20,6 +20,7 @@ namespace stoker {
 struct Assignment {
   std::unique_ptr<Device> device;
   Shard shard;
+  std::unique_ptr<Collective> collective = nullptr;  // For a rank, whose spec has been split.
 };
 
 // Runs a model on one device, or on several in turn, which send the residual streams on through RAM.

@@ -59,7 +59,7 @@ PartialSums DraftHead::guess(const Step& step) {
                      .moves = input.first_hidden,
                      .move_count = static_cast<int>(chunks.size())});
 
-  const Matrix& output_matrix = **stage_.shard().find_matrix(Declarations::MatrixUse::kLogits);
+  const MatrixWeight& output_matrix = *stage_.shard().find_matrix(Declarations::MatrixUse::kLogits);
   PartialSums hidden = sums_of(memory_.gathered);
   PartialSums logits;
   for (int pass = 0, first = 0; pass < chunks.front()->head_guesses(); ++pass) {
@@ -76,12 +76,13 @@ PartialSums DraftHead::guess(const Step& step) {
                       .output_rows = {0, rows}};
     const Streams streams = run_layer_on(batch, hidden, batch.output_rows);
     hidden = sums_of(streams.input, device_);
-    logits = device_.multiply(streams.input, output_matrix);
+    logits = output_matrix.multiply(device_, streams.input);
     device_.sample({.logits = logits,
                     .rows = input.samples + first,
                     .uses = sampler_.uses(),
                     .token_table = sampler_.token_table(),
                     .out = memory_.sampled});
+    sampler_.share_tokens();
     first += rows;
   }
   return logits;

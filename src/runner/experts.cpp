@@ -26,7 +26,7 @@ void upload_table(Device& device, ExpertWeights* table, std::span<const ExpertWe
 struct LayerMemory {
   LayerMemory(Arena& arena, const RoutedExperts& experts, int absent, const DeviceSizes& device)
       : table(arena.take<ExpertWeights>(experts.count())),
-        places(arena.take<std::byte>((experts.count() - absent) *
+        places(arena.take<std::byte>((experts.held().count - absent) *
                                      device.expert_bytes(shape_of(experts.stored->front())))) {}
 
   ExpertWeights* table;
@@ -42,6 +42,7 @@ struct Experts::ExpertLayer final : LoadedExperts {
         shape(shape_of(stored.front())),
         used(routed.used),
         absent(absent_count),
+        collective(routed.collective),
         on_device(stored.size()),
         in_ram(stored.size()),
         places(stored.size()),
@@ -49,6 +50,7 @@ struct Experts::ExpertLayer final : LoadedExperts {
 
   void mix(View<const ExpertChoice> choices, const Batch& batch, Streams& streams) override {
     owner.mix(*this, choices, batch.is_captured, streams);
+    if (collective) streams.output = collective->all_reduce(streams.output);
   }
 
   Experts& owner;
@@ -56,9 +58,10 @@ struct Experts::ExpertLayer final : LoadedExperts {
   ExpertShape shape;
   int used;
   int absent;
+  Collective* collective;  // Null unless other devices have some of the experts.
   Buffer memory;
   ExpertWeights* table = nullptr;  // The device's copy of `on_device`.
-  // By expert. Each is null in exactly one of the two.
+  // By expert. Each is null in one of the two, or in both if another device has it.
   std::vector<ExpertWeights> on_device;
   std::vector<ExpertWeights> in_ram;
   std::vector<std::byte*> places;
@@ -105,7 +108,7 @@ std::unique_ptr<LoadedExperts> Experts::load_layer(Device& loader, const RoutedE
   layer->table = memory.table;
 
   std::vector<Arrival> arrivals;
-  for (int expert = 0; expert < experts.count(); ++expert) {
+  for (int expert = experts.held().first; expert < experts.held().end(); ++expert) {
     if (expert < absent) {
       layer->in_ram[expert] = host_->find(layer->stored[expert]);
     } else {

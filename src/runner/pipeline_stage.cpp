@@ -47,15 +47,16 @@ size_t PipelineStage::working_bytes(const DeclaredShard& shard, const DeviceSize
 }
 
 PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> device, const Shard& shard,
-                             const StepLimits& limits, const RunnerOptions& options)
+                             const StepLimits& limits, const RunnerOptions& options, std::unique_ptr<Collective> collective)
     : device_(std::move(device)),
+ collective_(std::move(collective)),
       most_sequences_(limits.sequences),
       shard_(spec, shard),
       memory_(shard_, *device_, limits, options.kv_type),
       experts_(shard_.expert_limits().count > 0
                    ? std::make_unique<Experts>(shard_, *device_, options.host_threads)
                    : nullptr),
-      weights_(shard_, experts_.get()),
+      weights_(shard_, experts_.get(), collective_.get()),
       uploader_(*device_, limits),
       last_with_state_(find_last_with_state(shard_)) {
   device_->reserve_workspace(shard_.work_limits(limits));
@@ -94,10 +95,16 @@ Streams PipelineStage::run(const Step& step, const TokenId* token_table) {
   Program::Captured& captured = program.graphs[*replayed];
   if (!captured.graph)
     captured.graph = device_->capture([&] { captured.result = run_blocks(program.blocks); });
-  captured.graph->replay();
+  replay(*captured.graph);
   const int padding = batch_.sequences - static_cast<int>(step.chunks.size());
   if (experts_) experts_->serve_replay(batch_.rows - padding);
   return captured.result.value();
+}
+
+void PipelineStage::replay(Graph& graph) {
+  if (collective_) collective_->meet();
+  graph.replay();
+  if (collective_) collective_->meet();
 }
 
 // Plain decodes are padded to one of a few shapes. Steps with guesses get a graph if their very shape is

@@ -55,9 +55,10 @@ class PipelineStage {
 
   // Loads all weights but those of the options' late layers. The spec's checkpoint must outlive this.
   PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> device, const Shard& shard,
-                const StepLimits& limits, const RunnerOptions& options);
+                const StepLimits& limits, const RunnerOptions& options, std::unique_ptr<Collective> collective = nullptr);
 
   Device& device() const { return *device_; }
+  Collective* collective() const { return collective_.get(); }  // Null unless this is one rank of several.
   const DeclaredShard& shard() const { return shard_; }
   const ShardMemory& memory() const { return memory_; }
 
@@ -86,9 +87,11 @@ class PipelineStage {
  private:
   void load(const StartOptions& start);
   std::optional<BatchShape> shape_to_replay(Program& program, const Step& step) const;
+  void replay(Graph& graph);
   Streams run_blocks(std::span<const Block* const> blocks);
 
   std::unique_ptr<Device> device_;  // First, so that it outlives its memory.
+  std::unique_ptr<Collective> collective_;
   int most_sequences_;
   DeclaredShard shard_;
   ShardMemory memory_;

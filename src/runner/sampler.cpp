@@ -48,8 +48,9 @@ size_t Sampler::staging_bytes(const StepLimits& limits) {
   return arena_bytes<Memory>(limits, limits.histories);
 }
 
-Sampler::Sampler(Device& device, const StepLimits& limits)
+Sampler::Sampler(Device& device, const StepLimits& limits, Collective* collective)
     : device_(device),
+collective_(collective),
       vocab_size_(limits.vocab_size),
       places_(limits),
       device_buffer_(device.allocate(device_bytes(limits))),
@@ -68,6 +69,11 @@ void Sampler::queue(PartialSums logits, std::span<const SampleRequest> samples, 
   args.last_rows = last_rows;
   device_.sample(args);
   device_.accept(args);
+  share_tokens();
+}
+
+void Sampler::share_tokens() const {
+  if (collective_) collective_->broadcast({memory_.token_table, static_cast<size_t>(places_.size())});
 }
 
 void Sampler::queue_download() {

@@ -20,13 +20,17 @@ class Sampler {
   static size_t device_bytes(const StepLimits& limits);
   static size_t staging_bytes(const StepLimits& limits);
 
-  Sampler(Device& device, const StepLimits& limits);
+  Sampler(Device& device, const StepLimits& limits, Collective* collective = nullptr);
 
   TokenId* token_table() const { return memory_.token_table; }  // As TokenPlaces lays it out.
   View<TokenUse> uses() const { return memory_.uses; }
 
   // Rows of `logits` beyond the requests are padding. `last_rows` is as in SampleArgs.
   void queue(PartialSums logits, std::span<const SampleRequest> samples, RowMove* last_rows);
+
+  // Gives all ranks, if there are several, the token table of the first. They draw from the same logits, but cards of
+  // different kinds might round a draw differently, and must never go on from different tokens.
+  void share_tokens() const;
 
   // Ends the step. `collect` waits for all that the device has been given up to here.
   void queue_download();
@@ -61,6 +65,7 @@ class Sampler {
   SampleArgs upload_requests(PartialSums logits, std::span<const SampleRequest> samples);
 
   Device& device_;
+  Collective* collective_;
   int vocab_size_;
   TokenPlaces places_;
   Buffer device_buffer_;

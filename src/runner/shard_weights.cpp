@@ -1,9 +1,11 @@
 #include "runner/shard_weights.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "base/arena.h"
+#include "base/error.h"
 
 namespace stoker {
 namespace {
@@ -54,6 +56,24 @@ size_t vector_bytes(const DeclaredLayer& layer) {
   return arena.bytes();
 }
 
+// Columns that lie apart in the file are joined in a passing copy, which only a device that copies weights can take.
+std::unique_ptr<Matrix> load_matrix(const MatrixWeight& weight, Device& loader) {
+  if (weight.split.column_runs.empty()) return loader.load_matrix(weight.parts);
+  STOKER_CHECK(loader.matrix_bytes(weight.parts) > 0);
+  WeightView run = weight.parts.front();
+  std::vector<std::byte> bytes(run.bytes());
+  std::byte* next = bytes.data();
+  for (int row = 0; row < run.rows.count; ++row) {
+    for (const IndexRange columns : weight.split.column_runs) {
+      run.columns = columns;
+      next = std::copy_n(run.row(row).data(), run.row(row).size(), next);
+    }
+  }
+  run.stored_rows().release_pages();
+  const StoredTensor joined{run.tensors.front()->name, run.encoding, {weight.outputs(), weight.inputs()}, bytes};
+  return loader.load_matrix(std::array{WeightView::of(joined)});
+}
+
 }  // namespace
 
 size_t ShardWeights::bytes(const DeclaredShard& shard, const DeviceSizes& device) {
@@ -74,8 +94,8 @@ size_t ShardWeights::bytes(const DeclaredShard::Part& part, const DeclaredShard&
   return total;
 }
 
-ShardWeights::ShardWeights(const DeclaredShard& shard, Experts* experts)
-    : shard_(shard), experts_(experts), parts_(shard.parts().size()) {}
+ShardWeights::ShardWeights(const DeclaredShard& shard, Experts* experts, Collective* collective)
+    : shard_(shard), experts_(experts), collective_(collective), parts_(shard.parts().size()) {}
 
 void ShardWeights::load(const DeclaredShard::Part& part, Device& loader) {
   PartMemory& memory = parts_[&part - shard_.parts().data()];
@@ -86,10 +106,12 @@ void ShardWeights::load(const DeclaredShard::Part& part, Device& loader) {
     for (const auto& [matrix, use] : block.matrices) {
       matrix->loaded = use == MatrixUse::kLogits && shard_.is_tied()
                            ? shard_.find_matrix(MatrixUse::kEmbedding)->loaded
-                           : memory.matrices.emplace_back(loader.load_matrix(matrix->parts)).get();
+                           : memory.matrices.emplace_back(load_matrix(*matrix, loader)).get();
+      if (matrix->split.kind != MatrixSplit::Kind::kNone) matrix->split.collective = collective_;
     }
   }
   if (RoutedExperts* routed = part.experts()) {
+    if (routed->own) routed->collective = collective_;
     memory.experts = experts_->load_layer(loader, *routed, part.absent_experts);
     routed->loaded = memory.experts.get();
   }

@@ -18,8 +18,9 @@ class ShardWeights {
   static size_t bytes(const DeclaredShard& shard, const DeviceSizes& device);
   static size_t bytes(const DeclaredShard::Part& part, const DeclaredShard& shard, const DeviceSizes& device);
 
-  // The shard and the experts, which are null for a dense model, must outlive this. Loads nothing yet.
-  ShardWeights(const DeclaredShard& shard, Experts* experts);
+  // The experts are null for a dense model, and the collective unless blocks are split. All three must outlive
+  // this. Loads nothing yet.
+  ShardWeights(const DeclaredShard& shard, Experts* experts, Collective* collective);
 
   // Each part once, and the input before the output. With a second stream of the device as `loader`, and no
   // absent experts, this may run on another thread beside steps that do not use the part.
@@ -34,6 +35,7 @@ class ShardWeights {
 
   const DeclaredShard& shard_;
   Experts* experts_;
+  Collective* collective_;
   std::vector<PartMemory> parts_;
 };
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "device/acceptance.h"
 #include "device/cpu/attention.h"
+#include "device/cpu/collective.h"
 #include "device/cpu/copy_queue.h"
 #include "device/cpu/encoder_kernels.h"
 #include "device/cpu/packed_matrix.h"
@@ -97,6 +98,9 @@ class CpuDevice final : public Device {
   std::unique_ptr<Device> make_second_stream() const override {
     return std::make_unique<CpuDevice>(divide_up(pool_.threads(), 2), level_, layout_);
   }
+  Collectives connect(std::span<Device* const> devices, const CollectiveLimits& limits) const override {
+    return connect_in_memory(devices, limits);
+  }
   Pin pin(std::span<std::byte> /*memory*/) const override { return nullptr; }
 
   std::unique_ptr<Mailbox> make_mailbox() override {
@@ -112,8 +116,12 @@ class CpuDevice final : public Device {
 
   void embed(const EmbedArgs& args) override {
     for_rows(args.residual.rows, args.residual.columns, [&](int row, int /*thread*/) {
-      const TokenId token = resolve_token(args.tokens[row], args.token_table);
+      const TokenId token = resolve_token(args.tokens[row], args.token_table) - args.first_token;
       const std::span<float> numbers(args.residual.row(row), args.residual.columns);
+      if (token < 0 || token >= args.table->outputs()) {
+        std::ranges::fill(numbers, 0.0F);
+        return;
+      }
       static_cast<const CpuMatrix*>(args.table)->unpack_row(token, numbers.data());
       for (float& number : numbers) number *= args.scale;
     });

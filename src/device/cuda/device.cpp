@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "device/cuda/collective.h"
 #include "device/cuda/copy_queue.h"
 #include "device/cuda/cuda.h"
 #include "device/cuda/experts.h"
@@ -18,6 +19,7 @@
 #include "device/cuda/kernels/streams.h"
 #include "device/cuda/loader.h"
 #include "device/cuda/multiplier.h"
+#include "device/cuda/rig.h"
 
 namespace stoker {
 namespace cuda {
@@ -34,6 +36,8 @@ class CudaGraph final : public Graph {
     cudaGraphExec_t instance = nullptr;
     check(cudaGraphInstantiate(&instance, graph.get(), 0), "prepare a graph");
     instance_.reset(instance);
+    // The first launch would do this too, but by then another card may be waiting for it.
+    check(cudaGraphUpload(instance, stream), "prepare a graph");
   }
 
   void replay() override { check(cudaGraphLaunch(instance_.get(), stream_), "launch a graph"); }
@@ -88,8 +92,9 @@ class AbsentCardSizes final : public DeviceSizes {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal) : queue_{.ordinal = ordinal} {
+  explicit CudaDevice(int ordinal, std::shared_ptr<const RigGroup> rig_group = nullptr) : queue_{.ordinal = ordinal} {
     queue_.select();
+    rig_group_ = rig_group ? std::move(rig_group) : RigGroup::take(ordinal);
     cudaDeviceProp card{};
     check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
     name_ = card.name;
@@ -100,9 +105,9 @@ class CudaDevice final : public Device {
           "(in a clone, `make clean` first), or use --device cpu.",
           name_, card.major, card.minor, cudaGetErrorString(support.status));
     }
-    stream_ = make_stream();
+    stream_ = rig_group_ ? rig_group_->make_stream() : make_stream();
     queue_.stream = stream_.get();
-    queue_.multiprocessors = card.multiProcessorCount;
+    queue_.multiprocessors = rig_group_ ? rig_group_->multiprocessors() : card.multiProcessorCount;
     queue_.shared_bytes_per_block = static_cast<int>(card.sharedMemPerBlockOptin);
     // A later card runs Ampere's code only to stand in for the smallest cards of that kind.
     if (card.major >= 9 && !support.overlaps_launches) queue_.shared_bytes_per_block = kLeastSharedBytes;
@@ -171,7 +176,12 @@ class CudaDevice final : public Device {
     return cuda::make_copy_queue(queue(), regions);
   }
   std::unique_ptr<Device> make_second_stream() const override {
-    return std::make_unique<CudaDevice>(queue_.ordinal);
+    return std::make_unique<CudaDevice>(queue_.ordinal, rig_group_);
+  }
+  Collectives connect(std::span<Device* const> devices, const CollectiveLimits& limits) const override {
+    std::vector<Queue> queues(devices.size());
+    std::ranges::transform(devices, queues.begin(), [](Device* one) { return dynamic_cast<CudaDevice&>(*one).queue_; });
+    return connect_cards(queues, limits, /*may_use_peer_access=*/!rig_group_);
   }
   Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(queue_, memory); }
 
@@ -185,6 +195,11 @@ class CudaDevice final : public Device {
 
   void download(void* host, const void* device, size_t bytes) override {
     check(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue().stream), "copy from the GPU");
+  }
+
+  void await(Fence& fence) override {
+    const auto* event = dynamic_cast<const Event*>(&fence);
+    event ? event->hold_back(queue().stream) : fence.wait();
   }
 
   void embed(const EmbedArgs& args) override {
@@ -262,6 +277,7 @@ class CudaDevice final : public Device {
   }
 
   std::string name_;
+  std::shared_ptr<const RigGroup> rig_group_;  // Null unless this stands in for a small card.
   Stream stream_{nullptr, cudaStreamDestroy};
   Queue queue_;
   WorkLimits limits_{};

@@ -71,6 +71,15 @@ class DeferredDevice final : public Device {
   std::unique_ptr<Device> make_second_stream() const override {
     return std::make_unique<DeferredDevice>(probe_);
   }
+  Collectives connect(std::span<Device* const> devices, const CollectiveLimits& limits) const override {
+    std::vector<Device*> cpus;
+    for (Device* device : devices) cpus.push_back(static_cast<DeferredDevice*>(device)->cpu_.get());
+    Collectives collectives = cpu_->connect(cpus, limits);
+    for (int rank = 0; rank < limits.ranks; ++rank) {
+      collectives[rank] = std::make_unique<QueueCollective>(static_cast<DeferredDevice&>(*devices[rank]), std::move(collectives[rank]));
+    }
+    return collectives;
+  }
   Pin pin(std::span<std::byte> memory) const override { return cpu_->pin(memory); }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& queue) override {
@@ -199,6 +208,28 @@ class DeferredDevice final : public Device {
 
     DeferredDevice& device;
     int unanswered = 0;
+  };
+
+  // A rank's queue stops at an exchange until the other ranks' threads run theirs.
+  struct QueueCollective final : Collective {
+    QueueCollective(DeferredDevice& owner, std::unique_ptr<Collective> real) : device(owner), cpu(std::move(real)) {}
+    PartialSums all_reduce(PartialSums own) override {
+      device.queue_.emplace_back([=, this] { device.sums_ = cpu->all_reduce(real(own)); });
+      return {.data = &device.sums_, .rows = own.rows, .columns = own.columns};
+    }
+    PartialSums all_gather(PartialSums own, std::span<const IndexRange> columns) override {
+      device.queue_.emplace_back([=, this] { device.sums_ = cpu->all_gather(real(own), columns); });
+      return {.data = &device.sums_, .rows = own.rows, .columns = columns.back().end()};
+    }
+    void broadcast(std::span<int32_t> numbers) override {
+      device.queue_.emplace_back([=, this] { cpu->broadcast(numbers); });
+    }
+    void meet() override {}
+    void abandon(const std::string& reason) override { cpu->abandon(reason); }
+    PartialSums real(PartialSums sums) const { return sums.data == &device.sums_ ? device.sums_ : sums; }
+
+    DeferredDevice& device;
+    std::unique_ptr<Collective> cpu;
   };
 
   // Knows nothing of the queue of operations, so a copy that comes too early sees or spoils stale pages.

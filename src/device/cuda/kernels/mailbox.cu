@@ -2,6 +2,7 @@
 #include <chrono>
 #include <cstdint>
 
+#include "device/cuda/kernels/deadline.cuh"
 #include "device/cuda/kernels/launch.cuh"
 #include "device/cuda/kernels/mailbox.h"
 
@@ -13,21 +14,14 @@ constexpr int kThreads = 512;
 // Asking the driver takes its lock, so it is asked only when something seems wrong.
 constexpr std::chrono::seconds kPatience{1};
 
-// A kernel that has waited this long for the host fails the device, which frees the card for others. The
-// limit leaves time to read a layer's experts from a slow disk.
-constexpr uint64_t kMostWaitNanoseconds = std::chrono::nanoseconds(std::chrono::minutes(2)).count();
+// Time enough for the host to read a layer's experts from a slow disk.
+constexpr int kMostWaitSeconds = 120;
 
 // Rounds so far, in pinned memory. Each side writes a cache line of its own.
 struct Counters {
   alignas(128) uint32_t sent = 0;
   alignas(128) uint32_t replied = 0;
 };
-
-__device__ uint64_t nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
 
 __device__ void carry(const Copy& copy) {
 #pragma unroll 4
@@ -53,11 +47,8 @@ __global__ __launch_bounds__(kThreads) void fetch_copy(Copy copy, const uint32_t
   admit_next_kernel();
   await_earlier_kernels();
   if (threadIdx.x == 0) {
-    const uint64_t deadline = nanoseconds() + kMostWaitNanoseconds;
-    for (const uint32_t awaited = __ldcv(round); counters->replied != awaited;) {
-      if (nanoseconds() > deadline) __trap();
-    }
-    __threadfence_system();
+    const uint32_t awaited = __ldcv(round);
+    spin_until<kMostWaitSeconds>([&] { return counters->replied == awaited; });
   }
   __syncthreads();
   carry(copy);

@@ -155,17 +155,23 @@ __global__ void unpack_panels(Weights weights, __nv_bfloat16* out) {
   }
 }
 
-__device__ TokenId await_token(const EmbedArgs& args) {
+// Its row of the table. If there is none, this writes the block's `columns` as zeros and returns -1.
+__device__ TokenId await_token(const Weights& table, const EmbedArgs& args, IndexRange columns) {
   await_earlier_kernels();
   admit_next_kernel();
-  return resolve_token(args.tokens[blockIdx.x], args.token_table);
+  const TokenId row = resolve_token(args.tokens[blockIdx.x], args.token_table) - args.first_token;
+  if (row >= 0 && row < table.rows) return row;
+  for (int i = columns.first + threadIdx.x; i < min(columns.end(), table.inputs); i += blockDim.x)
+    args.residual.row(blockIdx.x)[i] = 0;
+  return -1;
 }
 
 // One warp per token and panel depth.
 template <typename Block>
 __global__ void embed_packed(Weights table, EmbedArgs args) {
   __shared__ UnpackedStrip strip;
-  const TokenId token = await_token(args);
+  const TokenId token = await_token(table, args, {static_cast<int>(blockIdx.y) * kPanelDepth, kPanelDepth});
+  if (token < 0) return;
   unpack_strip<Block>(strip_of<Block>(table, token / kStripRows, blockIdx.y), threadIdx.x, strip);
   const auto* row = reinterpret_cast<const __nv_bfloat16*>(strip[token % kStripRows]);
   for (int i = threadIdx.x; i < kPanelDepth; i += kWarpSize) {
@@ -175,8 +181,9 @@ __global__ void embed_packed(Weights table, EmbedArgs args) {
 }
 
 __global__ void embed_dense(Weights table, EmbedArgs args) {
-  const auto* row =
-      reinterpret_cast<const __nv_bfloat16*>(table.data) + size_t{1} * await_token(args) * table.inputs;
+  const TokenId token = await_token(table, args, {0, table.inputs});
+  if (token < 0) return;
+  const auto* row = reinterpret_cast<const __nv_bfloat16*>(table.data) + size_t{1} * token * table.inputs;
 #pragma unroll 8
   for (int i = threadIdx.x; i < table.inputs; i += blockDim.x) {
     args.residual.row(blockIdx.x)[i] = __bfloat162float(row[i]) * args.scale;
