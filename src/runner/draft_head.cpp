@@ -74,6 +74,7 @@ PartialSums DraftHead::guess(const Step& step) {
                       .page_table = input.page_table,
                       .outputs = rows,
                       .output_rows = {0, rows}};
+    embed_(batch.next_tokens, rows);
     const Streams streams = run_layer_on(batch, hidden, batch.output_rows);
     hidden = sums_of(streams.input, device_);
     logits = output_matrix.multiply(device_, streams.input);
@@ -139,11 +140,11 @@ void DraftHead::follow(const Streams& result, bool has_sampled) {
   batch.picked_rows = nullptr;
   Streams streams(stage_.memory().streams(), batch.rows);
   run_layer(stage_.shard().output().blocks, device_, batch, streams);
+  embed_(nullptr, batch.rows);
   run_layer_on(batch, sums_of(streams.input, device_), /*wanted=*/{});
 }
 
 Streams DraftHead::run_layer_on(const Batch& batch, PartialSums hidden, IndexRange wanted) {
-  embed_(batch.next_tokens, batch.rows);
   Streams streams(stage_.memory().streams(), batch.rows);
   streams.output = hidden;
   streams.wanted = wanted;

@@ -17,6 +17,7 @@ namespace stoker {
 class DraftHead {
  public:
   // Leaves the embeddings of a list of tokens in the stage's residual. The list is in that stage's memory.
+  // Null stands for the next tokens of the step's own batch.
   using Embed = std::function<void(const TokenId* tokens, int count)>;
 
   static size_t device_bytes(const StepLimits& limits);

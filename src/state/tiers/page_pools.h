@@ -14,6 +14,8 @@ class PagePools {
     pools_.push_back({&device, std::move(regions)});
   }
 
+  void add(const PagePools& more) { pools_.insert(pools_.end(), more.pools_.begin(), more.pools_.end()); }
+
   bool is_empty() const { return pools_.empty(); }
 
   // A GPU if there is one, as those take the last layers. What it pins serves all.
