@@ -50,7 +50,8 @@ void Attention::split(Splitter& splitter) {
   const int group = heads / kv_heads;
   IndexRange own_kv;
   IndexRange own;
-  if (const int sharers = splitter.ranks() / kv_heads; sharers > 1 && splitter.ranks() % kv_heads == 0 && group % sharers == 0) {
+  if (const int sharers = splitter.ranks() / kv_heads;
+      sharers > 1 && splitter.ranks() % kv_heads == 0 && group % sharers == 0) {
     own_kv = {splitter.rank() / sharers, 1};
     own = {splitter.rank() * (group / sharers), group / sharers};
   } else {

@@ -19,7 +19,8 @@ class Splitter;
 // reading of the file, to size a plan and to load. `run` may be called once the runner has filled those
 // members in. It only queues operations, so that it can be captured in a graph.
 //
-// A third method, `split(Splitter&)`, is optional. Without it, tensor parallelism runs the block whole on each device.
+// A third method, `split(Splitter&)`, is optional. Without it, tensor parallelism runs the block whole on
+// each device.
 template <typename Kind>
 concept BlockKind =
     requires(Kind& kind, Declarations& declarations, Device& device, const Batch& batch, Streams& streams) {

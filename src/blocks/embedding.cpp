@@ -11,9 +11,10 @@ void Embedding::run(Device& device, const Batch& batch, Streams& streams) const 
                 .token_table = batch.token_table,
                 .residual = rows,
                 .scale = scale,
-.first_token = first_token});
+                .first_token = first_token});
   // All ranks but the one that has a token's row add zeros.
-  if (Collective* ranks = table.split.collective) device.copy_rows({.from = ranks->all_reduce(sums_of(rows)), .to = rows});
+  if (Collective* ranks = table.split.collective)
+    device.copy_rows({.from = ranks->all_reduce(sums_of(rows)), .to = rows});
   for (const auto& [first_row, numbers] : batch.embeddings) {
     device.upload(rows.row(first_row), numbers.data(), numbers.size_bytes());
   }

@@ -48,13 +48,15 @@ void GatedDeltaNet::split(Splitter& splitter) {
   // Tiled value heads pass through the key heads several times.
   const int passes = shape.order == HeadOrder::kTiled ? group : 1;
   const int per_pass = group / passes;
-  const IndexRange own = splitter.share(shape.key_heads, Splitter::column_unit(output, per_pass * shape.value_dim), "DeltaNet heads");
+  const IndexRange own = splitter.share(
+      shape.key_heads, Splitter::column_unit(output, per_pass * shape.value_dim), "DeltaNet heads");
   const auto with_value_heads = [&](Selection selection, int size) {
     for (int pass = 0; pass < passes; ++pass) selection.then(shape.key_heads, per_pass * size, own);
     return selection;
   };
   const Selection convolved = with_value_heads(
-      Selection().then(shape.key_heads, shape.key_dim, own).then(shape.key_heads, shape.key_dim, own), shape.value_dim);
+      Selection().then(shape.key_heads, shape.key_dim, own).then(shape.key_heads, shape.key_dim, own),
+      shape.value_dim);
   Selection projected = convolved;
   for (const int size : {shape.value_dim, 1, 1}) projected = with_value_heads(projected, size);
   splitter.cut_outputs(input, projected);

@@ -28,7 +28,8 @@ std::vector<WeightView> select_along(IndexRange WeightView::* axis, std::span<co
     for (const WeightView& part : parts) {
       const int first = std::max(run.first, 0);
       const IndexRange within{first, std::min(run.end(), (part.*axis).count) - first};
-      if (within.count > 0) kept.push_back(axis == &WeightView::rows ? part.cut_rows(within) : part.cut_columns(within));
+      if (within.count > 0)
+        kept.push_back(axis == &WeightView::rows ? part.cut_rows(within) : part.cut_columns(within));
       run.first -= (part.*axis).count;
     }
   }
@@ -52,7 +53,8 @@ IndexRange Splitter::share_of(int rank, int count, int unit, std::string_view th
   for (int other = 0; other <= rank; ++other) {
     share_so_far += shares_[other];
     first = end;
-    end = std::clamp(static_cast<int>(std::lround(share_so_far * units)), first + 1, units - (ranks() - 1 - other));
+    end = std::clamp(static_cast<int>(std::lround(share_so_far * units)), first + 1,
+                     units - (ranks() - 1 - other));
   }
   return {first * unit, (rank + 1 == ranks() ? count : end * unit) - first * unit};
 }

@@ -26,10 +26,10 @@ class UnsplittableModel : public Error {
 
 // Cuts a block down to one rank's part, for tensor parallelism.
 //
-// A block's `split` narrows its shapes, and tells this what becomes of each of its weights. Its output must stay
-// whole, so its last product goes through MatrixWeight::multiply. If it throws Error, as these methods do for a cut
-// that cannot be made, or leaves a weight unmentioned, every rank runs the block as it was. So a weight that is
-// added to a block later costs speed until `split` knows it, and never gives a wrong result.
+// A block's `split` narrows its shapes, and tells this what becomes of each of its weights. Its output must
+// stay whole, so its last product goes through MatrixWeight::multiply. If it throws Error, as these methods
+// do for a cut that cannot be made, or leaves a weight unmentioned, every rank runs the block as it was. So a
+// weight that is added to a block later costs speed until `split` knows it, and never gives a wrong result.
 class Splitter {
  public:
   // The shares, one for each rank, add up to 1.
@@ -39,7 +39,9 @@ class Splitter {
   int ranks() const { return static_cast<int>(shares_.size()); }
 
   // This rank's part of `count` things, in multiples of `unit`. The last rank also takes what is left over.
-  IndexRange share(int count, int unit, std::string_view things) const { return share_of(rank_, count, unit, things); }
+  IndexRange share(int count, int unit, std::string_view things) const {
+    return share_of(rank_, count, unit, things);
+  }
 
   // The fewest things, each of `size` columns, after which the matrix can be cut.
   static int column_unit(const MatrixWeight& weight, int size);

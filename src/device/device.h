@@ -153,9 +153,12 @@ class Device : public DeviceSizes {
   // What is queued from now on waits until a fence of any device has passed the place that it now has.
   virtual void await(Fence& fence) { fence.wait(); }
 
-  // Like `load_matrix`, but into memory of matrix_bytes() that may hold anything, and in order with the operations.
-  // Returns once it has read the weights, and releases no pages. Staging memory will do for an embedding.
-  virtual std::unique_ptr<Matrix> stream_matrix(MatrixParts parts, std::byte* /*place*/) { return load_matrix(parts); }
+  // Like `load_matrix`, but into memory of matrix_bytes() that may hold anything, and in order with the
+  // operations. Returns once it has read the weights, and releases no pages. Staging memory will do for an
+  // embedding.
+  virtual std::unique_ptr<Matrix> stream_matrix(MatrixParts parts, std::byte* /*place*/) {
+    return load_matrix(parts);
+  }
 
   // Puts experts in their places, in order with the operations, and returns once it has read
   // them. It releases no pages. A device that computes from the stored layout only points to them.

@@ -18,8 +18,8 @@ class Rendezvous {
   explicit Rendezvous(int ranks, std::chrono::milliseconds limit = std::chrono::minutes(10))
       : ranks_(ranks), limit_(limit) {}
 
-  // Returns once all ranks have called it. Throws Error if that takes too long, or with the first reason given to
-  // `abandon`. After that, every call throws.
+  // Returns once all ranks have called it. Throws Error if that takes too long, or with the first reason
+  // given to `abandon`. After that, every call throws.
   void meet();
   void abandon(const std::string& reason);
 

@@ -17,7 +17,8 @@ std::vector<std::unique_ptr<PipelineStage>> make_stages(const ModelSpec& spec,
   std::vector<std::unique_ptr<PipelineStage>> stages;
   stages.reserve(assignments.size());
   for (auto& [device, shard, collective] : assignments) {
-    stages.push_back(std::make_unique<PipelineStage>(spec, std::move(device), shard, limits, options, std::move(collective)));
+    stages.push_back(std::make_unique<PipelineStage>(spec, std::move(device), shard, limits, options,
+                                                     std::move(collective)));
   }
   return stages;
 }
@@ -28,7 +29,8 @@ size_t relayed_token_bytes(const DeclaredShard& shard, const StepLimits& limits)
 }
 
 bool refers_to_unseen_tokens(const Step& step) {
-  return std::ranges::any_of(step.chunks, [](const Chunk& chunk) { return chunk.tokens.empty() || chunk.head_guesses() > 0; });
+  return std::ranges::any_of(
+      step.chunks, [](const Chunk& chunk) { return chunk.tokens.empty() || chunk.head_guesses() > 0; });
 }
 
 void send(const Streams& sent, Relay& relay, PipelineStage& to) {
@@ -36,7 +38,8 @@ void send(const Streams& sent, Relay& relay, PipelineStage& to) {
   std::vector<Copy> copies(sent.count());
   for (int stream = 0; stream < sent.count(); ++stream) {
     const View<float> residual = sent.residual(stream);
-    copies[stream] = {received.residual(stream).data, residual.data, sizeof(float) * residual.rows * residual.columns};
+    copies[stream] = {received.residual(stream).data, residual.data,
+                      sizeof(float) * residual.rows * residual.columns};
   }
   relay.carry(copies);
 }
@@ -66,7 +69,8 @@ DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> as
 void DeviceExecutor::connect_stages() {
   const DeclaredShard& shard = first_stage().shard();
   const size_t stream_bytes = sizeof(float) * limits_.tokens * shard.width() * shard.residual_streams();
-  for (size_t i = 1; i < stages_.size(); ++i) onward_.emplace_back(stages_[i - 1]->device(), stages_[i]->device(), stream_bytes);
+  for (size_t i = 1; i < stages_.size(); ++i)
+    onward_.emplace_back(stages_[i - 1]->device(), stages_[i]->device(), stream_bytes);
   Device& first = first_stage().device();
   Device& last = stages_.back()->device();
   relayed_tokens_ = first.allocate(relayed_token_bytes(shard, limits_));
@@ -138,7 +142,8 @@ void DeviceExecutor::check_device() {
 const TokenId* DeviceExecutor::first_stage_tokens(bool are_needed) {
   if (!relayed_tokens_) return sampler_.token_table();
   if (are_needed) {
-    tokens_back_->carry(std::array{Copy{relayed_tokens_.get(), sampler_.token_table(), TokenPlaces(limits_).size() * sizeof(TokenId)}});
+    tokens_back_->carry(std::array{
+        Copy{relayed_tokens_.get(), sampler_.token_table(), TokenPlaces(limits_).size() * sizeof(TokenId)}});
   }
   return reinterpret_cast<const TokenId*>(relayed_tokens_.get());
 }
@@ -152,8 +157,10 @@ void DeviceExecutor::embed_for_head(const TokenId* tokens, int count) {
   auto* relayed = reinterpret_cast<TokenId*>(relayed_tokens_.get()) + TokenPlaces(limits_).size();
   if (tokens) tokens_back_->carry(std::array{Copy{relayed, tokens, count * sizeof(TokenId)}});
   // Stages may pad a batch differently.
-  const Streams embedded = tokens ? first.embed(relayed, count, first_stage_tokens(/*are_needed=*/true))
-       : first.embed(first.batch().next_tokens, std::min(count, first.batch().rows), first_stage_tokens(has_sampled_));
+  const Streams embedded = tokens
+                               ? first.embed(relayed, count, first_stage_tokens(/*are_needed=*/true))
+                               : first.embed(first.batch().next_tokens, std::min(count, first.batch().rows),
+                                             first_stage_tokens(has_sampled_));
   send(embedded, *embeddings_onward_, *stages_.back());
 }
 

@@ -24,8 +24,9 @@ struct Assignment {
   std::unique_ptr<Collective> collective = nullptr;  // For a rank, whose spec has been split.
 };
 
-// Runs a model on one device, or on several in turn, which send the residual streams on through RAM. A step that needs
-// no token from the one before, as a prompt's next chunk, starts on the first card while that one is on the next.
+// Runs a model on one device, or on several in turn, which send the residual streams on through RAM. A step
+// that needs no token from the one before, as a prompt's next chunk, starts on the first card while that one
+// is on the next.
 class DeviceExecutor final : public Executor {
  public:
   // What the constructor allocates on a shard's device, other than weights and pools of state.
@@ -64,12 +65,12 @@ class DeviceExecutor final : public Executor {
   std::vector<std::unique_ptr<Fence>> probes_;  // One for each stage.
   Sampler sampler_;
   std::optional<DraftHead> draft_head_;
-  // On the first of several stages, which has the embedding: a copy of the token table, and after it a list of
-  // tokens for a draft head.
+  // On the first of several stages, which has the embedding: a copy of the token table, and after it a list
+  // of tokens for a draft head.
   Buffer relayed_tokens_;
-  std::vector<Relay> onward_;               // From each stage to the next.
-  std::optional<Relay> tokens_back_;        // From the last to the first.
-  std::optional<Relay> embeddings_onward_;  // From the first to the last, for a draft head.
+  std::vector<Relay> onward_;                    // From each stage to the next.
+  std::optional<Relay> tokens_back_;             // From the last to the first.
+  std::optional<Relay> embeddings_onward_;       // From the first to the last, for a draft head.
   std::shared_ptr<const FileWatch> file_watch_;  // May be null.
   // Of the step last given to `run_layers`.
   std::optional<Streams> result_;

@@ -28,13 +28,15 @@ class SharedSource final : public WeightSource {
 
 }  // namespace
 
-ParallelExecutor::ParallelExecutor(std::span<const ModelSpec> specs, std::vector<std::unique_ptr<Device>> devices,
-                                   const StepLimits& limits, const RunnerOptions& options)
+ParallelExecutor::ParallelExecutor(std::span<const ModelSpec> specs,
+                                   std::vector<std::unique_ptr<Device>> devices, const StepLimits& limits,
+                                   const RunnerOptions& options)
     : ranks_(specs.size()) {
   while (threads_.size() + 1 < ranks_.size()) threads_.emplace_back(1);
   std::vector<Device*> group(devices.size());
   std::ranges::transform(devices, group.begin(), [](const auto& device) { return device.get(); });
-  Collectives collectives = group.front()->connect(group, collective_limits(specs.front(), limits, static_cast<int>(specs.size())));
+  Collectives collectives =
+      group.front()->connect(group, collective_limits(specs.front(), limits, static_cast<int>(specs.size())));
 
   RunnerOptions shared = options;
   if (options.start.source) shared.start.source = std::make_shared<SharedSource>(options.start.source);

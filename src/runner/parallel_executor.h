@@ -11,9 +11,9 @@
 
 namespace stoker {
 
-// Tensor parallelism: runs each step on several devices at once. Each rank is an executor of its own part of the
-// model, and all end a step with the same tokens. A rank needs a thread to itself, since a thread that has filled
-// one device's queue would wait for work that it has yet to give the others.
+// Tensor parallelism: runs each step on several devices at once. Each rank is an executor of its own part of
+// the model, and all end a step with the same tokens. A rank needs a thread to itself, since a thread that
+// has filled one device's queue would wait for work that it has yet to give the others.
 class ParallelExecutor final : public Executor {
  public:
   // One device for each of the specs, which `split_model` has made. They load side by side.

@@ -47,9 +47,10 @@ size_t PipelineStage::working_bytes(const DeclaredShard& shard, const DeviceSize
 }
 
 PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> device, const Shard& shard,
-                             const StepLimits& limits, const RunnerOptions& options, std::unique_ptr<Collective> collective)
+                             const StepLimits& limits, const RunnerOptions& options,
+                             std::unique_ptr<Collective> collective)
     : device_(std::move(device)),
- collective_(std::move(collective)),
+      collective_(std::move(collective)),
       most_sequences_(limits.sequences),
       shard_(spec, shard),
       memory_(shard_, *device_, limits, options.kv_type),

@@ -55,7 +55,8 @@ class PipelineStage {
 
   // Loads all weights but those of the options' late layers. The spec's checkpoint must outlive this.
   PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> device, const Shard& shard,
-                const StepLimits& limits, const RunnerOptions& options, std::unique_ptr<Collective> collective = nullptr);
+                const StepLimits& limits, const RunnerOptions& options,
+                std::unique_ptr<Collective> collective = nullptr);
 
   Device& device() const { return *device_; }
   Collective* collective() const { return collective_.get(); }  // Null unless this is one rank of several.

@@ -10,7 +10,8 @@
 namespace stoker {
 
 // Copies from one device's memory to another's through RAM, in order with the operations of both. Between
-// asynchronous devices the host does not wait, so the first may go on to the next step while the second works.
+// asynchronous devices the host does not wait, so the first may go on to the next step while the second
+// works.
 class Relay {
  public:
   static constexpr int kSlots = 2;  // Each takes the bytes given to the constructor, in RAM.

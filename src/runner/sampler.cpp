@@ -50,7 +50,7 @@ size_t Sampler::staging_bytes(const StepLimits& limits) {
 
 Sampler::Sampler(Device& device, const StepLimits& limits, Collective* collective)
     : device_(device),
-collective_(collective),
+      collective_(collective),
       vocab_size_(limits.vocab_size),
       places_(limits),
       device_buffer_(device.allocate(device_bytes(limits))),

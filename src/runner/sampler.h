@@ -28,8 +28,8 @@ class Sampler {
   // Rows of `logits` beyond the requests are padding. `last_rows` is as in SampleArgs.
   void queue(PartialSums logits, std::span<const SampleRequest> samples, RowMove* last_rows);
 
-  // Gives all ranks, if there are several, the token table of the first. They draw from the same logits, but cards of
-  // different kinds might round a draw differently, and must never go on from different tokens.
+  // Gives all ranks, if there are several, the token table of the first. They draw from the same logits, but
+  // cards of different kinds might round a draw differently, and must never go on from different tokens.
   void share_tokens() const;
 
   // Ends the step. `collect` waits for all that the device has been given up to here.

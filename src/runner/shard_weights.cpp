@@ -56,7 +56,8 @@ size_t vector_bytes(const DeclaredLayer& layer) {
   return arena.bytes();
 }
 
-// Columns that lie apart in the file are joined in a passing copy, which only a device that copies weights can take.
+// Columns that lie apart in the file are joined in a passing copy, which only a device that copies weights
+// can take.
 std::unique_ptr<Matrix> load_matrix(const MatrixWeight& weight, Device& loader) {
   if (weight.split.column_runs.empty()) return loader.load_matrix(weight.parts);
   STOKER_CHECK(loader.matrix_bytes(weight.parts) > 0);
@@ -70,7 +71,8 @@ std::unique_ptr<Matrix> load_matrix(const MatrixWeight& weight, Device& loader) 
     }
   }
   run.stored_rows().release_pages();
-  const StoredTensor joined{run.tensors.front()->name, run.encoding, {weight.outputs(), weight.inputs()}, bytes};
+  const StoredTensor joined{
+      run.tensors.front()->name, run.encoding, {weight.outputs(), weight.inputs()}, bytes};
   return loader.load_matrix(std::array{WeightView::of(joined)});
 }
 

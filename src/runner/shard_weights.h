@@ -18,8 +18,8 @@ class ShardWeights {
   static size_t bytes(const DeclaredShard& shard, const DeviceSizes& device);
   static size_t bytes(const DeclaredShard::Part& part, const DeclaredShard& shard, const DeviceSizes& device);
 
-  // The experts are null for a dense model, and the collective unless blocks are split. All three must outlive
-  // this. Loads nothing yet.
+  // The experts are null for a dense model, and the collective unless blocks are split. All three must
+  // outlive this. Loads nothing yet.
   ShardWeights(const DeclaredShard& shard, Experts* experts, Collective* collective);
 
   // Each part once, and the input before the output. With a second stream of the device as `loader`, and no

@@ -34,7 +34,8 @@ int split_layer(SplitModel& model, std::span<const double> shares, auto layer_of
     } catch (const Error& error) {
       if (model.why_whole.empty()) model.why_whole = error.what();
     }
-    for (size_t rank = 0; rank < parts.size(); ++rank) layer_of(model.ranks[rank])[index] = std::move(parts[rank]);
+    for (size_t rank = 0; rank < parts.size(); ++rank)
+      layer_of(model.ranks[rank])[index] = std::move(parts[rank]);
     count += parts.empty() ? 0 : 1;
   }
   return count;
@@ -45,9 +46,11 @@ int split_layer(SplitModel& model, std::span<const double> shares, auto layer_of
 SplitModel split_model(const ModelSpec& spec, std::span<const double> shares) {
   SplitModel model{.ranks = std::vector(shares.size(), spec)};
   for (size_t index = 0; index < spec.layers.size(); ++index)
-    model.exchanges += split_layer(model, shares, [=](ModelSpec& rank) -> Layer& { return rank.layers[index]; });
+    model.exchanges +=
+        split_layer(model, shares, [=](ModelSpec& rank) -> Layer& { return rank.layers[index]; });
   if (model.exchanges == 0)
-    throw UnsplittableModel(model.why_whole.empty() ? "Stoker cannot split the layers of this kind of model" : model.why_whole);
+    throw UnsplittableModel(model.why_whole.empty() ? "Stoker cannot split the layers of this kind of model"
+                                                    : model.why_whole);
   model.exchanges += split_layer(model, shares, std::mem_fn(&ModelSpec::input));
   model.exchanges += split_layer(model, shares, std::mem_fn(&ModelSpec::output));
   split_layer(model, shares, std::mem_fn(&ModelSpec::draft_head));
@@ -55,7 +58,11 @@ SplitModel split_model(const ModelSpec& spec, std::span<const double> shares) {
 }
 
 CollectiveLimits collective_limits(const ModelSpec& spec, const StepLimits& limits, int ranks) {
-  return {.ranks = ranks, .tokens = limits.tokens, .width = spec.width, .logit_rows = limits.samples, .vocab_size = spec.vocab_size};
+  return {.ranks = ranks,
+          .tokens = limits.tokens,
+          .width = spec.width,
+          .logit_rows = limits.samples,
+          .vocab_size = spec.vocab_size};
 }
 
 }  // namespace stoker

@@ -10,7 +10,8 @@
 
 namespace stoker {
 
-// A model as tensor parallelism runs it. Each rank has all layers, and a part of each block that can be split.
+// A model as tensor parallelism runs it. Each rank has all layers, and a part of each block that can be
+// split.
 struct SplitModel {
   std::vector<ModelSpec> ranks;
   int exchanges = 0;      // Between the ranks, on a token's way through the model.

@@ -18,7 +18,8 @@ struct SharedTables {
 
 class MemoryCollective final : public Collective {
  public:
-  MemoryCollective(Device& device, int rank, std::shared_ptr<SharedTables> shared, const CollectiveLimits& limits)
+  MemoryCollective(Device& device, int rank, std::shared_ptr<SharedTables> shared,
+                   const CollectiveLimits& limits)
       : device_(device),
         rank_(rank),
         shared_(std::move(shared)),
@@ -28,7 +29,8 @@ class MemoryCollective final : public Collective {
   PartialSums all_reduce(PartialSums own) override {
     STOKER_CHECK(own.rows <= limits_.tokens && own.columns <= limits_.width);
     const size_t count = static_cast<size_t>(own.rows) * own.columns;
-    exchange(as_floats(own), [&](int rank, const float* table) { std::copy_n(table, count, result() + rank * count); });
+    exchange(as_floats(own),
+             [&](int rank, const float* table) { std::copy_n(table, count, result() + rank * count); });
     return {.data = result(), .parts = limits_.ranks, .rows = own.rows, .columns = own.columns};
   }
 
@@ -61,12 +63,14 @@ class MemoryCollective final : public Collective {
     return floats_.data();
   }
 
-  // Calls `read(rank, table)` for each rank's table. The second meeting keeps the tables as they are until then.
+  // Calls `read(rank, table)` for each rank's table. The second meeting keeps the tables as they are until
+  // then.
   template <typename Number>
   void exchange(const Number* own, auto read) {
     shared_->tables[rank_] = own;
     meet();
-    for (int rank = 0; rank < limits_.ranks; ++rank) read(rank, static_cast<const Number*>(shared_->tables[rank]));
+    for (int rank = 0; rank < limits_.ranks; ++rank)
+      read(rank, static_cast<const Number*>(shared_->tables[rank]));
     meet();
   }
 

@@ -16,7 +16,8 @@
 namespace stoker::cuda {
 namespace {
 
-// Above this, a sum takes the copy engines. They need longer to start, but then leave the kernels free to compute.
+// Above this, a sum takes the copy engines. They need longer to start, but then leave the kernels free to
+// compute.
 constexpr size_t kMostBytesByKernel = kMiB;
 
 // Only the last slice of a sum travels with no product beside it. Smaller ones would multiply poorly.
@@ -42,12 +43,14 @@ struct Outbox {
 // What the other ranks see of one.
 struct Sender {
   Sender(const Queue& queue, const CollectiveLimits& limits, bool is_on_card)
-      : memory(is_on_card ? allocate_on_gpu(queue, limits.outbox_bytes()) : allocate_pinned(limits.outbox_bytes())),
+      : memory(is_on_card ? allocate_on_gpu(queue, limits.outbox_bytes())
+                          : allocate_pinned(limits.outbox_bytes())),
         outbox(lay_out<Outbox>(memory.get(), limits)) {
     STOKER_CHECK(arena_bytes<Outbox>(limits) <= limits.outbox_bytes());
     if (!is_on_card) std::memset(memory.get(), 0, kChannels * sizeof(Channel));
     check(cudaStreamSynchronize(queue.stream), "clear memory");
-    for (auto& of_one_sum : sent) std::ranges::generate(of_one_sum, [&] { return std::make_unique<Event>(stream.get()); });
+    for (auto& of_one_sum : sent)
+      std::ranges::generate(of_one_sum, [&] { return std::make_unique<Event>(stream.get()); });
   }
 
   Buffer memory;
@@ -69,18 +72,20 @@ struct CardGroup {
   std::vector<Sender> senders;
 };
 
-// Outside a graph, no rank queues a wait before the others have queued what it waits for. So it does no harm when
-// the driver holds a thread up until a card is idle, as it does to load a kernel or to free memory.
+// Outside a graph, no rank queues a wait before the others have queued what it waits for. So it does no harm
+// when the driver holds a thread up until a card is idle, as it does to load a kernel or to free memory.
 class CardCollective final : public Collective {
  public:
-  CardCollective(const Queue& queue, int rank, std::shared_ptr<CardGroup> group, const CollectiveLimits& limits)
+  CardCollective(const Queue& queue, int rank, std::shared_ptr<CardGroup> group,
+                 const CollectiveLimits& limits)
       : queue_(queue),
         group_(std::move(group)),
         sender_(group_->senders[rank]),
         result_(allocate_on_gpu(queue, limits.result_bytes(DType::kBF16))),
         rounds_(allocate_on_gpu(queue, kChannels * sizeof(uint32_t))),
         links_{.rounds = reinterpret_cast<uint32_t*>(rounds_.get()), .rank = rank, .ranks = limits.ranks} {
-    std::ranges::transform(group_->senders, links_.outboxes, [](const Sender& one) { return one.outbox.channels; });
+    std::ranges::transform(group_->senders, links_.outboxes,
+                           [](const Sender& one) { return one.outbox.channels; });
   }
 
   // The last rank to die frees all outboxes.
@@ -128,20 +133,24 @@ class CardCollective final : public Collective {
     return {queue_, links_, [this] { meet(); }};
   }
 
-  PartialSums reduced(int rows, int width) const { return {result_.get(), DType::kBF16, links_.ranks, rows, width}; }
+  PartialSums reduced(int rows, int width) const {
+    return {result_.get(), DType::kBF16, links_.ranks, rows, width};
+  }
 
   std::byte* result_row(int rank, int rows, int width, int row) const {
     return result_.get() + bf16_bytes(int64_t{rank} * rows + row, width);
   }
 
   void round_into_own_part(PartialSums slice, int rows, int first_row) {
-    add_bias(queue_, {.sums = slice,
-                      .out = {result_row(links_.rank, rows, slice.columns, first_row), slice.rows, slice.columns}});
+    add_bias(queue_,
+             {.sums = slice,
+              .out = {result_row(links_.rank, rows, slice.columns, first_row), slice.rows, slice.columns}});
   }
 
   // `fill` queues what puts a slice into this rank's part of the result.
   PartialSums reduce_by_copies(int rows, int width, const std::function<void(IndexRange)>& fill) {
-    const int slice_rows = round_up(divide_up(rows, std::clamp(rows / kSliceRows, 1, kMostSlices)), kSliceRows / 4);
+    const int slice_rows =
+        round_up(divide_up(rows, std::clamp(rows / kSliceRows, 1, kMostSlices)), kSliceRows / 4);
     const int slices = divide_up(rows, slice_rows);
     const auto slice_at = [&](int index) {
       return IndexRange{index * slice_rows, std::min(slice_rows, rows - index * slice_rows)};
@@ -165,8 +174,8 @@ class CardCollective final : public Collective {
         if (rank == links_.rank) continue;
         const Sender& other = group_->senders[rank];
         other.sent[turn_][index]->hold_back(arrivals_.get());
-        copy_on(arrivals_.get(), result_row(rank, rows, width, first), other.outbox.sums[turn_] + bf16_bytes(first, width),
-                bf16_bytes(count, width));
+        copy_on(arrivals_.get(), result_row(rank, rows, width, first),
+                other.outbox.sums[turn_] + bf16_bytes(first, width), bf16_bytes(count, width));
       }
     }
     arrived_.place();
@@ -221,7 +230,8 @@ bool enable_peer_access(std::span<const Queue> queues) {
 
 }  // namespace
 
-Collectives connect_cards(std::span<const Queue> queues, const CollectiveLimits& limits, bool may_use_peer_access) {
+Collectives connect_cards(std::span<const Queue> queues, const CollectiveLimits& limits,
+                          bool may_use_peer_access) {
   const bool has_peer_access = may_use_peer_access && enable_peer_access(queues);
   log::info("The cards exchange their sums {}.", has_peer_access ? "by peer access" : "through RAM");
   const auto group = std::make_shared<CardGroup>(queues, limits, has_peer_access);

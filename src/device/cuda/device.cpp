@@ -92,7 +92,8 @@ class AbsentCardSizes final : public DeviceSizes {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal, std::shared_ptr<const RigGroup> rig_group = nullptr) : queue_{.ordinal = ordinal} {
+  explicit CudaDevice(int ordinal, std::shared_ptr<const RigGroup> rig_group = nullptr)
+      : queue_{.ordinal = ordinal} {
     queue_.select();
     rig_group_ = rig_group ? std::move(rig_group) : RigGroup::take(ordinal);
     cudaDeviceProp card{};
@@ -180,7 +181,8 @@ class CudaDevice final : public Device {
   }
   Collectives connect(std::span<Device* const> devices, const CollectiveLimits& limits) const override {
     std::vector<Queue> queues(devices.size());
-    std::ranges::transform(devices, queues.begin(), [](Device* one) { return dynamic_cast<CudaDevice&>(*one).queue_; });
+    std::ranges::transform(devices, queues.begin(),
+                           [](Device* one) { return dynamic_cast<CudaDevice&>(*one).queue_; });
     return connect_cards(queues, limits, /*may_use_peer_access=*/!rig_group_);
   }
   Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(queue_, memory); }

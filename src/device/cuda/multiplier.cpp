@@ -64,7 +64,9 @@ PartialSums Multiplier::multiply(const Activations& input, const GpuMatrix& matr
 
   // Scores from which a choice is made stay floats: in BF16, a logit of 20 would be off by up to 0.06, and
   // experts that are close would tie. Any matrix that is narrow enough counts as a router.
-  const bool are_logits = (matrix.outputs() == limits_.vocab_size || matrix.outputs() == limits_.own_logits) && input.rows <= limits_.logit_rows;
+  const bool are_logits =
+      (matrix.outputs() == limits_.vocab_size || matrix.outputs() == limits_.own_logits) &&
+      input.rows <= limits_.logit_rows;
   const DType type = are_logits || matrix.outputs() <= kMaxExperts ? DType::kF32 : DType::kBF16;
   blas_->multiply(input, as_dense(matrix), matrix.outputs(), type, sums_.get());
   return {sums_.get(), type, 1, input.rows, matrix.outputs()};

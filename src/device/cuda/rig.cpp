@@ -21,8 +21,10 @@ constexpr unsigned kMostRigGroups = 4;
 template <typename Function>
 void call_driver(const char* name, auto... arguments) {
   void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, CUDA_VERSION, cudaEnableDefault), "find green contexts");
-  const CUresult status = function ? reinterpret_cast<Function*>(function)(arguments...) : CUDA_ERROR_NOT_FOUND;
+  check(cudaGetDriverEntryPointByVersion(name, &function, CUDA_VERSION, cudaEnableDefault),
+        "find green contexts");
+  const CUresult status =
+      function ? reinterpret_cast<Function*>(function)(arguments...) : CUDA_ERROR_NOT_FOUND;
   if (status != CUDA_SUCCESS) fail("STOKER_CUDA_RIG is set, but {} gave error {}.", name, int{status});
 }
 
@@ -70,7 +72,8 @@ std::shared_ptr<const RigGroup> RigGroup::take(int ordinal) {
 
 Stream RigGroup::make_stream() const {
   CUstream stream = nullptr;
-  STOKER_DRIVER(cuGreenCtxStreamCreate, &stream, static_cast<CUgreenCtx>(context_), unsigned{CU_STREAM_NON_BLOCKING}, 0);
+  STOKER_DRIVER(cuGreenCtxStreamCreate, &stream, static_cast<CUgreenCtx>(context_),
+                unsigned{CU_STREAM_NON_BLOCKING}, 0);
   return {stream, cudaStreamDestroy};
 }
 

@@ -12,7 +12,8 @@ namespace {
 // Small whole numbers, which are exact in BF16. They differ by rank, round and place.
 std::vector<float> numbers_of_rank(int rank, int round, size_t count) {
   std::vector<float> numbers(count);
-  for (size_t i = 0; i < count; ++i) numbers[i] = static_cast<float>((i % 251 + size_t{7} * rank + round) % 61) - 30;
+  for (size_t i = 0; i < count; ++i)
+    numbers[i] = static_cast<float>((i % 251 + size_t{7} * rank + round) % 61) - 30;
   return numbers;
 }
 
@@ -81,8 +82,7 @@ class CollectiveTest : public DeviceTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, CollectiveTest,
-                         testing::Values(device_choices().front(), device_choices().back()),
+INSTANTIATE_TEST_SUITE_P(, CollectiveTest, testing::Values(device_choices().front(), device_choices().back()),
                          testing::PrintToStringParamName());
 
 TEST_P(CollectiveTest, EveryRankGetsTheSum) {
@@ -102,7 +102,8 @@ TEST_P(CollectiveTest, SumsWhatIsComputedSliceBySlice) {
     for (const int rows : {5, 1100, 777}) {
       const std::vector<float> own = numbers_of_rank(member.rank, rows, size_t{kWidth} * rows);
       const PartialSums sums = member.collective.all_reduce_rows({0, rows}, kWidth, [&](IndexRange slice) {
-        return member.put({own.begin() + slice.first * kWidth, own.begin() + slice.end() * kWidth}, slice.count);
+        return member.put({own.begin() + slice.first * kWidth, own.begin() + slice.end() * kWidth},
+                          slice.count);
       });
       EXPECT_TRUE(member.get(sums) == total(2, rows, own.size())) << rows;
     }
@@ -113,14 +114,18 @@ TEST_P(CollectiveTest, GathersColumnsOfAnyWidth) {
   const std::vector<IndexRange> columns{{0, 131'072}, {131'072, 1001}};
   on_ranks(2, [&](Member& member) {
     for (const int rows : {1, 5}) {
-      const auto part_of = [&](int rank) { return numbers_of_rank(rank, rows, size_t{1} * rows * columns[rank].count); };
+      const auto part_of = [&](int rank) {
+        return numbers_of_rank(rank, rows, size_t{1} * rows * columns[rank].count);
+      };
       const std::vector parts{part_of(0), part_of(1)};
       std::vector<float> expected;
       for (int row = 0; row < rows; ++row) {
         for (int rank = 0; rank < 2; ++rank)
-          std::copy_n(parts[rank].begin() + row * columns[rank].count, columns[rank].count, std::back_inserter(expected));
+          std::copy_n(parts[rank].begin() + row * columns[rank].count, columns[rank].count,
+                      std::back_inserter(expected));
       }
-      EXPECT_TRUE(member.get(member.collective.all_gather(member.put(parts[member.rank], rows), columns)) == expected);
+      EXPECT_TRUE(member.get(member.collective.all_gather(member.put(parts[member.rank], rows), columns)) ==
+                  expected);
     }
   });
 }
@@ -128,7 +133,8 @@ TEST_P(CollectiveTest, GathersColumnsOfAnyWidth) {
 TEST_P(CollectiveTest, BroadcastsTheNumbersOfRankZero) {
   on_ranks(3, [&](Member& member) {
     constexpr size_t kCount = 1001;
-    auto* numbers = static_cast<int32_t*>(const_cast<void*>(member.put(numbers_of_rank(member.rank, 0, kCount), 1).data));
+    auto* numbers =
+        static_cast<int32_t*>(const_cast<void*>(member.put(numbers_of_rank(member.rank, 0, kCount), 1).data));
     member.collective.broadcast({numbers, 2 * kCount});
     EXPECT_EQ(member.get({numbers, DType::kF32, 2, 1, kCount}), numbers_of_rank(0, 0, kCount));
   });
@@ -144,7 +150,8 @@ TEST_P(CollectiveTest, AGraphSumsAnewEachTime) {
     const View<float> table{static_cast<float*>(const_cast<void*>(own.data)), kRows, kWidth};
     const PartialSums first_part{.data = table.data, .rows = kRows, .columns = kWidth};
     const auto graph = member.device.capture([&] {
-      for (int i = 0; i < 2; ++i) member.device.copy_rows({.from = member.collective.all_reduce(first_part), .to = table});
+      for (int i = 0; i < 2; ++i)
+        member.device.copy_rows({.from = member.collective.all_reduce(first_part), .to = table});
     });
     for (int i = 0; i < kReplays; ++i) {
       member.collective.meet();

@@ -76,7 +76,8 @@ class DeferredDevice final : public Device {
     for (Device* device : devices) cpus.push_back(static_cast<DeferredDevice*>(device)->cpu_.get());
     Collectives collectives = cpu_->connect(cpus, limits);
     for (int rank = 0; rank < limits.ranks; ++rank) {
-      collectives[rank] = std::make_unique<QueueCollective>(static_cast<DeferredDevice&>(*devices[rank]), std::move(collectives[rank]));
+      collectives[rank] = std::make_unique<QueueCollective>(static_cast<DeferredDevice&>(*devices[rank]),
+                                                            std::move(collectives[rank]));
     }
     return collectives;
   }
@@ -212,7 +213,8 @@ class DeferredDevice final : public Device {
 
   // A rank's queue stops at an exchange until the other ranks' threads run theirs.
   struct QueueCollective final : Collective {
-    QueueCollective(DeferredDevice& owner, std::unique_ptr<Collective> real) : device(owner), cpu(std::move(real)) {}
+    QueueCollective(DeferredDevice& owner, std::unique_ptr<Collective> real)
+        : device(owner), cpu(std::move(real)) {}
     PartialSums all_reduce(PartialSums own) override {
       device.queue_.emplace_back([=, this] { device.sums_ = cpu->all_reduce(real(own)); });
       return {.data = &device.sums_, .rows = own.rows, .columns = own.columns};

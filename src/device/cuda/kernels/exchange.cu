@@ -25,7 +25,9 @@ struct SumMessage {
   Word* parts;
 
   __host__ __device__ int words(int /*rank*/) const { return own.rows * own.columns / kRun; }
-  __device__ void put(int rank, int index, Word word) const { parts[size_t{1} * rank * words(rank) + index] = word; }
+  __device__ void put(int rank, int index, Word word) const {
+    parts[size_t{1} * rank * words(rank) + index] = word;
+  }
 
   __device__ Word make(int index) const {
     Word word;
@@ -78,11 +80,14 @@ struct Round {
   bool reads;
 
   // Of the word that this thread has in a turn. Its place in the channel is `turn * kThreads + threadIdx.x`.
-  __device__ int index(int turn) const { return words.first + (turn * gridDim.x + blockIdx.x) * kThreads + threadIdx.x; }
+  __device__ int index(int turn) const {
+    return words.first + (turn * gridDim.x + blockIdx.x) * kThreads + threadIdx.x;
+  }
 };
 
 template <typename Message>
-__device__ void write_channel(const Message& message, int rank, const Round& round, Channel& channel, uint32_t number) {
+__device__ void write_channel(const Message& message, int rank, const Round& round, Channel& channel,
+                              uint32_t number) {
   auto* slot = reinterpret_cast<typename Message::Word*>(channel.slots[number % 2]) + threadIdx.x;
   const int end = min(round.words.end(), message.words(rank));
   for (int turn = 0; round.index(turn) < end; ++turn) {
@@ -145,8 +150,8 @@ void exchange_message(const Exchange& exchange, const Message& message) {
     const IndexRange range{first, std::min(kRoundWords, words - first)};
     const auto run = [&](bool writes, bool reads) {
       launch<exchange_words<Message>>(exchange.queue,
-                                      {dim3(std::min(kChannels, divide_up(range.count, kThreads))), kThreads}, message,
-                                      exchange.links, Round{range, writes, reads});
+                                      {dim3(std::min(kChannels, divide_up(range.count, kThreads))), kThreads},
+                                      message, exchange.links, Round{range, writes, reads});
     };
     run(/*writes=*/true, /*reads=*/!exchange.between);
     if (!exchange.between) continue;

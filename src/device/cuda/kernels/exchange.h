@@ -7,8 +7,8 @@
 #include "device/collective.h"
 #include "device/cuda/runtime.h"
 
-// Kernels that pass small tables between cards. They need no atomics, which cards lack across PCIe: a rank writes
-// only its own outbox, and reads those of the others.
+// Kernels that pass small tables between cards. They need no atomics, which cards lack across PCIe: a rank
+// writes only its own outbox, and reads those of the others.
 namespace stoker::cuda {
 
 // Each block of a kernel talks to the same block on the other cards, through a channel of its own.
@@ -31,7 +31,8 @@ struct Links {
 struct Exchange {
   const Queue& queue;
   const Links& links;
-  // If set, writing and reading are two kernels, and this is called between their launches. Otherwise they are one.
+  // If set, writing and reading are two kernels, and this is called between their launches. Otherwise they
+  // are one.
   std::function<void()> between;
 
   void sum(PartialSums own, void* parts) const;  // [ranks, rows, columns] in BF16
