@@ -5,7 +5,8 @@
 namespace stoker {
 
 void Attention::declare(Declarations& declarations) {
-  declarations.add_all(kv, rope, qkv, output, bias, query_norm, key_norm);
+  if (!shares_kv) declarations.add(kv);
+  declarations.add_all(rope, qkv, output, bias, query_norm, key_norm, sinks, output_bias);
   declarations.add(attended, output.inputs());
   declarations.add(queries, output.inputs());
   if (is_gated) declarations.add(gates, output.inputs());
@@ -13,9 +14,13 @@ void Attention::declare(Declarations& declarations) {
 
 void Attention::run(Device& device, const Batch& batch, Streams& streams) const {
   const Batch::Paging& paging = kv.window > 0 ? batch.window : batch.full;
+  KvPages& pages = kv.window > 0 ? streams.latest_window_kv : streams.latest_kv;
+  if (!shares_kv) pages = kv.pages;
+  // These are all rows, unless nothing is stored. Then the others attend with stale queries, and are dropped.
+  const IndexRange live = streams.rows;
   const IndexRange all{0, batch.rows};
   device.rotate_and_store({.qkv = device.multiply(streams.input, *qkv),
-                           .shape = kv.shape,
+                           .shape = {kv.shape.heads, shares_kv ? 0 : kv.shape.kv_heads, kv.shape.head_dim},
                            .bias = bias.loaded,
                            .query_norm = query_norm.loaded,
                            .key_norm = key_norm.loaded,
@@ -24,28 +29,34 @@ void Attention::run(Device& device, const Batch& batch, Streams& streams) const 
                            .rotated_pairs = static_cast<int>(rope.spec.frequencies.size()),
                            .magnitude = rope.spec.magnitude,
                            .pairing = rope.spec.pairing,
-                           .places = paging.places,
-                           .pages = kv.pages,
-                           .query = queries.rows(all),
-                           .gate = gates.rows(all)});
+                           .places = paging.places + live.first,
+                           .pages = pages,
+                           .query = queries.rows(live),
+                           .gate = gates.rows(live),
+                           .gates_come_last = gates_come_last,
+                           .values_are_keys = values_are_keys,
+                           .normalizes_values = normalizes_values});
   streams.rows = streams.wanted;
   if (streams.rows.count == 0) return;
   device.attend({.query = queries.rows(all),
                  .shape = kv.shape,
                  .window = kv.window,
-                 .pages = kv.pages,
+                 .pages = pages,
                  .page_table = batch.page_table,
                  .sequences = paging.sequences,
                  .sequence_count = batch.sequences,
                  .decode_rows = batch.decode_rows,
                  .most_rows = batch.most_rows,
                  .out = attended.rows(all),
-                 .gate = gates.rows(all)});
+                 .gate = gates.rows(all),
+                 .sinks = sinks.loaded});
   streams.output = output.multiply(device, attended.rows(streams.rows));
+  streams.epilogue.bias = output_bias.loaded;
 }
 
 // Each rank takes some KV heads with their queries. Where those are too few, several ranks keep the same one.
 void Attention::split(Splitter& splitter) {
+  if (shares_kv) throw UnsplittableModel("its layers share keys and values");
   const auto [heads, kv_heads, head_dim] = kv.shape;
   const int group = heads / kv_heads;
   IndexRange own_kv;
@@ -59,12 +70,15 @@ void Attention::split(Splitter& splitter) {
     own = {own_kv.first * group, own_kv.count * group};
   }
   Selection rows;
-  rows.then(heads, is_gated ? 2 * head_dim : head_dim, own);
-  rows.then(kv_heads, head_dim, own_kv).then(kv_heads, head_dim, own_kv);
+  rows.then(heads, is_gated && !gates_come_last ? 2 * head_dim : head_dim, own)
+      .then(kv_heads, head_dim, own_kv);
+  if (!values_are_keys) rows.then(kv_heads, head_dim, own_kv);
+  if (gates_come_last) rows.then(heads, head_dim, own);
   splitter.cut_outputs(qkv, rows);
   splitter.cut(bias, rows);
   splitter.cut_inputs(output, Selection().then(heads, head_dim, own));
-  splitter.keep(query_norm, key_norm);
+  splitter.cut(sinks, Selection().then(heads, 1, own));
+  splitter.keep(query_norm, key_norm, output_bias);
   kv.shape = {own.count, own_kv.count, head_dim};
 }
 

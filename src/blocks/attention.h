@@ -16,6 +16,15 @@ struct Attention {
   float epsilon = 0;
   // Each head's query is followed by a gate of the same size, whose sigmoid scales the head's output.
   bool is_gated = false;
+  // As in RotateAndStoreArgs.
+  bool gates_come_last = false;
+  bool values_are_keys = false;
+  bool normalizes_values = false;
+  // `qkv` has only queries. They meet the keys and values of the last earlier attention of the same kind,
+  // with a window or without, which must be in the same layer.
+  bool shares_kv = false;
+  VectorWeight sinks;        // Optional; one for each head.
+  VectorWeight output_bias;  // Optional.
 
   Scratch queries, gates, attended;
 

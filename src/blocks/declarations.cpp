@@ -20,4 +20,21 @@ PartialSums MatrixWeight::multiply(Device& device, Activations input) const {
   });
 }
 
+size_t VectorWeight::size() const {
+  size_t stored = 0;
+  for (const WeightView& part : parts) stored += static_cast<size_t>(part.rows.count) * part.columns.count;
+  return given.size() + stored / step;
+}
+
+std::vector<float> VectorWeight::read() const {
+  std::vector<float> numbers = given;
+  numbers.reserve(size());
+  for (const WeightView& part : parts) {
+    const std::vector<float> stored = decode(part);
+    for (size_t i = first; i < stored.size(); i += step)
+      numbers.push_back(convert ? convert(stored[i]) : stored[i]);
+  }
+  return numbers;
+}
+
 }  // namespace stoker

@@ -52,12 +52,19 @@ struct MatrixWeight {
   PartialSums multiply(Device& device, Activations input) const;
 };
 
-// The numbers of all parts, one after the other, as floats. With no parts, `loaded` stays null.
+// The numbers of all parts, one after the other, as floats. With none, `loaded` stays null.
 struct VectorWeight {
   std::vector<WeightView> parts;
   std::function<float(float)> convert;  // If set, turns each stored number into the one to compute with.
+  // Where the parts interleave several vectors, this one has every `step`th number from `first` on.
+  int first = 0;
+  int step = 1;
+  std::vector<float> given;  // Numbers that no file has. They come first, and stay as they are.
 
   const float* loaded = nullptr;
+
+  size_t size() const;
+  std::vector<float> read() const;
 };
 
 struct RopeSpec {
@@ -79,14 +86,15 @@ class LoadedExperts {
  public:
   virtual ~LoadedExperts() = default;
 
-  // Applies the chosen experts to `streams.input` and leaves their weighted sum in `streams.output`. Some of
-  // that sum may have been added to the residual already.
+  // Applies the chosen experts to `streams.input` and leaves their weighted sum in `streams.output`.
   virtual void mix(View<const ExpertChoice> choices, const Batch& batch, Streams& streams) = 0;
 };
 
 struct RoutedExperts {
   std::shared_ptr<const std::vector<StoredExpert>> stored;  // Alike in shapes and types.
   int used = 0;                                             // By one token.
+  Activation activation = Activation::kSilu;
+  VectorWeight gate_bias, up_bias, down_bias;  // Optional, as in ExpertBiases.
 
   LoadedExperts* loaded = nullptr;
   std::optional<IndexRange> own;  // Set if several devices share the experts out. `mix` still sums over all.
@@ -97,11 +105,12 @@ struct RoutedExperts {
 };
 
 // A row for each token of a batch. All blocks share this memory, so it keeps its contents only until the next
-// block that has scratch runs.
+// block that has scratch runs, unless it is lasting.
 struct Scratch {
   int columns = 0;
   std::optional<size_t>
-      bytes_each;  // Of a column. By default it is a number of the device's activation type.
+      bytes_each;           // Of a column. By default it is a number of the device's activation type.
+  bool is_lasting = false;  // It has memory of its own, for later blocks of the same layer to read.
 
   std::byte* data = nullptr;
   size_t row_bytes = 0;
@@ -157,6 +166,7 @@ struct Declarations {
     kProduct,    // It multiplies every row of a batch.
     kStreamed,   // The same, but the plan has left it in RAM.
     kEmbedding,  // A token reads one row of it.
+    kLookup,     // Likewise, of a table other than the embedding.
     kLogits,     // It multiplies the rows that are sampled. If it equals the embedding, it is loaded once.
   };
 
@@ -168,11 +178,15 @@ struct Declarations {
   void add(MatrixWeight& weight, MatrixUse use = MatrixUse::kProduct) { matrices.push_back({&weight, use}); }
   void add(VectorWeight& weight) { vectors.push_back(&weight); }
   void add(Rope& table) { rope = &table; }
-  void add(RoutedExperts& experts) { routed = &experts; }
   void add(KvState& state) { kv = &state; }
   void add(RecurrentState& state) { recurrent = &state; }
   void add(ConvolutionState& state) { convolution = &state; }
   void add(NgramRows& rows) { ngrams = &rows; }
+
+  void add(RoutedExperts& experts) {
+    routed = &experts;
+    add_all(experts.gate_bias, experts.up_bias, experts.down_bias);
+  }
 
   void add(Scratch& rows, int columns, std::optional<size_t> bytes_each = std::nullopt) {
     rows = {columns, bytes_each};

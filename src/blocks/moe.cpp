@@ -5,18 +5,15 @@
 namespace stoker {
 
 void Moe::declare(Declarations& declarations) {
-  declarations.add_all(router, experts);
+  declarations.add_all(router, experts, router_bias, expert_scales);
   if (shared) shared->declare(declarations);
   declarations.add(choices, experts.used, sizeof(ExpertChoice));
 }
 
 void Moe::run(Device& device, const Batch& batch, Streams& streams) const {
   const Activations shared_hidden = shared ? shared->expand(device, streams.input) : Activations{};
-  const int rows = streams.input.rows;
-  device.route({.scores = device.multiply(streams.input, *router),
-                .normalizes = normalizes,
-                .choices = choices.view<ExpertChoice>(rows)});
-  experts.loaded->mix(choices.view<const ExpertChoice>(rows), batch, streams);
+  route(device, streams.input);
+  mix(batch, streams);
   if (!shared) return;
   streams.add_output(device);  // The next product overwrites it.
   streams.output = device.multiply(shared_hidden, *shared->down);
@@ -25,8 +22,50 @@ void Moe::run(Device& device, const Batch& batch, Streams& streams) const {
 // The shared expert is small. To compute it on every rank costs less than another sum would.
 void Moe::split(Splitter& splitter) {
   splitter.share_out(experts);
-  splitter.keep(router);
+  splitter.keep(router, router_bias, expert_scales);
   if (shared) splitter.keep(shared->gate_and_up, shared->down, shared->scale);
+}
+
+void Moe::route(Device& device, Activations input) const {
+  device.route({.scores = device.multiply(input, *router),
+                .normalizes = normalizes,
+                .choices = choices.view<ExpertChoice>(input.rows),
+                .bias = router_bias.loaded,
+                .scales = expert_scales.loaded});
+}
+
+void Moe::mix(const Batch& batch, Streams& streams) const {
+  experts.loaded->mix(choices.view<const ExpertChoice>(streams.input.rows), batch, streams);
+}
+
+void MlpBesideMoe::declare(Declarations& declarations) {
+  mlp.declare(declarations);
+  moe.declare(declarations);
+  declarations.add_all(mlp_norm, router_norm, expert_norm, moe_norm);
+  declarations.add(halves, 2 * mlp.down.outputs());
+}
+
+void MlpBesideMoe::run(Device& device, const Batch& batch, Streams& streams) const {
+  // The two halves follow each other, as the parts of a sum do.
+  const int rows = streams.input.rows;
+  const Activations first{halves.data, rows, streams.input.columns};
+  const Activations second{halves.data + rows * (halves.row_bytes / 2), rows, streams.input.columns};
+  const auto normalize_output = [&](const VectorWeight& weight, Activations out) {
+    device.normalize({.addend = streams.output, .weight = weight.loaded, .epsilon = epsilon, .out = out});
+  };
+  const auto normalize_residual = [&](const VectorWeight& weight) {
+    device.normalize(
+        {.residual = streams.residual(), .weight = weight.loaded, .epsilon = epsilon, .out = streams.input});
+  };
+  mlp.run(device, batch, streams);
+  normalize_output(mlp_norm, first);
+  normalize_residual(router_norm);
+  moe.route(device, streams.input);
+  normalize_residual(expert_norm);
+  moe.mix(batch, streams);
+  normalize_output(moe_norm, second);
+  streams.output = sums_of(first, device);
+  streams.output.parts = 2;
 }
 
 }  // namespace stoker

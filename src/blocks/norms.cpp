@@ -10,18 +10,19 @@ void PreNorm::run(Device& device, const Batch& /*batch*/, Streams& streams) cons
                     .addend = std::exchange(streams.output, {}),
                     .weight = weight.loaded,
                     .epsilon = epsilon,
-                    .out = streams.input});
+                    .out = streams.input,
+                    .epilogue = std::exchange(streams.epilogue, {})});
 }
 
-void PostNorm::declare(Declarations& declarations) {
-  declarations.add(weight);
-  declarations.add(normalized, weight.parts.front().columns.count);
+void PostNorm::run(Device& /*device*/, const Batch& /*batch*/, Streams& streams) const {
+  streams.epilogue.norm = weight.loaded;
+  streams.epilogue.epsilon = epsilon;
+  streams.epilogue.scale = layer_scale.loaded;
 }
 
-void PostNorm::run(Device& device, const Batch& /*batch*/, Streams& streams) const {
-  const Activations out = normalized.rows({0, streams.rows.count});
-  device.normalize({.addend = streams.output, .weight = weight.loaded, .epsilon = epsilon, .out = out});
-  streams.output = sums_of(out, device);
+void EmbeddingNorm::run(Device& device, const Batch& batch, Streams& streams) const {
+  norm.run(device, batch, streams);
+  device.copy_rows({.from = sums_of(streams.input, device), .to = streams.residual()});
 }
 
 void FinalNorm::run(Device& device, const Batch& batch, Streams& streams) const {
@@ -35,7 +36,8 @@ void FinalNorm::run(Device& device, const Batch& batch, Streams& streams) const 
                     .weight = weight.loaded,
                     .epsilon = epsilon,
                     .picked_rows = batch.picked_rows,
-                    .out = streams.input});
+                    .out = streams.input,
+                    .epilogue = std::exchange(streams.epilogue, {})});
 }
 
 }  // namespace stoker

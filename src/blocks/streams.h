@@ -57,13 +57,25 @@ class Streams {
   // Adds `output`, if there is any, to a residual stream now, or to all if it is injected.
   void add_output(Device& device, int stream = 0) {
     if (output.data && is_injected) device.inject(take_injected_output());
-    if (output.data)
-      device.copy_rows({.from = std::exchange(output, {}), .to = residual(stream), .adds = true});
+    if (!output.data) return;
+    const View<float> to = residual(stream);
+    if (epilogue.is_empty())
+      return device.copy_rows({.from = std::exchange(output, {}), .to = to, .adds = true});
+    device.normalize({.residual = to,
+                      .addend = std::exchange(output, {}),
+                      .out = {nullptr, to.rows, to.columns},
+                      .epilogue = std::exchange(epilogue, {})});
   }
 
   Activations input;
   PartialSums output;
   bool is_injected = false;  // A hyper-connection has said how much of `output` each stream gets.
+  Epilogue epilogue;         // What is still to be done to `output`, by whoever adds it to the residual.
+
+  // For later blocks of the same layer.
+  KvPages latest_kv{};                   // Of the last attention that has stored any and sees everything.
+  KvPages latest_window_kv{};            // Likewise, with a window.
+  View<const float> per_layer_inputs{};  // [all rows of the batch, layers * width of each]
 
   IndexRange rows;  // Those of the batch that are still being computed.
   // A block with state stores it for all rows, but goes on with only these. They are fewer in the model's

@@ -186,6 +186,7 @@ class Device : public DeviceSizes {
   virtual void index_tokens(const IndexTokensArgs& args) = 0;
   virtual void select_groups(const SelectGroupsArgs& args) = 0;
   virtual void attend_sparse(const AttendSparseArgs& args) = 0;
+  virtual void cap_logits(const CapLogitsArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
   virtual void accept(const SampleArgs& args) = 0;
 };

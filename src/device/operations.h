@@ -46,6 +46,17 @@ struct EmbedArgs {
   TokenId first_token = 0;  // That of the table's first row. Tokens that the table lacks get zeros.
 };
 
+// What some models do to a block's output on its way into the residual stream. Each step may be null.
+//   residual = (residual + rms_norm(output + bias) * norm) * scale
+struct Epilogue {
+  const float* bias = nullptr;  // [width]
+  const float* norm = nullptr;  // [width]
+  float epsilon = 0;
+  const float* scale = nullptr;  // One number.
+
+  constexpr bool is_empty() const { return !bias && !norm && !scale; }
+};
+
 // residual += addend; out = rms_norm(residual) * weight
 struct NormalizeArgs {
   View<float> residual;  // [tokens, width]; without data, the addend is normalised alone
@@ -56,6 +67,9 @@ struct NormalizeArgs {
   // left as it was.
   const int32_t* picked_rows;
   Activations out;
+  // It needs a residual and an addend. With it, `weight` and the data of `out` may be null: then only the
+  // residual changes.
+  Epilogue epilogue{};
 };
 
 // residual = out = layer_norm(residual + addend + addend_bias) * weight + bias
@@ -123,8 +137,19 @@ struct InjectArgs {
   View<float> injection;  // [tokens, streams]
 };
 
-// Each is x * sigmoid(f(x)): SiLU with f(x) = x, and GELU's tanh approximation with a cubic.
-enum class Activation { kSilu, kGeluTanh };
+// In place: logits = cap * tanh(logits * scale / cap). Afterwards the first part holds the whole value.
+struct CapLogitsArgs {
+  PartialSums logits;  // [rows, vocab], floats
+  float scale;
+  float cap;
+};
+
+// Each is x * sigmoid(f(x)): SiLU with f(x) = x, and GELU's tanh approximation with a cubic. gpt-oss's
+// clamped SwiGLU has f(x) = kSwigluAlpha * x. It keeps gate below kSwigluLimit and up within it, and then
+// adds 1 to up.
+enum class Activation { kSilu, kGeluTanh, kClampedSwiglu };
+constexpr float kSwigluAlpha = 1.702F;
+constexpr float kSwigluLimit = 7;
 constexpr float kGeluLinear = 1.59576912F;  // 2 * sqrt(2 / pi)
 constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
@@ -136,6 +161,8 @@ struct GateArgs {
   const float* scale = nullptr;  // [width]
   Activations input;             // [tokens, width]
   Activation activation = Activation::kSilu;
+  // If it has data, each of its rows starts with up, and `gate_and_up` holds gate alone.
+  View<const float> up{};
 };
 
 struct ExpertChoice {
@@ -145,9 +172,11 @@ struct ExpertChoice {
 
 // Chooses each token's likeliest experts, ties by number, and weighs them by the softmax over all.
 struct RouteArgs {
-  PartialSums scores;          // [tokens, experts]
-  bool normalizes;             // Scales a token's weights to a sum of 1.
-  View<ExpertChoice> choices;  // [tokens, used], written, likeliest first; always distinct and valid experts
+  PartialSums scores;           // [tokens, experts]
+  bool normalizes;              // Scales a token's weights to a sum of 1.
+  View<ExpertChoice> choices;   // [tokens, used], written, likeliest first; always distinct and valid experts
+  const float* bias = nullptr;  // [experts], added to the scores
+  const float* scales = nullptr;  // [experts]; each multiplies its expert's weight, last of all
 };
 
 // What the experts of one layer share.
@@ -164,6 +193,13 @@ struct ExpertWeights {
   const std::byte* down = nullptr;
 };
 
+// Added to the results of each expert's three products. All or none are null.
+struct ExpertBiases {
+  const float* gate = nullptr;  // [expert_count, hidden]
+  const float* up = nullptr;    // [expert_count, hidden]
+  const float* down = nullptr;  // [expert_count, width]
+};
+
 // For each token, the weighted sum of its chosen experts' outputs. Those that the device lacks add nothing.
 struct MixExpertsArgs {
   Activations input;                 // [tokens, width]
@@ -171,6 +207,8 @@ struct MixExpertsArgs {
   ExpertShape shape;
   const ExpertWeights* experts;  // [expert_count]
   int expert_count;
+  Activation activation = Activation::kSilu;
+  ExpertBiases biases{};
 };
 
 struct HeadShape {
@@ -221,7 +259,8 @@ struct StashArgs {
   float* pages;              // [pages, kPageTokens, width]
 };
 
-// Adds the bias, normalises query and key heads, rotates them, and stores keys and values.
+// Adds the bias, normalises query and key heads, rotates them, and stores keys and values. A shape with no KV
+// heads stands for queries alone.
 struct RotateAndStoreArgs {
   PartialSums qkv;  // [tokens, (heads + 2 * kv_heads) * head_dim], and the gates if there are any
   HeadShape shape;
@@ -237,7 +276,22 @@ struct RotateAndStoreArgs {
   KvPages pages;
   Activations query;  // [tokens, heads * head_dim], written in a form that only `attend` reads
   // If it has data, each query head in `qkv` is followed by its gate, whose sigmoid is written here.
-  Activations gate;  // [tokens, heads * head_dim]
+  Activations gate;                // [tokens, heads * head_dim]
+  bool gates_come_last = false;    // The gates follow the values instead.
+  bool values_are_keys = false;    // `qkv` has no values: they are the keys before their norm and rotation.
+  bool normalizes_values = false;  // With no weight. It needs the other two norms.
+
+  // Where in a row of `qkv` a head starts. Heads are counted through queries, keys and values.
+  constexpr int column_of(int head) const {
+    if (values_are_keys && head >= shape.heads + shape.kv_heads) head -= shape.kv_heads;
+    if (gate.data != nullptr && !gates_come_last) head += head < shape.heads ? head : shape.heads;
+    return head * shape.head_dim;
+  }
+
+  constexpr int column_of_gate(int head) const {
+    const int last = shape.heads + 2 * shape.kv_heads - 1;
+    return gates_come_last ? column_of(last) + (1 + head) * shape.head_dim : column_of(head) + shape.head_dim;
+  }
 };
 
 struct SequenceRows {
@@ -260,6 +314,8 @@ struct AttendArgs {
   int most_rows;     // Of any one sequence.
   Activations out;   // [tokens, heads * head_dim]
   Activations gate;  // Multiplies `out`, if it has data.
+  // [heads], or null. Each is one more score in its head's softmax, which belongs to no value.
+  const float* sinks = nullptr;
 };
 
 // An encoder's attention, scaled by 1/sqrt(head_dim). Each sequence lies whole in the rows, and all its rows

@@ -113,7 +113,9 @@ class ModelSizer {
   Needs shard_needs(const DeviceSizes& device, const DeclaredShard& shard, const StepLimits& limits) const {
     const StateSizes state = state_sizes(shard);
     // A token reads one row of the embedding, unless that is the output matrix too.
-    const uint64_t unread = shard.is_tied() ? 0 : stored_bytes_of(shard, Declarations::MatrixUse::kEmbedding);
+    const uint64_t unread =
+        (shard.is_tied() ? 0 : stored_bytes_of(shard, Declarations::MatrixUse::kEmbedding)) +
+        stored_bytes_of(shard, Declarations::MatrixUse::kLookup);
     const uint64_t draft_head = ShardWeights::bytes(shard.draft_head(), shard, SizesInFile());
     return {
         .weight_bytes = ShardWeights::bytes(shard, device),

@@ -1,6 +1,7 @@
 #include "runner/experts.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "runner/expert_usage.h"
@@ -41,12 +42,26 @@ struct Experts::ExpertLayer final : LoadedExperts {
         stored(*routed.stored),
         shape(shape_of(stored.front())),
         used(routed.used),
+        activation(routed.activation),
+        biases{routed.gate_bias.loaded, routed.up_bias.loaded, routed.down_bias.loaded},
         absent(absent_count),
         collective(routed.collective),
         on_device(stored.size()),
         in_ram(stored.size()),
         places(stored.size()),
-        usage(stored.size()) {}
+        usage(stored.size()) {
+    if (absent > 0 && biases.gate)
+      host_biases = {routed.gate_bias.read(), routed.up_bias.read(), routed.down_bias.read()};
+  }
+
+  MixExpertsArgs args_on_host() const {
+    MixExpertsArgs args{.shape = shape,
+                        .experts = in_ram.data(),
+                        .expert_count = static_cast<int>(in_ram.size()),
+                        .activation = activation};
+    if (biases.gate) args.biases = {host_biases[0].data(), host_biases[1].data(), host_biases[2].data()};
+    return args;
+  }
 
   void mix(View<const ExpertChoice> choices, const Batch& batch, Streams& streams) override {
     owner.mix(*this, choices, batch.is_captured, streams);
@@ -57,6 +72,9 @@ struct Experts::ExpertLayer final : LoadedExperts {
   const std::vector<StoredExpert>& stored;
   ExpertShape shape;
   int used;
+  Activation activation;
+  ExpertBiases biases;  // On the device, which has those of absent experts too.
+  std::array<std::vector<float>, 3> host_biases;
   int absent;
   Collective* collective;  // Null unless other devices have some of the experts.
   Buffer memory;
@@ -146,19 +164,18 @@ void Experts::mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_
                       .choices = choices,
                       .shape = layer.shape,
                       .experts = layer.table,
-                      .expert_count = static_cast<int>(layer.stored.size())};
+                      .expert_count = static_cast<int>(layer.stored.size()),
+                      .activation = layer.activation,
+                      .biases = layer.biases};
   if (layer.absent == 0 || rows > most_host_rows_) {
     if (layer.absent > 0) args.experts = stream_experts(layer);
     streams.output = device_.mix_experts(args);
     return;
   }
   host_->send(args);
-  if (layer.absent < args.expert_count) {
-    streams.output = device_.mix_experts(args);
-    streams.add_output(device_);
-  }
+  const PartialSums own = layer.absent < args.expert_count ? device_.mix_experts(args) : PartialSums{};
   if (!is_captured) serve(layer, rows);
-  streams.output = host_->fetch(rows);
+  streams.output = host_->fetch(rows, own);
 }
 
 // This thread runs ahead of the device, so the copies overlap the layer before.
@@ -177,7 +194,7 @@ const ExpertWeights* Experts::stream_experts(const ExpertLayer& layer) {
 }
 
 void Experts::serve(ExpertLayer& layer, int rows) {
-  layer.usage.count(host_->serve(rows, layer.shape, layer.used, layer.in_ram));
+  layer.usage.count(host_->serve(rows, layer.used, layer.args_on_host()));
 }
 
 void Experts::serve_replay(int rows) {

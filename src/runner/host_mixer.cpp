@@ -12,11 +12,12 @@ HostMixer::Staging::Staging(Arena& arena, size_t rows, const ExpertLimits& limit
       sums(arena.take<float>(rows * limits.width)) {}
 
 size_t HostMixer::device_bytes(int rows, const ExpertLimits& limits) {
-  return sizeof(float) * rows * limits.width;
+  return 2 * sizeof(float) * rows * limits.width;
 }
 
 HostMixer::HostMixer(Device& device, int rows, const ExpertLimits& limits, int threads)
-    : input_type_(device.activation_type()),
+    : device_(device),
+      input_type_(device.activation_type()),
       width_(limits.width),
       cpu_(make_cpu_device(threads)),
       mailbox_(device.make_mailbox()),
@@ -39,22 +40,22 @@ void HostMixer::send(const MixExpertsArgs& args) {
        Copy{staging_.choices, args.choices.data, rows * args.choices.columns * sizeof(ExpertChoice)}});
 }
 
-PartialSums HostMixer::fetch(int rows) {
-  mailbox_->fetch({device_sums_.get(), staging_.sums, sizeof(float) * rows * width_});
-  return {.data = device_sums_.get(), .rows = rows, .columns = width_};
+// The device's own sums are put in place while the CPU still works.
+PartialSums HostMixer::fetch(int rows, PartialSums own) {
+  const View<float> parts{reinterpret_cast<float*>(device_sums_.get()), rows, width_};
+  if (own.data) device_.copy_rows({.from = own, .to = {parts.row(rows), rows, width_}});
+  mailbox_->fetch({parts.data, staging_.sums, sizeof(float) * rows * width_});
+  return {.data = parts.data, .parts = own.data ? 2 : 1, .rows = rows, .columns = width_};
 }
 
-std::span<const ExpertChoice> HostMixer::serve(int rows, const ExpertShape& shape, int used,
-                                               std::span<const ExpertWeights> in_ram) {
+std::span<const ExpertChoice> HostMixer::serve(int rows, int used, MixExpertsArgs in_ram) {
   input_.resize(static_cast<size_t>(rows) * width_);
   mailbox_->receive();
   decode(input_type_, staging_.input, input_);
   choices_.assign(staging_.choices, staging_.choices + ptrdiff_t{rows} * used);  // The next may come at once.
-  const PartialSums sums = cpu_->mix_experts({.input = {input_.data(), rows, width_},
-                                              .choices = {choices_.data(), rows, used},
-                                              .shape = shape,
-                                              .experts = in_ram.data(),
-                                              .expert_count = static_cast<int>(in_ram.size())});
+  in_ram.input = {input_.data(), rows, width_};
+  in_ram.choices = {choices_.data(), rows, used};
+  const PartialSums sums = cpu_->mix_experts(in_ram);
   std::copy_n(static_cast<const float*>(sums.data), input_.size(), staging_.sums);
   mailbox_->reply();
   return choices_;

@@ -20,14 +20,15 @@ class HostMixer {
 
   ExpertWeights find(const StoredExpert& expert);
 
-  // Operations of the device, to go before and after its own part. The sums are valid until the next call.
+  // Operations of the device, to go before and after its own part. `fetch` returns the sum of the CPU's part
+  // and of `own`, if that has data. It is valid until the next call.
   void send(const MixExpertsArgs& args);
-  PartialSums fetch(int rows);
+  PartialSums fetch(int rows, PartialSums own);
 
   // For each `send`, in their order, once it has been queued. Returns the choices of the first `rows` rows.
-  // Other rows are padding, and get whatever sums there were.
-  std::span<const ExpertChoice> serve(int rows, const ExpertShape& shape, int used,
-                                      std::span<const ExpertWeights> in_ram);
+  // Other rows are padding, and get whatever sums there were. `in_ram` points to host memory, and lacks the
+  // input and the choices.
+  std::span<const ExpertChoice> serve(int rows, int used, MixExpertsArgs in_ram);
 
  private:
   struct Staging {
@@ -38,6 +39,7 @@ class HostMixer {
     float* sums;
   };
 
+  Device& device_;
   DType input_type_;
   int width_;
   std::unique_ptr<Device> cpu_;

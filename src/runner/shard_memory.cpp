@@ -13,8 +13,10 @@ View<float> take_table(Arena& arena, int rows, int columns) {
   return {arena.take<float>(static_cast<size_t>(rows) * columns), rows, columns};
 }
 
-void place_scratch(const Declarations& block, Arena& arena, DType activation_type, const StepLimits& limits) {
+void place_scratch(const Declarations& block, bool lasting, Arena& arena, DType activation_type,
+                   const StepLimits& limits) {
   for (Scratch* scratch : block.scratch) {
+    if (scratch->is_lasting != lasting) continue;
     scratch->row_bytes = scratch->bytes_each ? scratch->columns * *scratch->bytes_each
                                              : stored_bytes(activation_type, scratch->columns);
     scratch->data = arena.take<std::byte>(limits.tokens * scratch->row_bytes);
@@ -37,13 +39,14 @@ Streams::Memory place_working_memory(const DeclaredShard& shard, Arena& arena, D
     if (state) state->log = take_table(arena, logged_rows(limits), state->shape.projected_width());
     if (ConvolutionState* inputs = block.convolution)
       inputs->log = take_table(arena, logged_rows(limits), inputs->channels);
+    place_scratch(block, /*lasting=*/true, arena, activation_type, limits);
   });
 
   // Blocks run one after the other, so each one's scratch starts at the same place.
   const Arena scratch_start = arena;
   shard.for_each_block([&](const Declarations& block) {
     Arena scratch = scratch_start;
-    place_scratch(block, scratch, activation_type, limits);
+    place_scratch(block, /*lasting=*/false, scratch, activation_type, limits);
     if (scratch.bytes() > arena.bytes()) arena = scratch;
   });
   return streams;

@@ -12,32 +12,15 @@ namespace {
 
 using MatrixUse = Declarations::MatrixUse;
 
-size_t count_numbers(const VectorWeight& weight) {
-  size_t count = 0;
-  for (const WeightView& part : weight.parts)
-    count += static_cast<size_t>(part.rows.count) * part.columns.count;
-  return count;
-}
-
-std::vector<float> read_numbers(const VectorWeight& weight) {
-  std::vector<float> numbers;
-  for (const WeightView& part : weight.parts) {
-    const std::vector<float> more = decode(part);
-    numbers.insert(numbers.end(), more.begin(), more.end());
-  }
-  if (weight.convert) std::ranges::transform(numbers, numbers.begin(), weight.convert);
-  return numbers;
-}
-
 // A layer's vectors share one allocation, as a GPU rounds each up to a large block. Without a `loader` this
 // only takes their room.
 void place_vectors(const DeclaredLayer& layer, Arena& arena, Device* loader) {
   for (const Declarations& block : layer.declared) {
     for (VectorWeight* weight : block.vectors) {
-      if (weight->parts.empty()) continue;
-      auto* place = arena.take<float>(count_numbers(*weight));
+      if (weight->size() == 0) continue;
+      auto* place = arena.take<float>(weight->size());
       if (!loader) continue;
-      const std::vector<float> numbers = read_numbers(*weight);
+      const std::vector<float> numbers = weight->read();
       loader->upload(place, numbers.data(), std::span(numbers).size_bytes());
       weight->loaded = place;
     }

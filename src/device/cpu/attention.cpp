@@ -32,7 +32,8 @@ Query locate_query(const AttendArgs& args, const SequenceRows& sequence, int kv_
   return {.numbers = static_cast<const float*>(args.query.data) + offset,
           .out = static_cast<float*>(args.out.data) + offset,
           .first_visible = args.window > 0 ? std::max(0, end - args.window) : 0,
-          .end_visible = end};
+          .end_visible = end,
+          .sink = args.sinks ? args.sinks + head : nullptr};
 }
 
 // A QueryGroup with the storage for its queries.

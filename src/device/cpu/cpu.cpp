@@ -227,6 +227,13 @@ class CpuDevice final : public Device {
   void select_groups(const SelectGroupsArgs& args) override { sparse_.value().select_groups(args); }
   void attend_sparse(const AttendSparseArgs& args) override { sparse_.value().attend(args); }
 
+  void cap_logits(const CapLogitsArgs& args) override {
+    const int slices = divide_up(args.logits.columns, kSliceLength);
+    for_rows(args.logits.rows * slices, kSliceLength, [&](int index, int /*thread*/) {
+      kernels_.rows.cap_logits(args, index / slices, index % slices);
+    });
+  }
+
   void sample(const SampleArgs& args) override {
     STOKER_CHECK(args.logits.columns <= limits_.vocab_size);
     pool_.for_each_in_order(args.logits.rows,

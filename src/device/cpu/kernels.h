@@ -66,6 +66,7 @@ struct Query {
   float* out;            // [head_dim]
   int first_visible;
   int end_visible;
+  const float* sink;  // Or null.
 };
 
 // Queries, in the order of their positions, that read the same keys and values.
@@ -95,6 +96,7 @@ struct RowKernels {
   void (*normalize)(const NormalizeArgs& args, int out_row);
   void (*copy)(const CopyRowsArgs& args, int index);
   void (*gate)(const GateArgs& args, int row, int slice);
+  void (*cap_logits)(const CapLogitsArgs& args, int row, int slice);
   // `scratch` has room for 2 * head_dim floats.
   void (*rotate_and_store)(const RotateAndStoreArgs& args, int row, float* scratch);
 };

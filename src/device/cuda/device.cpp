@@ -226,6 +226,7 @@ class CudaDevice final : public Device {
   void add_bias(const AddBiasArgs& args) override { cuda::add_bias(queue(), args); }
   void copy_rows(const CopyRowsArgs& args) override { cuda::copy_rows(queue(), args); }
   void gate(const GateArgs& args) override { cuda::gate(queue(), args); }
+  void cap_logits(const CapLogitsArgs& args) override { cuda::cap_logits(queue(), args); }
   void rotate_and_store(const RotateAndStoreArgs& args) override { cuda::rotate_and_store(queue(), args); }
   void stash(const StashArgs& args) override { cuda::stash(queue(), args); }
   void attend(const AttendArgs& args) override {

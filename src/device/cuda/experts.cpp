@@ -82,7 +82,8 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
                           scratch.destinations, scratch.sorted_rows};
   group(queue_, args, grouping, scratch.inputs, scratch.results);
 
-  const auto multiply = [&](const Weights& weights, ExpertMatrix matrix, uint16_t* sums, int sum_columns) {
+  const auto multiply = [&](const Weights& weights, ExpertMatrix matrix, const float* biases, uint16_t* sums,
+                            int sum_columns) {
     product(queue_, {.weights = weights,
                      .input = {scratch.inputs, pairs, weights.inputs},
                      .sums = sums,
@@ -90,12 +91,15 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
                      .shape = expert_product_shape(queue_, grouping, weights.rows),
                      .follows_sibling = matrix == ExpertMatrix::kUp,
                      .grouping = grouping,
-                     .matrix = matrix});
+                     .matrix = matrix,
+                     .expert_biases = biases});
   };
-  multiply(layout.gate, ExpertMatrix::kGate, scratch.gate_and_up, 2 * hidden);
-  multiply(layout.up, ExpertMatrix::kUp, scratch.gate_and_up + hidden, 2 * hidden);
-  gate(queue_, {{scratch.gate_and_up, DType::kBF16, 1, pairs, 2 * hidden}, {scratch.inputs, pairs, hidden}});
-  multiply(layout.down, ExpertMatrix::kDown, scratch.results, width);
+  multiply(layout.gate, ExpertMatrix::kGate, args.biases.gate, scratch.gate_and_up, 2 * hidden);
+  multiply(layout.up, ExpertMatrix::kUp, args.biases.up, scratch.gate_and_up + hidden, 2 * hidden);
+  gate(queue_, {.gate_and_up = {scratch.gate_and_up, DType::kBF16, 1, pairs, 2 * hidden},
+                .out = {scratch.inputs, pairs, hidden},
+                .activation = args.activation});
+  multiply(layout.down, ExpertMatrix::kDown, args.biases.down, scratch.results, width);
   return results;
 }
 

@@ -21,6 +21,11 @@ struct Layer {
   SumsForm form;
   KvType kv_type = KvType::kHalf;
   bool is_gated = false;
+  bool gates_come_last = false;
+  bool values_are_keys = false;
+  bool normalizes_values = false;
+  bool sinks = false;
+  bool shares_kv = false;  // The step's queries come from a second call, which has no keys or values.
 };
 
 // One sequence's share of a step. With no rows it is padding, and takes up a row among the single ones.
@@ -40,7 +45,7 @@ class AttentionTest : public DeviceTest {
     random_ = {};
     layer_ = layer;
     const auto [heads, kv_heads, dim] = layer.shape;
-    const int columns = ((layer.is_gated ? 2 : 1) * heads + 2 * kv_heads) * dim;
+    const int columns = ((layer.is_gated ? 2 : 1) * heads + (layer.values_are_keys ? 1 : 2) * kv_heads) * dim;
     start({.tokens = kMostTokens,
            .logit_rows = 256,
            .inputs = heads * dim,
@@ -66,6 +71,7 @@ class AttentionTest : public DeviceTest {
     bias_ = layer.bias ? random_.normal(1, columns, 0.5F) : Table();
     query_norm_ = layer.head_norms ? random_.normal(1, dim, 0.3F, 1.2F) : Table();
     key_norm_ = layer.head_norms ? random_.normal(1, dim, 0.3F, 1.2F) : Table();
+    sinks_ = layer.sinks ? random_.normal(1, heads, 4, 3) : Table();
     on_host_ = rotation(
         [](const std::vector<float>& numbers) { return numbers.empty() ? nullptr : numbers.data(); });
     on_device_ = rotation([&](const std::vector<float>& numbers) { return put(numbers); });
@@ -91,7 +97,8 @@ class AttentionTest : public DeviceTest {
     AttendArgs args = {.shape = layer_.shape,
                        .window = layer_.window,
                        .pages = on_device_.pages,
-                       .page_table = put(page_table_)};
+                       .page_table = put(page_table_),
+                       .sinks = put(sinks_.numbers)};
     for (const Chunk& chunk : chunks) {
       const Sequence& sequence = sequences_[args.sequence_count];
       sequences.push_back({rows.qkv.rows, chunk.rows, chunk.length(), sequence.first_page});
@@ -102,7 +109,7 @@ class AttentionTest : public DeviceTest {
     }
     args.sequences = put(sequences);
     const RotateAndStoreArgs rotated = rotate(rows, layer_.form);
-    args.query = rotated.query;
+    args.query = layer_.shares_kv ? rotate_queries(rows.qkv, rotated) : rotated.query;
     args.gate = rotated.gate;
     args.out = poisoned(args.query.rows, args.query.columns);
     device().attend(args);
@@ -155,7 +162,10 @@ class AttentionTest : public DeviceTest {
             .frequencies = locate(frequencies_),
             .rotated_pairs = static_cast<int>(frequencies_.size()),
             .magnitude = layer_.magnitude,
-            .pairing = layer_.pairing};
+            .pairing = layer_.pairing,
+            .gates_come_last = layer_.gates_come_last,
+            .values_are_keys = layer_.values_are_keys,
+            .normalizes_values = layer_.normalizes_values};
   }
 
   void append(const Sequence& sequence, Chunk chunk, Rows& rows) {
@@ -180,12 +190,37 @@ class AttentionTest : public DeviceTest {
     return args;
   }
 
+  Activations rotate_queries(const Table& qkv, RotateAndStoreArgs args) {
+    args.shape.kv_heads = 0;
+    args.qkv = put_sums(cut_columns(qkv, 0, args.query.columns));
+    args.query = poisoned(args.query.rows, args.query.columns);
+    device().rotate_and_store(args);
+    return args.query;
+  }
+
+  // Columns past the end go back by `wrap`.
+  static Table cut_columns(const Table& table, int first, int count, int wrap = 0) {
+    Table cut(table.rows, count);
+    for (int row = 0; row < cut.rows; ++row) {
+      for (int i = first; i < first + count; ++i)
+        cut.row(row)[i - first] = table.row(row)[i < table.columns ? i : i - wrap];
+    }
+    return cut;
+  }
+
   Table expected_output(const Table& projected, int rows) const {
+    const int query_width = layer_.shape.heads * layer_.shape.head_dim;
+    const int kv_width = layer_.shape.kv_heads * layer_.shape.head_dim;
+    const int width = query_width + 2 * kv_width;
     const auto attend = [&](const Table& qkv) {
-      return reference::attend(reference::rotate(qkv, on_host_), rows, layer_.shape, layer_.window);
+      return reference::attend(reference::rotate(qkv, on_host_), rows, layer_.shape, layer_.window,
+                               sinks_.numbers);
     };
+    if (layer_.values_are_keys) return attend(cut_columns(projected, 0, width, kv_width));
     if (!layer_.is_gated) return attend(projected);
-    const auto [qkv, gates] = reference::split_gates(projected, layer_.shape);
+    const auto [qkv, gates] = layer_.gates_come_last ? std::pair(cut_columns(projected, 0, width),
+                                                                 cut_columns(projected, width, query_width))
+                                                     : reference::split_gates(projected, layer_.shape);
     Table out = attend(qkv);
     const Table last_gates = gates.slice(gates.rows - rows, rows);
     for (size_t i = 0; i < out.numbers.size(); ++i)
@@ -200,6 +235,7 @@ class AttentionTest : public DeviceTest {
   Table bias_;
   Table query_norm_;
   Table key_norm_;
+  Table sinks_;
   RotateAndStoreArgs on_host_{};
   RotateAndStoreArgs on_device_{};
 };
@@ -269,6 +305,37 @@ TEST_P(AttentionTest, AppliesOutputGates) {
   for (const HeadShape shape : {HeadShape{3, 1, 64}, {12, 2, 256}}) {
     check({.shape = shape, .unrotated = shape.head_dim * 3 / 4, .head_norms = true, .is_gated = true},
           {{300, 1}, {0, 0}, {5, 20}});
+  }
+  check({.shape = {16, 1, 128}, .is_gated = true, .gates_come_last = true}, {{30, 1}, {5, 20}});
+}
+
+TEST_P(AttentionTest, GivesSinksTheirShare) {
+  for (const int window : {0, 20})
+    check({.shape = {8, 1, 64}, .window = window, .sinks = true}, {{0, 1}, {700, 1}, {0, 40}});
+  check({.shape = {2, 1, 64}, .sinks = true}, {{3000, 3}});
+}
+
+TEST_P(AttentionTest, TakesKeysAsValuesAndNormalizesThem) {
+  for (const bool values_are_keys : {false, true}) {
+    check({.shape = {4, 2, 64},
+           .head_norms = true,
+           .values_are_keys = values_are_keys,
+           .normalizes_values = true},
+          {{50, 1}, {5, 20}});
+  }
+}
+
+TEST_P(AttentionTest, RotatesQueriesAlone) {
+  check({.shape = {3, 1, 64}, .head_norms = true, .shares_kv = true}, {{50, 1}, {5, 20}});
+}
+
+TEST_P(AttentionTest, TakesHeadsOf512) {
+  for (const KvType type : {KvType::kHalf, KvType::kQ8}) {
+    check({.shape = {4, 2, 512}, .kv_type = type}, {{0, 1}, {100, 1}, {0, 0}, {0, 2}, {30, 41}});
+    if (on_cpu()) continue;
+    check({.shape = {8, 1, 512}, .kv_type = type}, {{1500, 1}, {1200, 30}});
+    check({.shape = {2, 1, 512}, .window = 70, .kv_type = type}, {{200, 1}, {0, 200}});
+    check({.shape = {2, 1, 320}, .kv_type = type}, {{100, 1}, {30, 50}});
   }
 }
 

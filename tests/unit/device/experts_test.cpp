@@ -21,11 +21,14 @@ struct RandomExpert {
         down{random.weights(shape.down, shape.width, shape.hidden)},
         stored{gate_and_up[0].tensor, gate_and_up[1].tensor, down[0].tensor} {}
 
-  Table apply(const Table& input) const {
-    const Table hidden = reference::gate(reference::multiply(input, reference::decode(gate_and_up)));
-    return reference::multiply(hidden, reference::decode(down));
+  Table apply(const Table& input, Activation activation) const {
+    const Table sums = reference::multiply(input, reference::decode(gate_and_up));
+    const Table hidden = reference::gate(reference::add_to_rows(sums, gate_and_up_bias), activation);
+    return reference::add_to_rows(reference::multiply(hidden, reference::decode(down)), down_bias);
   }
 
+  std::vector<float> gate_and_up_bias;
+  std::vector<float> down_bias;
   reference::Weights gate_and_up[2];
   reference::Weights down[1];
   StoredExpert stored;
@@ -43,6 +46,18 @@ struct Mixture {
     }
   }
 
+  void add_biases(reference::Random& random) {
+    const int count = static_cast<int>(experts.size());
+    gate_biases = random.normal(count, shape.hidden, 5);
+    up_biases = random.normal(count, shape.hidden, 5);
+    down_biases = random.normal(count, shape.width, 5);
+    for (int i = 0; i < count; ++i) {
+      for (const Table* biases : {&gate_biases, &up_biases})
+        std::ranges::copy(biases->row(i), std::back_inserter(experts[i].gate_and_up_bias));
+      std::ranges::copy(down_biases.row(i), std::back_inserter(experts[i].down_bias));
+    }
+  }
+
   // Of the experts that `table` has.
   Table expected(const std::vector<ExpertWeights>& table) const {
     Table total(input.rows, shape.width);
@@ -55,7 +70,7 @@ struct Mixture {
         weights.push_back(choices[i].weight);
       }
       if (tokens.empty()) continue;
-      const Table outputs = experts[expert].apply(input.pick(tokens));
+      const Table outputs = experts[expert].apply(input.pick(tokens), activation);
       for (int row = 0; row < outputs.rows; ++row) {
         float* sums = total.row(tokens[row]).data();
         for (const float output : outputs.row(row)) *sums++ += weights[row] * output;
@@ -69,6 +84,8 @@ struct Mixture {
   Table input;
   std::deque<RandomExpert> experts;
   std::vector<ExpertChoice> choices;
+  Activation activation = Activation::kSilu;
+  Table gate_biases, up_biases, down_biases;
 };
 
 std::vector<int32_t> tokens_from(int first, int count) {
@@ -117,11 +134,14 @@ class ExpertsTest : public DeviceTest {
     for (const int token : tokens) {
       std::copy_n(&mixture.choices[token * mixture.used], mixture.used, std::back_inserter(choices));
     }
-    return {put_activations(mixture.input.pick(tokens)),
-            {put(choices), static_cast<int>(tokens.size()), mixture.used},
-            mixture.shape,
-            put(table),
-            static_cast<int>(table.size())};
+    return {
+        put_activations(mixture.input.pick(tokens)),
+        {put(choices), static_cast<int>(tokens.size()), mixture.used},
+        mixture.shape,
+        put(table),
+        static_cast<int>(table.size()),
+        mixture.activation,
+        {put(mixture.gate_biases.numbers), put(mixture.up_biases.numbers), put(mixture.down_biases.numbers)}};
   }
 
   // On the CPU, quantised weights meet hidden activations that are rounded to 8 bits, which costs up to 5 %
@@ -144,10 +164,11 @@ class ExpertsTest : public DeviceTest {
     }
   }
 
-  std::vector<ExpertChoice> route(PartialSums scores, int used, bool normalizes) {
+  std::vector<ExpertChoice> route(PartialSums scores, int used, bool normalizes, const float* bias = nullptr,
+                                  const float* scales = nullptr) {
     const size_t count = static_cast<size_t>(scores.rows) * used;
     auto* choices = reinterpret_cast<ExpertChoice*>(poisoned(count * sizeof(ExpertChoice)));
-    device().route({scores, normalizes, {choices, scores.rows, used}});
+    device().route({scores, normalizes, {choices, scores.rows, used}, bias, scales});
     return get(choices, count);
   }
 };
@@ -180,6 +201,29 @@ TEST_P(ExpertsTest, RoutesToTheLikeliestWithTiesByNumber) {
         }
       }
     }
+  }
+}
+
+TEST_P(ExpertsTest, RoutesWithABiasAndScalesTheWeights) {
+  start_for(60, 4, 256, 256);
+  const Table scores = random_.normal(5, 60);
+  const Table bias = random_.normal(1, 60);
+  const Table scales = random_.normal(1, 60, 0.2F, 2);
+  const Table biased = reference::add_to_rows(scores, bias.numbers);
+  std::vector<ExpertChoice> choices =
+      route(put_sums(scores), 4, true, put(bias.numbers), put(scales.numbers));
+  for (ExpertChoice& choice : choices) choice.weight /= scales.numbers.at(choice.expert);
+  for (int token = 0; token < scores.rows; ++token)
+    expect_likeliest(biased.row(token), std::span(choices).subspan(token * 4, 4), true);
+}
+
+TEST_P(ExpertsTest, MixesWithBiasesAndOtherActivations) {
+  start_for(5, 3, 288, 200);
+  for (const Activation activation : {Activation::kGeluTanh, Activation::kClampedSwiglu}) {
+    Mixture mixture(random_, {288, 200, DType::kQ8_0, DType::kQ8_0, DType::kBF16}, 5, 3);
+    mixture.activation = activation;
+    mixture.add_biases(random_);
+    for (const size_t stride : {1, 2}) check(mixture, stride, {1, 2, 20, 200});
   }
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/core.h>
 
@@ -296,6 +297,66 @@ TEST_P(MatrixTest, NormalizesSumsWithoutAResidual) {
   }
 }
 
+TEST_P(MatrixTest, AppliesAnEpilogueBeforeAdding) {
+  start(product_limits(5376, 5376));
+  for (const auto& [rows, width] : {std::pair{1, 5376}, {140, 200}}) {
+    const Table before = random_.normal(rows, width);
+    const Table addend = random_.normal(rows, width, 3);
+    const Table bias = random_.normal(1, width);
+    const Table norm = random_.normal(1, width, 0.3F, 1);
+    const Table weight = random_.normal(1, width, 0.3F, 1);
+    const std::vector<int32_t> picked = {rows - 1, 0};
+    for (const int steps : {1, 2, 7}) {
+      SCOPED_TRACE(testing::Message() << width << " wide, steps " << steps);
+      const Epilogue epilogue{.bias = steps & 1 ? put(bias.numbers) : nullptr,
+                              .norm = steps & 2 ? put(norm.numbers) : nullptr,
+                              .epsilon = 0.7F,
+                              .scale = steps & 4 ? put(std::vector{0.3F}) : nullptr};
+      Table total = epilogue.bias ? reference::add_to_rows(addend, bias.numbers) : addend;
+      total = reference::add(before, epilogue.norm ? reference::normalize(total, norm.numbers, 0.7F) : total);
+      for (float& number : total.numbers) number *= epilogue.scale ? 0.3F : 1;
+      const Table expected = reference::normalize(total, weight.numbers, 0.05F);
+      const auto run = [&](const int32_t* picks, Activations out) {
+        const View<float> residual = put_floats(before);
+        device().normalize({residual, put_sums(addend, kSumsForms[steps % 4]),
+                            out.data ? put(weight.numbers) : nullptr, 0.05F, picks, out, epilogue});
+        EXPECT_TRUE(is_close(get(residual), picks ? before : total, 1e-5));
+        return out;
+      };
+      EXPECT_TRUE(is_close(get(run(nullptr, poisoned(rows, width))), expected, tolerance(1e-5, 4e-3)));
+      EXPECT_TRUE(
+          is_close(get(run(put(picked), poisoned(2, width))), expected.pick(picked), tolerance(1e-5, 4e-3)));
+      run(nullptr, {nullptr, rows, width});
+    }
+  }
+}
+
+TEST_P(MatrixTest, CapsLogits) {
+  start(product_limits(256, 256));
+  Table logits = random_.normal(3, 1301, 40);
+  logits.row(1)[0] = 65536;
+  logits.row(1)[1] = -65536;
+  Table expected = logits;
+  for (float& logit : expected.numbers) logit = 30 * std::tanh(logit * 0.5F / 30);
+  for (const int parts : {1, 4}) {
+    PartialSums sums = put_sums(logits, {DType::kF32, parts});
+    device().cap_logits({sums, 0.5F, 30});
+    sums.parts = 1;
+    EXPECT_TRUE(is_close(get(sums), expected, 1e-5));
+  }
+}
+
+TEST_P(MatrixTest, GatesColumnsOfAnotherTable) {
+  start(product_limits(256, 256));
+  const Table both = random_.normal(5, 2 * 64);
+  Table gates(5, 64);
+  for (int row = 0; row < 5; ++row) std::ranges::copy(both.row(row).first(64), gates.row(row).begin());
+  const Activations out = poisoned(5, 64);
+  device().gate(
+      {.gate_and_up = put_sums(gates), .out = out, .up = {put(both.numbers) + 64, 5, both.columns}});
+  EXPECT_TRUE(is_close(get(out), reference::gate(both), tolerance(1e-6, 5e-3)));
+}
+
 TEST_P(MatrixTest, Gates) {
   start(product_limits(2 * 14336, 14336));
   for (const auto& [rows, hidden] : {std::pair{1, 14336}, {33, 1536}, {3, 200}}) {
@@ -303,7 +364,8 @@ TEST_P(MatrixTest, Gates) {
     sums.row(0)[1] = -200;
     sums.row(0)[2] = 100;
     for (const SumsForm form : kSumsForms) {
-      for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+      for (const Activation activation :
+           {Activation::kSilu, Activation::kGeluTanh, Activation::kClampedSwiglu}) {
         const Activations out = poisoned(rows, hidden);
         device().gate({.gate_and_up = put_sums(sums, form), .out = out, .activation = activation});
         EXPECT_TRUE(is_close(get(out), reference::gate(sums, activation), tolerance(1e-6, 5e-3))) << form;

@@ -22,7 +22,7 @@ double dot(std::span<const float> a, std::span<const float> b) {
 
 void normalize_in_place(std::span<float> row, const float* weight, float epsilon) {
   const double scale = 1 / std::sqrt(dot(row, row) / row.size() + epsilon);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] * scale * weight[i];
+  for (size_t i = 0; i < row.size(); ++i) row[i] = row[i] * scale * (weight ? weight[i] : 1);
 }
 
 void store_number(float number, DType type, std::byte* to) {
@@ -213,20 +213,27 @@ Table add(const Table& a, const Table& b) {
   return sum;
 }
 
+Table add_to_rows(Table rows, std::span<const float> bias) {
+  for (size_t i = 0; !bias.empty() && i < rows.numbers.size(); ++i) rows.numbers[i] += bias[i % bias.size()];
+  return rows;
+}
+
 Table normalize(Table rows, std::span<const float> weight, float epsilon) {
   for (int row = 0; row < rows.rows; ++row) normalize_in_place(rows.row(row), weight.data(), epsilon);
   return rows;
 }
 
 Table gate(const Table& gate_and_up, Activation activation) {
-  const auto activate = [&](double x) {
-    if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
-    return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+  const auto gated = [&](double x, double up) {
+    if (activation == Activation::kSilu) return x / (1 + std::exp(-x)) * up;
+    if (activation == Activation::kClampedSwiglu)
+      return std::min(x, 7.0) * sigmoid(1.702 * std::min(x, 7.0)) * (std::clamp(up, -7.0, 7.0) + 1);
+    return up * x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
   };
   Table out(gate_and_up.rows, gate_and_up.columns / 2);
   for (int row = 0; row < out.rows; ++row) {
     const auto in = gate_and_up.row(row);
-    for (int i = 0; i < out.columns; ++i) out.row(row)[i] = activate(in[i]) * in[out.columns + i];
+    for (int i = 0; i < out.columns; ++i) out.row(row)[i] = gated(in[i], in[out.columns + i]);
   }
   return out;
 }
@@ -241,6 +248,8 @@ Table rotate(Table qkv, const RotateAndStoreArgs& args) {
       const float* norm = head < heads ? args.query_norm : args.key_norm;
       if (norm) normalize_in_place(row.subspan(head * dim, dim), norm, args.epsilon);
     }
+    for (int head = heads + kv_heads; args.normalizes_values && head < heads + 2 * kv_heads; ++head)
+      normalize_in_place(row.subspan(head * dim, dim), nullptr, args.epsilon);
     for (int pair = 0; pair < args.rotated_pairs; ++pair) {
       const double angle = static_cast<float>(position) * args.frequencies[pair];
       const double cosine = std::cos(angle) * args.magnitude;
@@ -255,7 +264,7 @@ Table rotate(Table qkv, const RotateAndStoreArgs& args) {
   return qkv;
 }
 
-Table attend(const Table& rotated, int rows, HeadShape shape, int window) {
+Table attend(const Table& rotated, int rows, HeadShape shape, int window, std::span<const float> sinks) {
   const int dim = shape.head_dim;
   const auto head_at = [&](int position, int head) { return rotated.row(position).subspan(head * dim, dim); };
   Table out(rows, shape.heads * dim);
@@ -268,6 +277,7 @@ Table attend(const Table& rotated, int rows, HeadShape shape, int window) {
       for (int seen = begin; seen < end; ++seen) {
         scores.push_back(dot(head_at(end - 1, head), head_at(seen, key_head)) / std::sqrt(dim));
       }
+      if (!sinks.empty()) scores.push_back(sinks[head]);
       const std::vector<double> logprobs = log_softmax(scores);
       std::vector<double> sums(dim);
       for (int seen = begin; seen < end; ++seen) {

@@ -60,13 +60,14 @@ std::string mismatch(const Table& actual, const Table& expected, double toleranc
 Table decode(std::span<const Weights> parts);
 Table multiply(const Table& input, const Table& weights);
 Table add(const Table& a, const Table& b);
+Table add_to_rows(Table rows, std::span<const float> bias);
 Table normalize(Table rows, std::span<const float> weight, float epsilon);
 Table gate(const Table& gate_and_up, Activation activation = Activation::kSilu);
 
 // `args` points to host memory, and only its settings are read. Row i has position i.
 Table rotate(Table qkv, const RotateAndStoreArgs& args);
 // For the last `rows` of `rotated`.
-Table attend(const Table& rotated, int rows, HeadShape shape, int window);
+Table attend(const Table& rotated, int rows, HeadShape shape, int window, std::span<const float> sinks = {});
 // Returns the same without the gates, and the gates.
 std::pair<Table, Table> split_gates(const Table& qkv, HeadShape shape);
 

@@ -168,6 +168,9 @@ class DeferredDevice final : public Device {
   void rotate_and_store(const RotateAndStoreArgs& args) override {
     defer(&Device::rotate_and_store, args, &RotateAndStoreArgs::qkv);
   }
+  void cap_logits(const CapLogitsArgs& args) override {
+    defer(&Device::cap_logits, args, &CapLogitsArgs::logits);
+  }
   void sample(const SampleArgs& args) override { defer(&Device::sample, args, &SampleArgs::logits); }
   void accept(const SampleArgs& args) override { defer(&Device::accept, args, &SampleArgs::logits); }
 

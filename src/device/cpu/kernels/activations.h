@@ -19,6 +19,13 @@ STOKER_INLINE Floats activate(Activation activation, Floats x) {
   return activation == Activation::kSilu ? silu(x) : x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
 }
 
+STOKER_INLINE Floats gated(Activation activation, Floats gate, Floats up) {
+  if (activation != Activation::kClampedSwiglu) return activate(activation, gate) * up;
+  const Floats limit = splat(kSwigluLimit);
+  gate = min(limit, gate);
+  return gate * sigmoid(kSwigluAlpha * gate) * (min(limit, max(-limit, up)) + 1);
+}
+
 inline float dot(const float* left, const float* right, int count) {
   Floats sums{};
   for_vectors(count,
@@ -26,10 +33,12 @@ inline float dot(const float* left, const float* right, int count) {
   return sum_of_lanes(sums);
 }
 
+// `weight` may be null.
 inline void rms_normalize(const float* numbers, int count, const float* weight, float epsilon, float* out) {
   const float scale = 1 / std::sqrt(dot(numbers, numbers, count) / count + epsilon);
   for_vectors(count, [&](int i, int lanes) {
-    store(out + i, load(numbers + i, lanes) * scale * load(weight + i, lanes), lanes);
+    const Floats x = load(numbers + i, lanes) * scale;
+    store(out + i, weight ? x * load(weight + i, lanes) : x, lanes);
   });
 }
 

@@ -193,7 +193,10 @@ void attend_segment(const QueryGroup& group, int segment, float* partials) {
 [[gnu::flatten]] void finish_partials(const QueryGroup& group, const float* partials) {
   for (int query = 0; query < group.count; ++query) {
     const float* total = partials + query * partial_floats(group.head_dim);
-    const float scale = 1 / total[weight_sum_index(group.head_dim)];
+    float sum = total[weight_sum_index(group.head_dim)];
+    if (const float* sink = group.queries[query].sink)
+      sum += std::exp(*sink - total[largest_score_index(group.head_dim)]);
+    const float scale = 1 / sum;
     for_vectors(group.head_dim, [&](int i, int lanes) {
       store(group.queries[query].out + i, load(total + i) * scale, lanes);
     });

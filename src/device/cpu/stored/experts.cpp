@@ -26,6 +26,7 @@ struct Pair {
 // The pairs of one expert.
 struct alignas(kCacheLine) PairGroup {
   ExpertWeights weights;
+  int expert;
   int first_pair;
   int end_pair;
   alignas(kCacheLine) int unfinished_rows;  // Of gate and up. All threads write it.
@@ -63,6 +64,10 @@ struct Projection {
   int inputs;
   size_t row_bytes;
 };
+
+void add_biases(float* sums, int count, const float* biases, int first) {
+  for (int i = 0; biases && i < count; ++i) sums[i] += biases[first + i];
+}
 
 }  // namespace
 
@@ -119,7 +124,8 @@ class ExpertMixer::Pass {
     for (int expert = 0, first = 0; expert < args_.expert_count; ++expert) {
       const int count = std::exchange(next_pairs[expert], first);
       if (count == 0 || args_.experts[expert].gate == nullptr) continue;
-      scratch_.groups[group_count_++] = {args_.experts[expert], first, first + count, args_.shape.hidden};
+      scratch_.groups[group_count_++] = {args_.experts[expert], expert, first, first + count,
+                                         args_.shape.hidden};
       first += count;
     }
     for (int i = 0; const ExpertChoice& choice : choices) {
@@ -165,8 +171,13 @@ class ExpertMixer::Pass {
           {up_rows, rows, up_.inputs, up_.row_bytes, next_rows, up_inputs, count, sums + rows, kStride});
       for (int i = 0; i < count; ++i) {
         float* out = reinterpret_cast<float*>(hidden_of(first + i)) + first_row;
-        kernels_.rows.gate({{.data = sums + i * kStride, .rows = 1, .columns = 2 * rows}, {out, 1, rows}}, 0,
-                           0);
+        float* both = sums + i * kStride;
+        add_biases(both, rows, args_.biases.gate, group.expert * args_.shape.hidden + first_row);
+        add_biases(both + rows, rows, args_.biases.up, group.expert * args_.shape.hidden + first_row);
+        kernels_.rows.gate({.gate_and_up = {.data = both, .rows = 1, .columns = 2 * rows},
+                            .out = {out, 1, rows},
+                            .activation = args_.activation},
+                           0, 0);
       }
     }
     if (std::atomic_ref(group.unfinished_rows).fetch_sub(rows, std::memory_order_acq_rel) > rows) return;
@@ -192,6 +203,8 @@ class ExpertMixer::Pass {
                                kStoredTaskRows});
         for (int i = 0; i < count; ++i) {
           const auto [token, weight] = scratch_.pairs[first + i];
+          add_biases(sums + i * kStoredTaskRows, rows, args_.biases.down,
+                     group.expert * outputs.columns + first_row);
           for (int row = 0; row < rows; ++row)
             outputs.row(token)[row] += weight * sums[i * kStoredTaskRows + row];
         }

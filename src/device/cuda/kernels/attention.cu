@@ -11,6 +11,7 @@ namespace {
 constexpr int kWarpRows = 16;
 constexpr int kJoinWarps = 4;
 constexpr int kChunkWarps = 8;
+constexpr int kHopperSharedBytes = 227 * 1024;
 
 struct RowPieces {
   int count;
@@ -32,9 +33,9 @@ struct QueryPlace {
 
 template <typename Rows>
 __device__ void load_queries(RunningAttention<Rows>& state, const AttendArgs& args, int first_row,
-                             const QueryPlace (&places)[2]) {
+                             int first_dim, const QueryPlace (&places)[2]) {
   const auto pair = [&](const QueryPlace& place, int index) {
-    const int dim = Rows::dim_of_pair(index);
+    const int dim = first_dim + Rows::dim_of_pair(index);
     const __half* query = static_cast<const __half*>(args.query.data) +
                           size_t{1} * (first_row + place.token) * args.query.columns +
                           place.head * args.shape.head_dim;
@@ -77,7 +78,7 @@ class HeadOutput {
 template <typename Rows>
 __device__ void store_results(const RunningAttention<Rows>& state, const AttendArgs& args,
                               const AttentionWork& work, const QueryPlace (&places)[2],
-                              const Partials& partials, int partial_base) {
+                              const Partials& partials, int partial_base, int first_dim) {
   constexpr int kPairs = Rows::kDim / 8;
   const bool leads_row = threadIdx.x % 4 == 0;
 #pragma unroll
@@ -94,7 +95,7 @@ __device__ void store_results(const RunningAttention<Rows>& state, const AttendA
       float* out = partials.out + slot * args.shape.head_dim;
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
-        if (const int dim = Rows::dim_of_pair(i); dim < args.shape.head_dim)
+        if (const int dim = first_dim + Rows::dim_of_pair(i); dim < args.shape.head_dim)
           *reinterpret_cast<float2*>(out + dim) = Rows::output_pair(state.out, i, half);
       }
       continue;
@@ -103,10 +104,10 @@ __device__ void store_results(const RunningAttention<Rows>& state, const AttendA
     const float scale = 1 / total;
     __nv_bfloat162 gates[kPairs];
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) gates[i] = out.gates(Rows::dim_of_pair(i));
+    for (int i = 0; i < kPairs; ++i) gates[i] = out.gates(first_dim + Rows::dim_of_pair(i));
 #pragma unroll
     for (int i = 0; i < kPairs; ++i)
-      out.store(Rows::dim_of_pair(i), Rows::output_pair(state.out, i, half), scale, gates[i]);
+      out.store(first_dim + Rows::dim_of_pair(i), Rows::output_pair(state.out, i, half), scale, gates[i]);
   }
 }
 
@@ -116,8 +117,9 @@ __global__ __launch_bounds__(Pages::kWarps* kWarpSize) void attend_pieces(
     const __grid_constant__ Table table, const __grid_constant__ AttendArgs args, AttentionPlan plan,
     Partials partials, int partial_base) {
   using Rows = typename Pages::Rows;
+  using Slices = typename Pages::Slices;
   constexpr int kKeys = Rows::kKeys;
-  constexpr int kQueries = Pages::kWarps * kWarpRows;
+  constexpr int kQueries = Slices::kWarpsEach * kWarpRows;
   admit_next_kernel();
   const AttentionWork work = find_work(plan, blockIdx.y);
   const SequenceRows& sequence = work.sequence;
@@ -134,7 +136,7 @@ __global__ __launch_bounds__(Pages::kWarps* kWarpSize) void attend_pieces(
     return args.window > 0 ? max(0, last_key_of(token) - args.window + 1) : 0;
   };
   const auto place_of = [&](int half) {
-    const int local = threadIdx.x / kWarpSize * kWarpRows + half * 8 + threadIdx.x % kWarpSize / 4;
+    const int local = Slices::warp_in_slice() * kWarpRows + half * 8 + threadIdx.x % kWarpSize / 4;
     const int query = work.query_tile * kQueries + local;
     return QueryPlace{query < sequence.rows * plan.group, token_of(local),
                       kv_head * plan.group + query % plan.group};
@@ -149,17 +151,24 @@ __global__ __launch_bounds__(Pages::kWarps* kWarpSize) void attend_pieces(
   const int all_see_to = uniform(last_key_of(token_of(0)));
   Pages pages({table, args.page_table + uniform(sequence.first_page), uniform(sequence.length),
                args.shape.head_dim, kv_head, begin, end});
+  const bool has_sinks = args.sinks != nullptr && work.piece == 0;
+  const float sinks[] = {has_sinks ? args.sinks[places[0].head] : 0,
+                         has_sinks ? args.sinks[places[1].head] : 0};
 
   await_earlier_kernels();
   pages.start();
   RunningAttention<Rows> state{.last_key = {last_key_of(places[0].token), last_key_of(places[1].token)}};
-  load_queries(state, args, sequence.first_row, places);
+  load_queries(state, args, sequence.first_row, Slices::first_dim(), places);
+  if (has_sinks) {
+    state.add_sink(0, sinks[0] * kLog2E);
+    state.add_sink(1, sinks[1] * kLog2E);
+  }
 #pragma unroll 1
   for (int round = begin; round < end; ++round) {
     const bool needs_mask = round * kKeys < all_see_from || (round + 1) * kKeys - 1 > all_see_to;
     state.advance(pages, round, needs_mask, args.window);
   }
-  store_results(state, args, work, places, partials, partial_base);
+  store_results(state, args, work, places, partials, partial_base, Slices::first_dim());
 }
 
 // Four dimensions of a head's output, summed over some of its pieces.
@@ -264,7 +273,7 @@ constexpr int kMostCutWaves = 3;
 
 // As many as fit three times into shared memory, with their values.
 constexpr int chunk_keys(bool is_hopper, int head_dim) {
-  return (is_hopper ? 128 : 64) / (head_dim > 128 ? 2 : 1);
+  return (is_hopper ? 128 : 64) / (head_dim > 128 ? 2 : 1) / slices_of(head_dim);
 }
 
 int most_decode_partials(const Queue& queue, const HeadShape& shape) {
@@ -323,10 +332,10 @@ int best_pieces(int tiles, int wave) {
 }
 
 Pass chunk_pass(const Queue& queue, const AttendArgs& args) {
-  constexpr int kQueries = kChunkWarps * kWarpRows;
+  const int queries = kChunkWarps / slices_of(args.shape.head_dim) * kWarpRows;
   const int group = args.shape.heads / args.shape.kv_heads;
   const int count = args.sequence_count - args.decode_rows;
-  const int tiles = divide_up((args.query.rows - args.decode_rows) * group, kQueries) + count - 1;
+  const int tiles = divide_up((args.query.rows - args.decode_rows) * group, queries) + count - 1;
   const int wave = chunk_blocks(queue, args.shape);
   const int pieces = best_pieces(tiles, wave);
   // Among several chunks, one may have a far longer context than the others.
@@ -334,7 +343,7 @@ Pass chunk_pass(const Queue& queue, const AttendArgs& args) {
   const int blocks_if_long = may_cut ? std::max(wave, tiles * pieces) : 0;
   return {{.sequences = args.sequences + args.decode_rows,
            .sequence_count = count,
-           .queries = kQueries,
+           .queries = queries,
            .keys = chunk_keys(queue.is_hopper, args.shape.head_dim),
            .group = group,
            .window = args.window,
@@ -347,9 +356,10 @@ Pass chunk_pass(const Queue& queue, const AttendArgs& args) {
 
 template <typename Pages>
 void launch_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, const Partials& partials) {
-  static_assert(Pages::Rows::kAsynchronous || Pages::kSharedBytes <= kLeastSharedBytes);
+  constexpr int kSharedBytes = kExchangeOffset<Pages> + Pages::Slices::kExchangeBytes;
+  static_assert(kSharedBytes <= (Pages::Rows::kAsynchronous ? kHopperSharedBytes : kLeastSharedBytes));
   launch<attend_pieces<Pages>>(
-      queue, {dim3(args.shape.kv_heads, pass.grid_blocks), Pages::kWarps * kWarpSize, Pages::kSharedBytes},
+      queue, {dim3(args.shape.kv_heads, pass.grid_blocks), Pages::kWarps * kWarpSize, kSharedBytes},
       Pages::table_of(queue, args.pages, args.shape), args, pass.plan, partials, pass.partial_base);
 }
 
@@ -371,7 +381,7 @@ void run_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, cons
                            : launch_chunks<Dim, false>(queue, args, pass, partials);
   }
   if (args.pages.type == KvType::kQ8) return launch_pass<BytePages<Dim>>(queue, args, pass, partials);
-  launch_pass<HalfPages<Dim, kPageTokens, 1, false>>(queue, args, pass, partials);
+  launch_pass<HalfPages<Dim, kPageTokens, slices_of(Dim), false>>(queue, args, pass, partials);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 // Paged flash attention. Head sizes are multiples of 8, up to kMaxHeadDim.
 namespace stoker::cuda {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 
 size_t attention_workspace_bytes(const Queue& queue, const HeadShape& shape, int tokens);
 

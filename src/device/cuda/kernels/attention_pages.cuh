@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "device/cuda/kernels/attention_slices.cuh"
 #include "device/cuda/kernels/attention_tiles.cuh"
 #include "device/cuda/kernels/ring.cuh"
 
@@ -24,14 +25,14 @@ struct KvRange {
 };
 
 // A round's rows are its keys and then its values. Each warp brings an equal share, in runs within one page.
-template <int Keys, int Warps>
+template <int Keys, int Warps, int WarpsInSlice>
 class WarpShare {
  public:
   static constexpr int kRows = 2 * Keys / Warps;
   static constexpr int kRunRows = std::min(kRows, kPageTokens);
   static constexpr int kRuns = kRows / kRunRows;
   // A lone warp is the only reader of its keys; other tiles of a chunk come for the same ones.
-  static constexpr Reuse kReuse = Warps == 1 ? Reuse::kOnce : Reuse::kAgain;
+  static constexpr Reuse kReuse = WarpsInSlice == 1 ? Reuse::kOnce : Reuse::kAgain;
 
   struct Run {
     bool is_values;
@@ -78,13 +79,19 @@ struct KvTiles {
 // Pages in half precision go straight into the tiles.
 template <int Dim, int Keys, int Warps, bool Asynchronous>
 class HalfPages {
+ public:
+  using Slices = HeadSlices<Dim, Keys, Warps>;
+
+ private:
   using Tiles = KvTiles<Dim, Keys>;
-  using Share = WarpShare<Keys, Warps>;
-  static constexpr int kStages = 3;
+  using Share = WarpShare<Keys, Warps, Slices::kWarpsEach>;
+  // Three stages of sliced heads fit only into a block that has one of Hopper's multiprocessors to itself.
+  static constexpr int kStages = Slices::kCount > 1 && !Asynchronous ? 2 : 3;
   static constexpr int kTilesBytes = kStages * Tiles::kStageBytes;
+  static constexpr bool kFetchesEarly = Warps == 1 || kStages == 2;
 
  public:
-  using Rows = HalfRows<Dim, Keys, Asynchronous>;
+  using Rows = HalfRows<Slices::kDim, Keys, Asynchronous>;
   static constexpr int kWarps = Warps;
   static constexpr int kSharedBytes = kTilesBytes + kStages * Ring::kBytesPerStage;
 
@@ -106,15 +113,15 @@ class HalfPages {
   }
 
   __device__ Rows keys(int round) {
-    if constexpr (Warps == 1) fetch(round + kStages - 1);
+    if constexpr (kFetchesEarly) fetch(round + kStages - 1);
     ring_.await(place_);
-    return {Tiles::in(place_.stage, false)};
+    return {Slices::cut(Tiles::in(place_.stage, false), Slices::own())};
   }
 
   __device__ Rows values(int round) const {
-    const Tile<Keys> tile = Tiles::in(place_.stage, true);
+    const Tile<Keys> tile = Slices::cut(Tiles::in(place_.stage, true), Slices::own());
     if (const int present = range_.length - round * Keys; present < Keys) {
-      constexpr int kChunks = Dim / kChunkNumbers;
+      constexpr int kChunks = Slices::kDim / kChunkNumbers;
       constexpr int kThreads = Asynchronous ? warpgroup::kThreads : kWarpSize;
 #pragma unroll 1
       for (int i = present * kChunks + threadIdx.x % kThreads; i < Keys * kChunks; i += kThreads)
@@ -127,7 +134,7 @@ class HalfPages {
 
   // Fetching this late lets half of the warps run ahead, and multiply during the softmax of the others.
   __device__ void look_ahead(int round) {
-    if constexpr (Warps > 1) fetch(round + kStages - 1);
+    if constexpr (!kFetchesEarly) fetch(round + kStages - 1);
   }
 
   __device__ void release() {
@@ -146,9 +153,14 @@ class HalfPages {
 #pragma unroll
     for (int i = 0; i < Share::kRuns; ++i) {
       const auto run = share_.run(i);
-      fill.rows<Dim>(Tiles::in(fill_place_.stage, run.is_values), run.first_key, Share::kRunRows,
-                     range_.table, {first_row_of_head(range_.kv_head) + run.row_in_head(), 0, share_.page(i)},
-                     Share::kReuse);
+      const int row = first_row_of_head(range_.kv_head) + run.row_in_head();
+      const PageId page = share_.page(i);
+#pragma unroll
+      for (int slice = 0; slice < Slices::kCount; ++slice) {
+        fill.rows<Slices::kDim>(Slices::cut(Tiles::in(fill_place_.stage, run.is_values), slice),
+                                run.first_key, Share::kRunRows, range_.table,
+                                {row, slice * Slices::kDim, page}, Share::kReuse);
+      }
     }
     fill.close();
     fill_place_ = ring_.next(fill_place_);
@@ -168,20 +180,24 @@ __device__ inline const std::byte* byte_head_in(const KvRange& range, PageId pag
          range.kv_head * ByteHead{range.head_dim}.bytes();
 }
 
-// For a lone warp, pages of bytes go into tiles as they are, with two codes to a column.
+// For a lone warp in each slice, pages of bytes go into tiles as they are, with two codes to a column.
 template <int Dim>
 class BytePages {
+ public:
+  static constexpr int kWarps = slices_of(Dim);
+  using Slices = HeadSlices<Dim, kPageTokens, kWarps>;
+
+ private:
   static constexpr int kColumns = std::max(Dim / 2, kSlabColumns);
   using Tiles = KvTiles<kColumns, kPageTokens>;
-  using Share = WarpShare<kPageTokens, 1>;
+  using Share = WarpShare<kPageTokens, kWarps, 1>;
   static constexpr int kStages = 3;
   static constexpr int kHeadRows = ByteHead{Dim}.bytes() / Dim;  // The scales fill the last two.
   static constexpr int kTilesBytes = kStages * Tiles::kStageBytes;
   static constexpr int kRingOffset = kTilesBytes + kStages * ByteHead{Dim}.scale_bytes(2 * kPageTokens);
 
  public:
-  using Rows = ByteRows<Dim>;
-  static constexpr int kWarps = 1;
+  using Rows = ByteRows<Slices::kDim>;
   static constexpr int kSharedBytes = kRingOffset + kStages * Ring::kBytesPerStage;
 
   static Table table_of(const Queue& queue, const KvPages& pages, const HeadShape& shape) {
@@ -190,7 +206,9 @@ class BytePages {
   }
 
   __device__ explicit BytePages(const KvRange& range)
-      : range_(range), share_(range), ring_(shared_address(shared_memory) + kRingOffset, kStages, 1, 1) {
+      : range_(range),
+        share_(range),
+        ring_(shared_address(shared_memory) + kRingOffset, kStages, kWarps, kWarps) {
     prepare(range.table);
   }
 
@@ -221,9 +239,9 @@ class BytePages {
 
   __device__ Rows rows(int round, bool is_values) const {
     const int groups = range_.head_dim / kKvGroup;
-    return {Tiles::in(place_.stage, is_values),
+    return {Slices::template cut<Slices::kDim / 2>(Tiles::in(place_.stage, is_values), Slices::own()),
             scales_in(place_.stage) + (is_values ? kPageTokens * groups : 0), groups,
-            range_.length - round * kPageTokens};
+            range_.length - round * kPageTokens, Slices::first_dim() / kKvGroup};
   }
 
   __device__ void fetch(int round) {
@@ -237,9 +255,11 @@ class BytePages {
       fill.rows<kColumns>(Tiles::in(fill_place_.stage, run.is_values), 0, kPageTokens, range_.table,
                           {range_.kv_head * kHeadRows + run.row_in_head(), 0, page}, Share::kReuse);
     }
-    fill.bytes(shared_address(scales_in(fill_place_.stage)),
-               byte_head_in(range_, page) + layout.scale_offset(0, 0), layout.scale_bytes(2 * kPageTokens),
-               Share::kReuse);
+    if (share_.warp() == 0) {
+      fill.bytes(shared_address(scales_in(fill_place_.stage)),
+                 byte_head_in(range_, page) + layout.scale_offset(0, 0), layout.scale_bytes(2 * kPageTokens),
+                 Share::kReuse);
+    }
     fill.close();
     fill_place_ = ring_.next(fill_place_);
     share_.look_up(range_, round + 1);
@@ -256,8 +276,12 @@ class BytePages {
 // warps have keys and half values, with a ring for each, so the first half can stay half a round ahead.
 template <int Dim, int Keys, int Warps, bool Asynchronous>
 class WidenedPages {
+ public:
+  using Slices = HeadSlices<Dim, Keys, Warps>;
+
+ private:
   using Tiles = KvTiles<Dim, Keys>;
-  using Share = WarpShare<Keys, Warps>;
+  using Share = WarpShare<Keys, Warps, Slices::kWarpsEach>;
   static constexpr int kStages = 2;
   static constexpr int kTilesBytes = kStages * Tiles::kStageBytes;
   static constexpr int kCodeBytes = Share::kRows * Dim;
@@ -265,7 +289,7 @@ class WidenedPages {
   static constexpr int kRingOffset = kTilesBytes + Warps * kStagingBytes;
 
  public:
-  using Rows = HalfRows<Dim, Keys, Asynchronous>;
+  using Rows = HalfRows<Slices::kDim, Keys, Asynchronous>;
   static constexpr int kWarps = Warps;
   static constexpr int kSharedBytes = kRingOffset + (2 * kStages + Warps) * Ring::kBytesPerStage;
 
@@ -288,13 +312,13 @@ class WidenedPages {
   __device__ Rows keys(int round) {
     place_ = place_of(round);
     keys_.await(place_);
-    return {Tiles::in(place_.stage, false)};
+    return {Slices::cut(Tiles::in(place_.stage, false), Slices::own())};
   }
 
   __device__ Rows values(int /*round*/) const {
     keys_.release(place_.stage);
     values_.await(place_);
-    return {Tiles::in(place_.stage, true)};
+    return {Slices::cut(Tiles::in(place_.stage, true), Slices::own())};
   }
 
   __device__ void look_ahead(int round) { widen(round + 1); }
@@ -339,18 +363,21 @@ class WidenedPages {
     const RingPlace place = place_of(round);
     staging_.await(staging_place(round));
     const Fill fill = (is_values ? values_ : keys_).fill(place);
-    widen_rows(Tiles::in(place.stage, is_values), first_key, range_.length - round * Keys - first_key);
+#pragma unroll
+    for (int slice = 0; slice < Slices::kCount; ++slice)
+      widen_rows(Tiles::in(place.stage, is_values), slice, first_key,
+                 range_.length - round * Keys - first_key);
     fill.close_after_stores();
     staging_.release(share_.warp());  // The stores, and their fence, came after the loads.
     fetch(round + 1);
   }
 
   // A lane takes one chunk of a row at a time.
-  __device__ void widen_rows(Tile<Keys> tile, int first_key, int rows_present) const {
-    constexpr int kChunks = Dim / kChunkNumbers;
+  __device__ void widen_rows(Tile<Keys> tile, int slice, int first_key, int rows_present) const {
+    constexpr int kChunks = Slices::kDim / kChunkNumbers;
     constexpr int kRowsAtOnce = kWarpSize / kChunks;
     constexpr int kInFlight = 4;
-    const int chunk = threadIdx.x % kChunks;
+    const int chunk = slice * kChunks + threadIdx.x % kChunks;
     const int own_row = threadIdx.x % kWarpSize / kChunks;
     const int groups = range_.head_dim / kKvGroup;
     const auto* codes = reinterpret_cast<const uint2*>(staged() + own_row * range_.head_dim) + chunk;

@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "device/cuda/kernels/attention_slices.cuh"
 #include "device/cuda/kernels/mma.cuh"
 #include "device/cuda/kernels/reduce.cuh"
 
@@ -26,10 +27,17 @@ struct RunningAttention {
   float peak[2] = {-1e30F, -1e30F};  // Finite, so that a round with no visible key gives zeros.
   float total[2] = {};               // This lane's share of the softmax's denominator.
 
+  // A score with no value. It must come before the first round.
+  __device__ void add_sink(int row, float score) {
+    peak[row] = score;
+    total[row] = threadIdx.x % 4 == 0 ? 1 : 0;
+  }
+
   template <typename Pages>
   __device__ void advance(Pages& pages, int round, bool needs_mask, int window) {
     Scores scores;
     pages.keys(round).score(scores, query);
+    Pages::Slices::add_scores(scores, round, shared_memory + kExchangeOffset<Pages>);
     if (needs_mask) mask(scores, round * kKeys, window);
     float decay[2];
     Probabilities probabilities;

@@ -96,6 +96,7 @@ struct ByteRows {
   const __half* scales;  // [kKeys, groups]
   int groups;
   int keys_present;
+  int first_group;  // Of the head, where these dimensions start.
 
   __device__ static int dim_of_pair(int pair) { return 16 * (pair / 2) + threadIdx.x % 4 * 4 + pair % 2 * 2; }
 
@@ -146,6 +147,7 @@ struct ByteRows {
  private:
   // Zero where nothing has been stored, since a NaN there would survive its probability of zero.
   __device__ __half scale_of(int key, int group) const {
+    group += first_group;
     return key < keys_present && group < groups ? scales[key * groups + group] : __half{};
   }
 };

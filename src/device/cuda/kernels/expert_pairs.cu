@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "device/cuda/kernels/activation.cuh"
 #include "device/cuda/kernels/expert_pairs.h"
 #include "device/cuda/kernels/packed.cuh"
 #include "device/cuda/kernels/reduce.cuh"
@@ -71,6 +72,11 @@ __device__ float add_sharers(const float (*of_warp)[kStripRows], int run, int ro
   return sum;
 }
 
+// Zero without biases, or past their end. Asked for before the sums, so that it arrives meanwhile.
+__device__ float bias_of(const float* biases, int expert, int rows, int row) {
+  return biases != nullptr && row < rows ? biases[expert * rows + row] : 0;
+}
+
 // The grid is [hidden / 16, used, tokens].
 template <typename Block>
 __global__ __launch_bounds__(kPairWarps* kWarpSize) void expand_pairs(const __grid_constant__ PairArgs args) {
@@ -79,8 +85,12 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void expand_pairs(const __gr
   for (int i = threadIdx.x; i < mix.expert_count; i += blockDim.x) prefetch(mix.experts + i);
   await_earlier_kernels();
   admit_next_kernel();  // Only now, so that the next kernel may read the choices at once.
-  const ExpertWeights expert = mix.experts[mix.choices.row(blockIdx.z)[blockIdx.y].expert];
+  const int chosen = mix.choices.row(blockIdx.z)[blockIdx.y].expert;
+  const ExpertWeights expert = mix.experts[chosen];
   if (expert.gate == nullptr) return;
+  const int row = blockIdx.x * kStripRows + threadIdx.x % kStripRows;
+  const float gate_bias = bias_of(mix.biases.gate, chosen, mix.shape.hidden, row);
+  const float up_bias = bias_of(mix.biases.up, chosen, mix.shape.hidden, row);
   const int warp = threadIdx.x / kWarpSize;
   const Weights weights{.data = const_cast<std::byte*>(warp < kUpSharers ? expert.gate : expert.up),
                         .inputs = mix.shape.width};
@@ -88,12 +98,11 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void expand_pairs(const __gr
       weights, blockIdx.x, static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
       of_warp[warp], std::make_integer_sequence<int, 4>{});
   __syncthreads();
-  const int row = blockIdx.x * kStripRows + threadIdx.x;
   if (threadIdx.x >= kStripRows || row >= mix.shape.hidden) return;
-  const float gate = add_sharers<kUpSharers>(of_warp, 0, threadIdx.x);
-  const float up = add_sharers<kUpSharers>(of_warp, 1, threadIdx.x);
+  const float gate = add_sharers<kUpSharers>(of_warp, 0, threadIdx.x) + gate_bias;
+  const float up = add_sharers<kUpSharers>(of_warp, 1, threadIdx.x) + up_bias;
   args.hidden[(blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden + row] =
-      __float2bfloat16(gate * sigmoid(gate) * up);
+      __float2bfloat16(gated(mix.activation, gate, up));
 }
 
 // The grid is [width / kDownRows, used, tokens].
@@ -108,6 +117,8 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void contract_pairs(
   const Weights weights{.data = const_cast<std::byte*>(mix.experts[choice.expert].down),
                         .inputs = mix.shape.hidden};
   const int warp = threadIdx.x / kWarpSize;
+  const int row = blockIdx.x * kDownRows + threadIdx.x % kDownRows;
+  const float bias = bias_of(mix.biases.down, choice.expert, mix.shape.width, row);
   if (weights.data != nullptr) {
     sum_strips<Block, kDownSharers>(weights, (blockIdx.x * kPairWarps + warp) / kDownSharers,
                                     args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden,
@@ -115,11 +126,10 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void contract_pairs(
   }
   await_earlier_kernels();
   __syncthreads();
-  const int row = blockIdx.x * kDownRows + threadIdx.x;
   if (threadIdx.x >= kDownRows || row >= mix.shape.width) return;
   const float sum = add_sharers<kDownSharers>(of_warp, threadIdx.x / kStripRows, threadIdx.x % kStripRows);
   args.results[(blockIdx.y * gridDim.z + blockIdx.z) * mix.shape.width + row] =
-      __float2bfloat16(weights.data != nullptr ? sum * choice.weight : 0);
+      __float2bfloat16(weights.data != nullptr ? (sum + bias) * choice.weight : 0);
 }
 
 }  // namespace

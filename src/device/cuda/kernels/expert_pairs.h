@@ -6,7 +6,7 @@
 // and one of its choices has blocks of its own, which read the expert's weights straight into registers.
 namespace stoker::cuda {
 
-// Writes each pair's silu(gate) * up to `hidden`, [tokens, used, hidden], and its weighted output to
+// Writes each pair's activation(gate) * up to `hidden`, [tokens, used, hidden], and its weighted output to
 // `results`, [used, tokens, width], both in BF16. Gate and up must be of one type on the GPU.
 void mix_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, void* results);
 

@@ -22,6 +22,8 @@ struct ByteHead {
   constexpr int bytes() const { return scale_offset(2 * kPageTokens, 0); }
 };
 
-__device__ inline float query_scale(int head_dim) { return 1.44269504F * rsqrtf(head_dim); }
+constexpr float kLog2E = 1.44269504F;
+
+__device__ inline float query_scale(int head_dim) { return kLog2E * rsqrtf(head_dim); }
 
 }  // namespace stoker::cuda

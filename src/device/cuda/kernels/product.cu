@@ -178,6 +178,13 @@ template <int Fragments>
 __device__ void store_for_experts(const SumFragment (&sums)[Fragments], float scale, const ProductArgs& args,
                                   const Slice& share, int strip_row) {
   const int lane = threadIdx.x % kWarpSize;
+  float biases[2] = {};
+  if (args.expert_biases != nullptr) {
+    const float* of_expert = args.expert_biases + args.grouping.tiles[blockIdx.y].expert * args.weights.rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      biases[half] = of_expert[min(strip_row + 8 * half + lane / 4, args.weights.rows - 1)];
+  }
   RowDestination destinations[Fragments];
 #pragma unroll
   for (int i = 0; i < Fragments; ++i) {
@@ -190,8 +197,8 @@ __device__ void store_for_experts(const SumFragment (&sums)[Fragments], float sc
     auto* out = static_cast<__nv_bfloat16*>(args.sums) + size_t{1} * destinations[i].row * args.sum_columns;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t pair =
-          transpose(bits_of(__floats2bfloat162_rn(sums[i][2 * half] * scale, sums[i][2 * half + 1] * scale)));
+      const uint32_t pair = transpose(bits_of(__floats2bfloat162_rn(
+          sums[i][2 * half] * scale + biases[half], sums[i][2 * half + 1] * scale + biases[half])));
       const float2 numbers = __bfloat1622float2(pair_of<__nv_bfloat162>(pair));
       const int row = strip_row + 8 * half + lane % 4 * 2;
       if (share.first_token + 8 * i + lane / 4 < share.end_token && row < args.weights.rows) {

@@ -59,6 +59,7 @@ struct ProductArgs {
   // and go to their destinations.
   Grouping grouping;
   ExpertMatrix matrix;
+  const float* expert_biases;  // [experts, rows of the weights], or null
 };
 
 void product(const Queue& queue, const ProductArgs& args);

@@ -20,11 +20,13 @@ __global__ void choose_experts(RouteArgs args) {
   __shared__ Ranked ranks[kMaxExperts];
   __shared__ Ranked chosen[kMaxExperts];
   admit_next_kernel();
-  await_earlier_kernels();
   const int count = args.scores.columns;
   const int used = args.choices.columns;
   const int lane = threadIdx.x;
-  if (lane < count) ranks[lane] = ranked(sum_at(args.scores, blockIdx.x, lane), lane);
+  const float bias = args.bias != nullptr && lane < count ? args.bias[lane] : 0;
+  if (args.scales != nullptr && lane < count) prefetch(args.scales + lane);
+  await_earlier_kernels();
+  if (lane < count) ranks[lane] = ranked(sum_at(args.scores, blockIdx.x, lane) + bias, lane);
   __syncthreads();
   if (lane >= kWarpSize) return;
   Ranked last = ~Ranked{0};
@@ -41,8 +43,11 @@ __global__ void choose_experts(RouteArgs args) {
   float total = 0;
   for (int i = lane; i < (args.normalizes ? used : count); i += kWarpSize) total += mass_of(counted[i]);
   total = reduce_lanes(total, Add{});
-  for (int place = lane; place < used; place += kWarpSize)
-    args.choices.row(blockIdx.x)[place] = {id_of(chosen[place]), mass_of(chosen[place]) / total};
+  for (int place = lane; place < used; place += kWarpSize) {
+    const int expert = id_of(chosen[place]);
+    const float scale = args.scales != nullptr ? args.scales[expert] : 1;
+    args.choices.row(blockIdx.x)[place] = {expert, mass_of(chosen[place]) / total * scale};
+  }
 }
 
 // One block, with at least a thread per expert. The order within an expert varies, but no result depends on
@@ -65,7 +70,7 @@ __global__ __launch_bounds__(kMaxExperts) void sort_pairs(MixExpertsArgs args, G
   const int first_row = scan_block(rows).x;
   auto [tile, used_tiles] = scan_block(divide_up(rows, grouping.tile_rows));
   for (int row = 0; row < rows; row += grouping.tile_rows) {
-    grouping.tiles[tile++] = {weights, first_row + row, min(grouping.tile_rows, rows - row)};
+    grouping.tiles[tile++] = {weights, first_row + row, min(grouping.tile_rows, rows - row), expert};
   }
   for (int i = used_tiles + threadIdx.x; i < grouping.tile_count; i += blockDim.x) grouping.tiles[i] = {};
   next_row[expert] = weights.gate != nullptr ? first_row : INT_MIN;

@@ -13,6 +13,7 @@ struct ExpertTile {
   ExpertWeights weights;
   int first_row;
   int rows;
+  int expert;
 };
 
 // Where the result of a sorted row goes, and how much it counts.

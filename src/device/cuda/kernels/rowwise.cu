@@ -1,6 +1,8 @@
 #include "base/arithmetic.h"
+#include "device/cuda/kernels/activation.cuh"
 #include "device/cuda/kernels/kv_layout.cuh"
 #include "device/cuda/kernels/mma.cuh"
+#include "device/cuda/kernels/ranking.cuh"
 #include "device/cuda/kernels/reduce.cuh"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/run.cuh"
@@ -9,34 +11,57 @@ namespace stoker::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kCapThreads = 512;
 constexpr int kMaxNormalizeThreads = 1024;
 
-// One block per row. Between its two passes the row waits in shared memory, already times its weight.
+// By a whole block. Leaves a row of the addend in `kept`, with its bias and times the weight of its norm, and
+// returns the factor that the norm still lacks.
+__device__ float prepare_addend(const NormalizeArgs& args, int row, float* kept) {
+  const Epilogue& epilogue = args.epilogue;
+  const int width = args.out.columns;
+  float squares = 0;
+  for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
+    Run run = load(args.addend, row, column);
+    if (epilogue.bias != nullptr) run = run + load(epilogue.bias + column);
+    squares += run.squares();
+    store(kept + column, epilogue.norm != nullptr ? run * load(epilogue.norm + column) : run);
+  }
+  return epilogue.norm != nullptr ? rsqrtf(reduce_block(squares, Add{}) / width + epilogue.epsilon) : 1;
+}
+
+// One block per row. Between its two passes the row waits in shared memory, already times its weight. An
+// epilogue needs room for a second row there.
+template <bool HasEpilogue>
 __global__ __launch_bounds__(kMaxNormalizeThreads, 1) void normalize_rows(NormalizeArgs args) {
   auto* weighted = reinterpret_cast<float*>(shared_memory);
   const int width = args.out.columns;
+  const bool has_out = !HasEpilogue || args.out.data != nullptr;
   admit_next_kernel();
   const int row = args.picked_rows != nullptr ? args.picked_rows[blockIdx.x] : blockIdx.x;
   for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
-    store(weighted + column, load(args.weight + column));
+    if (has_out) store(weighted + column, load(args.weight + column));
+    if (HasEpilogue && args.epilogue.bias != nullptr) prefetch(args.epilogue.bias + column);
+    if (HasEpilogue && args.epilogue.norm != nullptr) prefetch(args.epilogue.norm + column);
   }
+  const float sum_scale = HasEpilogue && args.epilogue.scale != nullptr ? *args.epilogue.scale : 1;
   await_earlier_kernels();
+  const float addend_scale = HasEpilogue ? prepare_addend(args, row, weighted + width) : 1;
   float squares = 0;
   for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
     const bool has_residual = args.residual.data != nullptr;
     Run run = has_residual ? load(args.residual.row(row) + column) : Run{};
     if (args.addend.data != nullptr) {
-      run = run + load(args.addend, row, column);
+      run = HasEpilogue ? (run + load(weighted + width + column) * addend_scale) * sum_scale
+                        : run + load(args.addend, row, column);
       if (has_residual && args.picked_rows == nullptr) store(args.residual.row(row) + column, run);
     }
     squares += run.squares();
-    store(weighted + column, run * load(weighted + column));
+    if (has_out) store(weighted + column, run * load(weighted + column));
   }
+  if (!has_out) return;
   const float scale = rsqrtf(reduce_block(squares, Add{}) / width + args.epsilon);
   for (int column = threadIdx.x * kRun; column < width; column += blockDim.x * kRun) {
-    const Run run = load(weighted + column);
-    store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
-          Run::of([&](int i) { return run.at[i] * scale; }));
+    store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column), load(weighted + column) * scale);
   }
 }
 
@@ -114,11 +139,6 @@ __global__ __launch_bounds__(kThreads) void move_rows(CopyRowsArgs args) {
   }
 }
 
-__device__ float activate(Activation activation, float x) {
-  const float argument = activation == Activation::kSilu ? x : x * (kGeluLinear + kGeluCubic * x * x);
-  return __fdividef(x, 1 + __expf(-argument));
-}
-
 // Every block of a row works out its scale.
 __global__ __launch_bounds__(kThreads, 8) void gate_rows(GateArgs args) {
   admit_next_kernel();
@@ -132,11 +152,26 @@ __global__ __launch_bounds__(kThreads, 8) void gate_rows(GateArgs args) {
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kRun;
   const bool is_active = column < args.out.columns;
   const Run gate = is_active ? load(args.gate_and_up, blockIdx.x, column) : Run{};
-  const Run up = is_active ? load(args.gate_and_up, blockIdx.x, args.out.columns + column) : Run{};
+  const bool is_apart = args.up.data != nullptr;
+  const PartialSums ups =
+      is_apart ? PartialSums{.data = args.up.data, .columns = args.up.columns} : args.gate_and_up;
+  const Run up = is_active ? load(ups, blockIdx.x, is_apart ? column : args.out.columns + column) : Run{};
   const float scale = args.scale != nullptr ? sigmoid(reduce_block(scale_sum, Add{})) : 1;
   if (!is_active) return;
   store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
-        Run::of([&](int i) { return activate(args.activation, gate.at[i]) * up.at[i] * scale; }));
+        Run::of([&](int i) { return gated(args.activation, gate.at[i], up.at[i]) * scale; }));
+}
+
+// One number a thread, since a vocabulary may have any size.
+__global__ __launch_bounds__(kCapThreads) void cap_rows(CapLogitsArgs args) {
+  admit_next_kernel();
+  await_earlier_kernels();
+  const int column = blockIdx.x * kCapThreads + threadIdx.x;
+  if (column >= args.logits.columns) return;
+  const float logit = sum_at(args.logits, blockIdx.y, column);
+  const View<float> out{static_cast<float*>(const_cast<void*>(args.logits.data)), args.logits.rows,
+                        args.logits.columns};
+  out.row(blockIdx.y)[column] = args.cap * tanhf(logit * args.scale / args.cap);
 }
 
 // What a number of a head becomes: own * itself + other * the one at `partner`.
@@ -199,18 +234,19 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   const bool is_value = head >= heads + kv_heads;
   const TokenPlace place = args.places[blockIdx.x];
   const bool has_gates = args.gate.data != nullptr;
-  const int column = (head + (has_gates ? min(head, heads) : 0)) * head_dim + dim;
+  const int column = args.column_of(head) + dim;
   Run run = active && args.bias != nullptr ? load(args.bias + column) : Run{};
   Rotation rotations[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
     rotations[i] = rotation_of(args, dim + i, place.position, is_query ? query_scale(head_dim) : 1);
-  if (args.query_norm != nullptr) prefetch((is_query ? args.query_norm : args.key_norm) + dim);
+  if (active && args.query_norm != nullptr) prefetch((is_query ? args.query_norm : args.key_norm) + dim);
   await_earlier_kernels();
   if (active) run = run + load(args.qkv, blockIdx.x, column);
   if (active && is_query && has_gates) {
-    Run gate = load(args.qkv, blockIdx.x, column + head_dim);
-    if (args.bias != nullptr) gate = gate + load(args.bias + column + head_dim);
+    const int gate_column = args.column_of_gate(head) + dim;
+    Run gate = load(args.qkv, blockIdx.x, gate_column);
+    if (args.bias != nullptr) gate = gate + load(args.bias + gate_column);
     store(place_in<__nv_bfloat16>(args.gate, blockIdx.x, head * head_dim + dim),
           Run::of([&](int i) { return sigmoid(gate.at[i]); }));
   }
@@ -218,12 +254,11 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   if (args.query_norm != nullptr) {
     squares[threadIdx.x] = run.squares();
     __syncthreads();
-    if (active && !is_value) {
+    if (active && (!is_value || args.normalizes_values)) {
       float sum = 0;
       for (int i = 0; i < threads_per_head; ++i) sum += squares[local_head * threads_per_head + i];
-      const float scale = rsqrtf(sum / head_dim + args.epsilon);
-      const Run weight = load((is_query ? args.query_norm : args.key_norm) + dim);
-      run = Run::of([&](int i) { return run.at[i] * scale * weight.at[i]; });
+      run = run * rsqrtf(sum / head_dim + args.epsilon);
+      if (!is_value) run = run * load((is_query ? args.query_norm : args.key_norm) + dim);
     }
   }
   store(numbers + threadIdx.x * kRun, run);
@@ -258,7 +293,10 @@ void normalize(const Queue& queue, const NormalizeArgs& args) {
   const int most_threads = kMaxNormalizeThreads / (args.out.rows <= queue.multiprocessors ? 1 : 2);
   const int turns = divide_up(width / kRun, most_threads);
   const int threads = round_up(divide_up(width / kRun, turns), kWarpSize);
-  launch<normalize_rows>(queue, {dim3(args.out.rows), threads, width * int{sizeof(float)}}, args);
+  const int row_bytes = width * int{sizeof(float)};
+  if (args.epilogue.is_empty())
+    return launch<normalize_rows<false>>(queue, {dim3(args.out.rows), threads, row_bytes}, args);
+  launch<normalize_rows<true>>(queue, {dim3(args.out.rows), threads, 2 * row_bytes}, args);
 }
 
 void layer_norm(const Queue& queue, const LayerNormArgs& args) {
@@ -278,6 +316,11 @@ void copy_rows(const Queue& queue, const CopyRowsArgs& args) {
 void gate(const Queue& queue, const GateArgs& args) {
   launch<gate_rows>(queue, {dim3(args.out.rows, divide_up(args.out.columns, kThreads * kRun)), kThreads},
                     args);
+}
+
+void cap_logits(const Queue& queue, const CapLogitsArgs& args) {
+  launch<cap_rows>(queue, {dim3(divide_up(args.logits.columns, kCapThreads), args.logits.rows), kCapThreads},
+                   args);
 }
 
 void rotate_and_store(const Queue& queue, const RotateAndStoreArgs& args) {

@@ -26,6 +26,10 @@ struct alignas(16) Run {
     return of([&](int i) { return at[i] * other.at[i]; });
   }
 
+  __device__ Run operator*(float factor) const {
+    return of([&](int i) { return at[i] * factor; });
+  }
+
   __device__ float dot(const Run& other) const {
     float sum = 0;
 #pragma unroll

@@ -4,13 +4,16 @@
 namespace stoker::cpu::STOKER_ISA {
 
 [[gnu::flatten]] void route_row(const RouteArgs& args, int row) {
-  const SumsRow scores(args.scores, row);
+  const SumsRow sums(args.scores, row);
+  const auto scores_at = [&](int first, int lanes) {
+    return args.bias ? sums.at(first, lanes) + load(args.bias + first, lanes) : sums.at(first, lanes);
+  };
   const int used = args.choices.columns;
   ExpertChoice* choices = args.choices.row(row);
 
   // An insertion sort, during which the weights hold scores.
   for_vectors(args.scores.columns, [&](int first, int lanes) {
-    const Floats numbers = max(scores.at(first, lanes), splat(-kInfinity));  // NaN comes last.
+    const Floats numbers = max(scores_at(first, lanes), splat(-kInfinity));  // NaN comes last.
     for (int lane = 0; lane < lanes; ++lane) {
       int place = std::min(first + lane, used);
       for (; place > 0 && choices[place - 1].weight < numbers[lane]; --place) {
@@ -26,11 +29,12 @@ namespace stoker::cpu::STOKER_ISA {
   if (!args.normalizes) {
     Floats masses{};
     for_vectors(args.scores.columns, [&](int first, int lanes) {
-      masses += lane_numbers() < lanes ? exp(scores.at(first, lanes) - best) : Floats{};
+      masses += lane_numbers() < lanes ? exp(scores_at(first, lanes) - best) : Floats{};
     });
     total = sum_of_lanes(masses);
   }
   for (int i = 0; i < used; ++i) choices[i].weight /= total;
+  for (int i = 0; args.scales && i < used; ++i) choices[i].weight *= args.scales[choices[i].expert];
 }
 
 }  // namespace stoker::cpu::STOKER_ISA
