@@ -35,7 +35,8 @@ void Attention::run(Device& device, const Batch& batch, Streams& streams) const 
                            .gate = gates.rows(live),
                            .gates_come_last = gates_come_last,
                            .values_are_keys = values_are_keys,
-                           .normalizes_values = normalizes_values});
+                           .normalizes_values = normalizes_values,
+                           .sections = rope.spec.sections});
   streams.rows = streams.wanted;
   if (streams.rows.count == 0) return;
   device.attend({.query = queries.rows(all),

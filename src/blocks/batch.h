@@ -6,6 +6,7 @@
 
 #include "base/index_range.h"
 #include "device/operations.h"
+#include "device/patch_operations.h"
 
 namespace stoker {
 
@@ -63,6 +64,10 @@ struct Batch {
   // [rows], for an encoder: from the row of each token's position, or of its type, to the token's own.
   const RowMove* positions;
   const RowMove* token_types;
+
+  // For a vision encoder, whose rows are the patches of one image.
+  const uint8_t* pixels;
+  PatchGrid patches;
 
   // The step returns `outputs` rows: first `samples` rows of logits, then hidden rows.
   int outputs;

@@ -71,6 +71,7 @@ struct RopeSpec {
   std::vector<float> frequencies;  // Radians per position for each rotated pair, scaling included.
   float magnitude = 1;             // Multiplies cosine and sine (YaRN).
   RopePairing pairing = RopePairing::kHalves;
+  RopeSections sections = {};  // They matter only after an image.
 
   bool operator==(const RopeSpec&) const = default;
 };

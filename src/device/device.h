@@ -13,6 +13,7 @@
 #include "device/copy_queue.h"
 #include "device/mailbox.h"
 #include "device/operations.h"
+#include "device/patch_operations.h"
 #include "formats/weight_view.h"
 
 namespace stoker {
@@ -178,6 +179,9 @@ class Device : public DeviceSizes {
   virtual void stash(const StashArgs& args) = 0;
   virtual void attend(const AttendArgs& args) = 0;
   virtual void attend_bidirectional(const AttendBidirectionalArgs& args) = 0;
+  virtual void extract_patches(const ExtractPatchesArgs& args) = 0;
+  virtual void resample_positions(const ResamplePositionsArgs& args) = 0;
+  virtual void rotate_patches(const RotatePatchesArgs& args) = 0;
   virtual void gated_delta_rule(const GatedDeltaRuleArgs& args) = 0;
   virtual void inject(const InjectArgs& args) = 0;
   virtual void mix_streams(const MixStreamsArgs& args) = 0;

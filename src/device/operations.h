@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/ids.h"
 #include "base/kv_type.h"
+#include "base/multimodal_rope.h"
 #include "base/recurrence.h"
 #include "base/sampling.h"
 #include "device/view.h"
@@ -82,9 +83,10 @@ struct LayerNormArgs {
   float epsilon;
   const int32_t* picked_rows;  // As in NormalizeArgs.
   Activations out;
+  bool is_pre_norm = false;  // Then the residual becomes the sum, and only `out` is normalised.
 };
 
-enum class Nonlinearity { kNone, kGelu, kTanh };  // This GELU is the exact one, with erf.
+enum class Nonlinearity { kNone, kGelu, kGeluTanh, kTanh };  // The first GELU is the exact one, with erf.
 
 // out = nonlinearity(sums + bias)
 struct AddBiasArgs {
@@ -247,6 +249,7 @@ constexpr size_t kv_page_bytes(int kv_heads, int head_dim, KvType type = KvType:
 struct TokenPlace {
   int32_t position;
   PageId page;  // Negative to store nothing, as for padding.
+  RopeOffsets rope_offsets = {};
 };
 
 // Copies rows of the residual stream to their tokens' places in pages, or back. Padding is skipped.
@@ -280,6 +283,7 @@ struct RotateAndStoreArgs {
   bool gates_come_last = false;    // The gates follow the values instead.
   bool values_are_keys = false;    // `qkv` has no values: they are the keys before their norm and rotation.
   bool normalizes_values = false;  // With no weight. It needs the other two norms.
+  RopeSections sections = {};
 
   // Where in a row of `qkv` a head starts. Heads are counted through queries, keys and values.
   constexpr int column_of(int head) const {

@@ -33,7 +33,6 @@ void place_chunks(const Step& step, auto visit) {
 }
 
 TokenId token_at(const Chunk& chunk, int row, const TokenPlaces& places) {
-  if (!chunk.embeddings.empty()) return 0;  // Its row is overwritten.
   if (chunk.tokens.empty()) return token_reference(places.of_input(chunk.slot, 0));
   return chunk.tokens[row] == kHeadGuess ? token_reference(places.of_input(chunk.slot, row))
                                          : chunk.tokens[row];
@@ -130,7 +129,8 @@ void BatchUploader::Arrays::write_tokens_and_pages(const Step& step, const Token
       first_page += static_cast<int>(pages.size());
       for (int i = 0; i < rows; ++i) {
         const int position = chunk.start + i;
-        paging.places[first_row + i] = {position, pages[position / kPageTokens]};
+        paging.places[first_row + i] = {position, pages[position / kPageTokens],
+                                        rope_offsets_at(chunk.image_grids, position)};
       }
     }
   });
@@ -286,7 +286,8 @@ Batch BatchUploader::upload(const Step& step, const BatchShape& shape) {
               .output_rows = shape.output_rows,
               .picked_rows = arrays.picked_rows};
   place_chunks(step, [&](const Chunk& chunk, int /*sequence*/, int first_row) {
-    if (!chunk.embeddings.empty()) batch.embeddings.push_back({first_row, chunk.embeddings});
+    for (const auto& [row, numbers] : chunk.embeddings)
+      batch.embeddings.push_back({first_row + row, numbers});
   });
   return batch;
 }

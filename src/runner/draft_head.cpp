@@ -107,7 +107,8 @@ DraftHead::Input DraftHead::upload(std::span<const Chunk* const> chunks) {
       }
       // The first pass finds its keys and values stored already, in a page that others may share by now.
       const int position = chunk.start - 1 + pass;
-      staged.places[next] = {position, pass == 0 ? -1 : chunk.pages[position / kPageTokens]};
+      staged.places[next] = {position, pass == 0 ? -1 : chunk.pages[position / kPageTokens],
+                             rope_offsets_at(chunk.image_grids, position)};
       staged.sequences[next] = {
           .first_row = row, .rows = 1, .length = position + 1, .first_page = first_page};
       staged.tokens[next] = pass == 0 ? chunk.tokens[0] : token_reference(places_.of_input(chunk.slot, pass));

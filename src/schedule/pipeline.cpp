@@ -21,7 +21,8 @@ void Pipeline::advance() {
   const Step& step = scheduler_.schedule();
   is_busy_ = !step.chunks.empty() || in_flight_ || scheduler_.has_preempted() ||
              scheduler_.missing_mask() != nullptr;
-  STOKER_CHECK(is_busy_ || !scheduler_.has_work() || scheduler_.cache().expects_completions());
+  STOKER_CHECK(is_busy_ || !scheduler_.has_work() || scheduler_.cache().expects_completions() ||
+               scheduler_.awaits_embeddings());
   report_();
 
   if (!in_flight_) start_transfers();

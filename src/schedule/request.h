@@ -10,6 +10,7 @@
 #include "base/ids.h"
 #include "base/sampling.h"
 #include "base/tenant.h"
+#include "step/embedding_source.h"
 #include "step/step.h"
 #include "step/token_constraint.h"
 
@@ -22,8 +23,13 @@ constexpr float kForbiddingBias = -1e6F;
 
 // Rows that enter the first layer in place of the embeddings of some tokens of a prompt, as an image's do.
 struct InputEmbeddings {
-  int position = 0;         // Of the first token that they replace.
-  std::vector<float> rows;  // [tokens, the model's width]
+  int position = 0;  // Of the first token that they replace.
+  int count = 0;
+  std::shared_ptr<const EmbeddingSource> source;
+  int first_row = 0;     // Among the source's.
+  int grid_columns = 0;  // Above 0, they have the positions of an ImageGrid this wide.
+
+  int end() const { return position + count; }
 };
 
 // One sequence to continue, or to take hidden states from. For several samples of one prompt, submit several

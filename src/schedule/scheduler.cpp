@@ -53,6 +53,7 @@ const Step& Scheduler::schedule() {
   cache_.begin_step();
   has_preempted_ = false;
   awaits_mask_ = nullptr;
+  awaits_embeddings_ = false;
   step_.chunks.clear();
   in_flight_.emplace_back();
   if (offer_to_repairer(Repairer::Turn::kBeforeAdmission)) return step_;
@@ -163,7 +164,9 @@ void Scheduler::schedule_prefills(std::vector<SequencePtr> prefills) {
 int Scheduler::chunk_end(const SequencePtr& sequence, int most_tokens) {
   const int start = sequence->state.computed;
   const int target = sequence->target();
-  int end = std::min({target, start + most_tokens, sequence->input_end(start)});
+  const int wanted = std::min(target, start + most_tokens);
+  int end = sequence->embeddings.claim(start, wanted);
+  if (end < wanted) awaits_embeddings_ = true;
   if (!keeps_state(limits_) && end < target) return start;
   if (sequence->request.want != Want::kTokens) return end;
 
@@ -186,7 +189,7 @@ void Scheduler::schedule_chunk(const SequencePtr& sequence, int most_tokens) {
   if (start < std::ssize(sequence->tokens))
     chunk.tokens = std::span(sequence->tokens).subspan(start, end - start);
   if (end < std::ssize(sequence->tokens)) chunk.next_token = sequence->tokens[end];
-  chunk.embeddings = sequence->embeddings_of(start, end);
+  chunk.embeddings = sequence->embeddings.rows_between(start, end);
   chunk.samples = std::max(end + 1 - sequence->next_sample, 0);
   if (chunk.samples == 0) return;
 
@@ -204,6 +207,7 @@ Chunk& Scheduler::add_chunk(Sequence& sequence, int rows, int tentative) {
   chunk.slot = sequence.slot;
   chunk.earlier_tokens =
       std::span(sequence.tokens).first(std::min<size_t>(chunk.start, sequence.tokens.size()));
+  chunk.image_grids = sequence.embeddings.grids();
   budget_.tokens -= rows + tentative;
   const bool is_progress = sequence.state.computed > sequence.computed_before_preemption;
   if (is_progress && sequence.protected_steps > 0) --sequence.protected_steps;

@@ -67,6 +67,9 @@ class Scheduler {
   // A constraint whose mask has kept a running sequence out of that step, if there is one.
   TokenConstraint* missing_mask() const;
 
+  // Whether a running sequence could not go on in that step, because its embeddings are still being made.
+  bool awaits_embeddings() const { return awaits_embeddings_; }
+
   // For the step last scheduled, and valid as long as a step is. It waits for no mask: a sequence whose mask
   // is late is preempted, and computes its last token again.
   std::span<const SampleRequest> samples();
@@ -166,6 +169,7 @@ class Scheduler {
   Step step_;
   Budget budget_{};
   SequencePtr awaits_mask_;  // A sequence that was left out of the step for that reason.
+  bool awaits_embeddings_ = false;
   std::vector<SampleRequest> samples_;
   std::deque<std::vector<PendingOutput>> in_flight_;  // For each step, oldest first.
 

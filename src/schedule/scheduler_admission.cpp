@@ -107,6 +107,7 @@ void Scheduler::preempt_failed_resumptions() {
 
 void Scheduler::release(Sequence& sequence) {
   cache_.release(sequence.state);
+  sequence.embeddings.release();
   free_slots_.push_back(std::exchange(sequence.slot, -1));
 }
 

@@ -1,7 +1,5 @@
 #include "schedule/sequence.h"
 
-#include <cmath>
-#include <limits>
 #include <utility>
 
 #include "base/error.h"
@@ -16,23 +14,6 @@ constexpr int kMostDoublings = 16;
 void check_token(TokenId token, const char* field, int vocab_size) {
   if (token < 0 || token >= vocab_size) {
     fail("{} holds token id {}, but the model's ids go from 0 to {}.", field, token, vocab_size - 1);
-  }
-}
-
-void check_embeddings(const GenerationRequest& request, int width) {
-  int64_t end = 0;
-  for (const auto& [position, rows] : request.embeddings) {
-    if (rows.empty() || rows.size() % width != 0) {
-      fail("The embeddings at token {} have {} numbers, but each row needs {}.", position, rows.size(),
-           width);
-    }
-    if (position < end) fail("The embeddings at token {} are out of order, or overlap others.", position);
-    end = position + std::ssize(rows) / width;
-    if (end > std::ssize(request.prompt))
-      fail("The embeddings at token {} reach beyond the prompt.", position);
-    if (!std::ranges::all_of(rows, [](float number) { return std::isfinite(number); })) {
-      fail("The embeddings at token {} hold NaN or infinity.", position);
-    }
   }
 }
 
@@ -75,7 +56,6 @@ void check_request(const GenerationRequest& request, const StepLimits& limits) {
   }
   for (const TokenId token : request.prompt) check_token(token, "prompt", limits.vocab_size);
   for (const LogitBias& bias : request.biases) check_token(bias.token, "logit_bias", limits.vocab_size);
-  check_embeddings(request, limits.width);
   if (request.want != Want::kTokens) check_hidden_rows(request);
   if (!keeps_state(limits)) check_fits_one_step(request, limits);
   if (request.want == Want::kFirstRow && !limits.is_encoder)
@@ -102,7 +82,6 @@ Sequence::Sequence(RequestId request_id, GenerationRequest from, const StepLimit
     : id(request_id),
       group(from.group.value_or(request_id)),
       request(std::move(from)),
-      width(limits.width),
       state{.keys = PrefixKeys(request.cache_salt, request.tenant)} {
   check_request(request, limits);
   tokens = std::exchange(request.prompt, {});
@@ -116,9 +95,8 @@ Sequence::Sequence(RequestId request_id, GenerationRequest from, const StepLimit
     next_sample = request.first_hidden_row + 1;
     request.sampling = {};
   }
-  for (const InputEmbeddings& input : request.embeddings) {
-    state.keys.cover(input.position, end_of(input) - input.position, std::as_bytes(std::span(input.rows)));
-  }
+  embeddings = {std::exchange(request.embeddings, {}), prompt_length, limits.width};
+  embeddings.add_to(state.keys);
   state.keys.extend(tokens);
   state.prompt = {prompt_length, std::exchange(request.turn_ends, {})};
   std::ranges::sort(request.stop_tokens);
@@ -140,26 +118,6 @@ bool Sequence::confirms_guess(std::span<const ScoredToken> samples, int index) c
   const ScoredToken& sample = samples[index];
   return index + 1 < std::ssize(samples) && sample.is_finite && sample.token == samples[index + 1].guess &&
          !is_stop_token(sample.token);
-}
-
-// The first that ends after `position`, or null.
-const InputEmbeddings* Sequence::embeddings_from(int position) const {
-  const auto found = std::ranges::upper_bound(request.embeddings, position, {},
-                                              [&](const InputEmbeddings& input) { return end_of(input); });
-  return found == request.embeddings.end() ? nullptr : &*found;
-}
-
-int Sequence::input_end(int start) const {
-  const InputEmbeddings* input = embeddings_from(start);
-  if (!input) return std::numeric_limits<int>::max();
-  return input->position > start ? input->position : end_of(*input);
-}
-
-std::span<const float> Sequence::embeddings_of(int start, int stop) const {
-  const InputEmbeddings* input = embeddings_from(start);
-  if (!input || input->position > start) return {};
-  const size_t row = width;
-  return std::span(input->rows).subspan((start - input->position) * row, (stop - start) * row);
 }
 
 bool Sequence::has_mask() const {

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "schedule/prompt_embeddings.h"
 #include "schedule/request.h"
 #include "state/state_cache.h"
 #include "step/step.h"
@@ -39,10 +40,6 @@ struct Sequence {
   // reply.
   bool confirms_guess(std::span<const ScoredToken> samples, int index) const;
 
-  // A chunk takes either token ids or embeddings, so one from `start` ends here at the latest.
-  int input_end(int start) const;
-  std::span<const float> embeddings_of(int start, int stop) const;  // Empty for a chunk of token ids.
-
   // Making room for a short sequence costs the others little.
   bool is_short() const { return target() <= kShortTokens; }
 
@@ -75,13 +72,13 @@ struct Sequence {
 
   RequestId id;
   RequestId group;
-  GenerationRequest request;            // Its prompt has moved to `tokens`.
+  GenerationRequest request;            // Its prompt and embeddings have moved out.
   std::vector<TokenId> tokens;          // The prompt, and the output that has reached the host.
   std::vector<LogitBias> early_biases;  // Up to `min_tokens`: the request's, and against its stop tokens.
   int prompt_length;
   int end;          // The length at which it finishes.
   int next_sample;  // The position of the first token whose sample has not been scheduled.
-  int width;        // Of a row of embeddings or hidden states.
+  PromptEmbeddings embeddings;
   SequenceState state;
   std::vector<TokenId> verified_rows;  // While a step verifies guesses: the last token, and then those.
   std::vector<double> hidden_sums;     // Over the rows that have been pooled so far.
@@ -103,10 +100,6 @@ struct Sequence {
 
  private:
   bool is_stop_token(TokenId token) const { return std::ranges::binary_search(request.stop_tokens, token); }
-  int end_of(const InputEmbeddings& input) const {
-    return input.position + static_cast<int>(input.rows.size()) / width;
-  }
-  const InputEmbeddings* embeddings_from(int position) const;
 };
 
 }  // namespace stoker

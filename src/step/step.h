@@ -8,6 +8,7 @@
 #include "base/ids.h"
 #include "base/recurrence.h"
 #include "base/sampling.h"
+#include "step/image_grid.h"
 
 // What the scheduler asks of an executor. Spans are valid only during the call that receives them.
 namespace stoker {
@@ -57,6 +58,12 @@ struct Segments {
 // Stands for a guess that the model's draft head makes at the start of the step.
 constexpr TokenId kHeadGuess = -1;
 
+// Numbers that enter the first layer in place of the embeddings of some tokens.
+struct EmbeddedRows {
+  int first_row = 0;               // Within the chunk.
+  std::span<const float> numbers;  // [rows, width]
+};
+
 // Consecutive tokens of one sequence.
 struct Chunk {
   // Empty for a single token that the host has not seen yet, the one last sampled in `slot`, and in a repair.
@@ -68,8 +75,7 @@ struct Chunk {
   int unlisted_rows = 1;          // Counts where `tokens` is empty.
   Want want = Want::kTokens;
 
-  // If not empty, [rows, width] numbers that enter the first layer in place of the tokens' embeddings.
-  std::span<const float> embeddings;
+  std::vector<EmbeddedRows> embeddings;
 
   // Like `pages`, for layers with a sliding window. Pages that no row of this chunk can see may be negative.
   std::span<const PageId> window_pages;
@@ -96,6 +102,7 @@ struct Chunk {
 
   Segments segments;
   std::span<const TokenId> earlier_tokens;  // All before `start`, for n-gram embeddings.
+  std::span<const ImageGrid> image_grids;   // Of the whole sequence.
 
   int rows() const { return tokens.empty() ? unlisted_rows : static_cast<int>(tokens.size()); }
   int head_guesses() const { return tentative > 0 && tokens.back() == kHeadGuess ? tentative : 0; }

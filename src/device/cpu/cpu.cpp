@@ -191,7 +191,7 @@ class CpuDevice final : public Device {
   void stash(const StashArgs& args) override {
     const size_t width = args.residual.columns;
     for_rows(args.residual.rows, args.residual.columns, [&](int row, int /*thread*/) {
-      const auto [position, page] = args.places[row];
+      const auto [position, page, rope_offsets] = args.places[row];
       if (page < 0) return;
       float* from = args.residual.row(row);
       float* to = args.pages + (static_cast<size_t>(page) * kPageTokens + position % kPageTokens) * width;
@@ -207,6 +207,21 @@ class CpuDevice final : public Device {
     pool_.for_each_in_order(args.sequence_count * args.heads, [&](int task, int thread) {
       encoder_kernels_.attend(args, task / args.heads, task % args.heads, scratch(thread));
     });
+  }
+
+  void extract_patches(const ExtractPatchesArgs& args) override {
+    for_rows(args.out.rows, args.out.columns,
+             [&](int row, int /*thread*/) { encoder_kernels_.extract_patch(args, row); });
+  }
+
+  void resample_positions(const ResamplePositionsArgs& args) override {
+    for_rows(args.out.rows, args.out.columns,
+             [&](int row, int /*thread*/) { encoder_kernels_.resample_position(args, row); });
+  }
+
+  void rotate_patches(const RotatePatchesArgs& args) override {
+    for_rows(args.out.rows, args.out.columns,
+             [&](int row, int /*thread*/) { encoder_kernels_.rotate_patch(args, row); });
   }
 
   // Prompts come last in a step and take longest, so the sequences start from the back.

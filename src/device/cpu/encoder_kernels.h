@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "device/cpu/kernels.h"
+#include "device/patch_operations.h"
 
 namespace stoker::cpu {
 
@@ -24,6 +25,9 @@ struct EncoderKernels {
   void (*layer_norm)(const LayerNormArgs& args, int out_row);
   void (*add_bias)(const AddBiasArgs& args, int row);
   void (*attend)(const AttendBidirectionalArgs& args, int sequence, int head, float* scratch);
+  void (*extract_patch)(const ExtractPatchesArgs& args, int patch);
+  void (*resample_position)(const ResamplePositionsArgs& args, int patch);
+  void (*rotate_patch)(const RotatePatchesArgs& args, int patch);
 };
 
 // The processor must have `level`.

@@ -20,6 +20,8 @@ constexpr uint64_t kCudaLateHostBytes = 176 * kMiB;  // Of that, not resident un
 // The driver hands out whole blocks of this size, unless an allocation takes at most half of one.
 constexpr uint64_t kCudaBlockBytes = 2 * kMiB;
 
+constexpr int kCudaMostEncoderHeadDim = 96;
+
 // Why this card cannot be used (CUDA not built in, no driver, no such card, too old), or nothing if it can.
 std::optional<std::string> why_no_cuda(int ordinal = 0);
 

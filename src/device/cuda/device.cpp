@@ -11,6 +11,7 @@
 #include "device/cuda/kernels/mailbox.h"
 #include "device/cuda/kernels/ngrams.h"
 #include "device/cuda/kernels/pages.h"
+#include "device/cuda/kernels/patches.h"
 #include "device/cuda/kernels/recurrence.h"
 #include "device/cuda/kernels/routing.h"
 #include "device/cuda/kernels/rowwise.h"
@@ -144,12 +145,9 @@ class CudaDevice final : public Device {
       require_head_size(shape.key_dim, kMaxRecurrentDim);
       require_head_size(shape.value_dim, kMaxRecurrentDim);
     }
-    for (const HeadShape& shape : limits.bidirectional_heads) {
-      if (has_bidirectional_kernel(shape.head_dim)) continue;
-      fail("the encoder has heads of {} dimensions, and the CUDA kernels need 32 or 64. Use --device cpu.",
-           shape.head_dim);
-    }
     for (const IndexShape& shape : limits.indexers) require_head_size(shape.head_dim, kMaxSparseDim);
+    for (const HeadShape& shape : limits.bidirectional_heads)
+      require_head_size(shape.head_dim, kCudaMostEncoderHeadDim);
     limits_ = limits;
     multiplier_.emplace(queue(), limits);
     if (limits.experts.count > 0) mixer_.emplace(queue_, limits);
@@ -236,6 +234,12 @@ class CudaDevice final : public Device {
   void attend_bidirectional(const AttendBidirectionalArgs& args) override {
     cuda::attend_bidirectional(queue(), args);
   }
+
+  void extract_patches(const ExtractPatchesArgs& args) override { cuda::extract_patches(queue(), args); }
+  void resample_positions(const ResamplePositionsArgs& args) override {
+    cuda::resample_positions(queue(), args);
+  }
+  void rotate_patches(const RotatePatchesArgs& args) override { cuda::rotate_patches(queue(), args); }
 
   void gated_delta_rule(const GatedDeltaRuleArgs& args) override {
     const bool are_few_rows = args.sequence_count > args.decode_rows && args.most_rows <= kMostVerifiedRows;

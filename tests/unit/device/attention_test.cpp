@@ -26,6 +26,8 @@ struct Layer {
   bool normalizes_values = false;
   bool sinks = false;
   bool shares_kv = false;  // The step's queries come from a second call, which has no keys or values.
+  RopeSections sections = {};
+  RopeOffsets (*rope_offsets)(int position) = nullptr;
 };
 
 // One sequence's share of a step. With no rows it is padding, and takes up a row among the single ones.
@@ -165,7 +167,8 @@ class AttentionTest : public DeviceTest {
             .pairing = layer_.pairing,
             .gates_come_last = layer_.gates_come_last,
             .values_are_keys = layer_.values_are_keys,
-            .normalizes_values = layer_.normalizes_values};
+            .normalizes_values = layer_.normalizes_values,
+            .sections = layer_.sections};
   }
 
   void append(const Sequence& sequence, Chunk chunk, Rows& rows) {
@@ -177,6 +180,7 @@ class AttentionTest : public DeviceTest {
     if (chunk.rows == 0) rows.places.push_back({0, -1});
     for (int position = chunk.cached; position < chunk.length(); ++position) {
       rows.places.push_back({position, page_table_[sequence.first_page + position / kPageTokens]});
+      if (layer_.rope_offsets) rows.places.back().rope_offsets = layer_.rope_offsets(position);
     }
   }
 
@@ -213,8 +217,8 @@ class AttentionTest : public DeviceTest {
     const int kv_width = layer_.shape.kv_heads * layer_.shape.head_dim;
     const int width = query_width + 2 * kv_width;
     const auto attend = [&](const Table& qkv) {
-      return reference::attend(reference::rotate(qkv, on_host_), rows, layer_.shape, layer_.window,
-                               sinks_.numbers);
+      return reference::attend(reference::rotate(qkv, on_host_, layer_.rope_offsets), rows, layer_.shape,
+                               layer_.window, sinks_.numbers);
     };
     if (layer_.values_are_keys) return attend(cut_columns(projected, 0, width, kv_width));
     if (!layer_.is_gated) return attend(projected);
@@ -299,6 +303,15 @@ TEST_P(AttentionTest, AppliesEachSetting) {
     for (const SumsForm form : kSumsForms)
       check({.shape = shape, .bias = true, .head_norms = true, .form = form}, chunks);
   }
+}
+
+TEST_P(AttentionTest, TurnsEachPairByItsOwnAxis) {
+  const auto offsets = [](int position) {
+    return RopeOffsets{-position / 2, position / 5 - position, -(position % 7)};
+  };
+  check({.shape = {4, 1, 256}, .unrotated = 192, .sections = {11, 10}, .rope_offsets = offsets},
+        {{40, 1}, {9, 50}});
+  check({.shape = {2, 2, 64}, .sections = {2, 5}, .rope_offsets = offsets}, {{0, 30}});
 }
 
 TEST_P(AttentionTest, AppliesOutputGates) {

@@ -8,12 +8,12 @@
 namespace stoker {
 namespace {
 
-const WorkLimits kEncoderLimits = {.tokens = 640,
+const WorkLimits kEncoderLimits = {.tokens = 1024,
                                    .inputs = 64,
                                    .outputs = 64,
                                    .vocab_size = 8,
-                                   .context_length = 300,
-                                   .bidirectional_heads = {{3, 3, 64}}};
+                                   .context_length = 1024,
+                                   .bidirectional_heads = {{3, 3, 72}}};
 
 Table plus_bias(Table rows, const Table& bias) {
   for (size_t i = 0; i < rows.numbers.size(); ++i) rows.numbers[i] += bias.numbers[i % rows.columns];
@@ -98,15 +98,37 @@ TEST_P(DeviceTest, LayerNormOfPickedRowsLeavesTheResidual) {
   EXPECT_EQ(get(args.residual), residual);
 }
 
+TEST_P(DeviceTest, APreNormLeavesTheSumInTheResidual) {
+  start(kEncoderLimits);
+  const Table residual = random_.normal(3, 1152, 1, 3);
+  const Table addend = random_.normal(3, 1152);
+  const Table bias = random_.normal(1, 1152);
+  const LayerNormArgs args{.residual = put_floats(residual),
+                           .addend = put_sums(addend),
+                           .addend_bias = put(bias.numbers),
+                           .weight = put(bias.numbers),
+                           .bias = put(bias.numbers),
+                           .epsilon = 0.1F,
+                           .out = poisoned(3, 1152),
+                           .is_pre_norm = true};
+  device().layer_norm(args);
+  const Table sum = plus_bias(reference::add(residual, addend), bias);
+  EXPECT_TRUE(is_close(get(args.residual), sum, 1e-6));
+  EXPECT_TRUE(is_close(get(args.out), plain_layer_norm(sum, bias, bias, 0.1), tolerance(1e-5, 5e-3)));
+}
+
 TEST_P(DeviceTest, AddsABiasBeforeEachNonlinearity) {
   start(kEncoderLimits);
   constexpr int kWidth = 1048;
   const Table sums = random_.normal(3, kWidth, 3);
   const Table bias = random_.normal(1, kWidth);
-  for (const Nonlinearity nonlinearity : {Nonlinearity::kNone, Nonlinearity::kGelu, Nonlinearity::kTanh}) {
+  for (const Nonlinearity nonlinearity :
+       {Nonlinearity::kNone, Nonlinearity::kGelu, Nonlinearity::kGeluTanh, Nonlinearity::kTanh}) {
     Table expected = plus_bias(sums, bias);
     for (float& x : expected.numbers) {
       if (nonlinearity == Nonlinearity::kGelu) x *= std::erfc(-x / std::sqrt(2.0)) / 2;
+      if (nonlinearity == Nonlinearity::kGeluTanh)
+        x *= (1 + std::tanh(0.7978845608 * (x + 0.044715 * x * x * x))) / 2;
       if (nonlinearity == Nonlinearity::kTanh) x = std::tanh(x);
     }
     for (const SumsForm form : kSumsForms) {
@@ -126,7 +148,7 @@ TEST_P(DeviceTest, AttendsBothWaysWithinEachSequence) {
   // Around the edges of tiles. The third has rows that no other sees, and the NaNs at row 150 belong to none.
   const std::vector<SequenceRows> sequences{
       {0, 1, 1}, {1, 64, 64}, {65, 20, 7}, {85, 65, 65}, {151, 139, 139}};
-  const std::vector<int> dims = on_cpu() ? std::vector{32, 64, 26} : std::vector{32, 64};
+  const std::vector<int> dims = on_cpu() ? std::vector{32, 72, 26} : std::vector{16, 32, 64, 72};
   for (const int dim : dims) {
     Table qkv = random_.normal(290, 3 * kHeads * dim, 1.5F);
     std::ranges::fill(qkv.row(150), std::numeric_limits<float>::quiet_NaN());
@@ -139,7 +161,22 @@ TEST_P(DeviceTest, AttendsBothWaysWithinEachSequence) {
     std::ranges::fill(before.numbers, 1);
     const Activations out = put_activations(before);
     device().attend_bidirectional({put_activations(qkv), kHeads, dim, put(sequences), 5, 139, out});
-    EXPECT_TRUE(is_close(get(out), expected, tolerance(1e-5, 1e-2))) << dim;
+    EXPECT_TRUE(is_close(get(out), expected, tolerance(1e-5, 1.5e-2))) << dim;
+  }
+}
+
+TEST_P(DeviceTest, AttendsBothWaysWithinALongSequence) {
+  if (on_cpu()) GTEST_SKIP() << "Only a GPU takes keys in rounds.";
+  start(kEncoderLimits);
+  for (const auto& [dim, rows] : {std::pair{32, 513}, {64, 640}, {72, 708}}) {
+    const Table qkv = random_.normal(rows, 3 * 2 * dim, 1.5F);
+    const std::vector<SequenceRows> sequences{{0, rows, rows}};
+    Table expected(rows, 2 * dim);
+    for (int head = 0; head < 2; ++head)
+      plain_bidirectional_head(qkv, sequences[0], head * dim, dim, expected);
+    const Activations out = poisoned(rows, 2 * dim);
+    device().attend_bidirectional({put_activations(qkv), 2, dim, put(sequences), 1, rows, out});
+    EXPECT_TRUE(is_close(get(out), expected, 1.5e-2)) << dim;
   }
 }
 

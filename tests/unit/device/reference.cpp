@@ -238,7 +238,7 @@ Table gate(const Table& gate_and_up, Activation activation) {
   return out;
 }
 
-Table rotate(Table qkv, const RotateAndStoreArgs& args) {
+Table rotate(Table qkv, const RotateAndStoreArgs& args, RopeOffsets (*offsets)(int row)) {
   const auto [heads, kv_heads, dim] = args.shape;
   const bool adjacent = args.pairing == RopePairing::kAdjacent;
   for (int position = 0; position < qkv.rows; ++position) {
@@ -250,8 +250,12 @@ Table rotate(Table qkv, const RotateAndStoreArgs& args) {
     }
     for (int head = heads + kv_heads; args.normalizes_values && head < heads + 2 * kv_heads; ++head)
       normalize_in_place(row.subspan(head * dim, dim), nullptr, args.epsilon);
+    const RopeOffsets moved = offsets ? offsets(position) : RopeOffsets{};
+    std::vector<int> positions(args.rotated_pairs, position + moved.time);
+    for (int i = 0; i < args.sections.rows; ++i) positions.at(3 * i + 1) = position + moved.row;
+    for (int i = 0; i < args.sections.columns; ++i) positions.at(3 * i + 2) = position + moved.column;
     for (int pair = 0; pair < args.rotated_pairs; ++pair) {
-      const double angle = static_cast<float>(position) * args.frequencies[pair];
+      const double angle = static_cast<float>(positions[pair]) * args.frequencies[pair];
       const double cosine = std::cos(angle) * args.magnitude;
       const double sine = std::sin(angle) * args.magnitude;
       for (int head = 0; head < heads + kv_heads; ++head) {

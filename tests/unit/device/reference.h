@@ -65,7 +65,8 @@ Table normalize(Table rows, std::span<const float> weight, float epsilon);
 Table gate(const Table& gate_and_up, Activation activation = Activation::kSilu);
 
 // `args` points to host memory, and only its settings are read. Row i has position i.
-Table rotate(Table qkv, const RotateAndStoreArgs& args);
+// Each row is at the position of its number, plus `offsets`, if there are any.
+Table rotate(Table qkv, const RotateAndStoreArgs& args, RopeOffsets (*offsets)(int row) = nullptr);
 // For the last `rows` of `rotated`.
 Table attend(const Table& rotated, int rows, HeadShape shape, int window, std::span<const float> sinks = {});
 // Returns the same without the gates, and the gates.

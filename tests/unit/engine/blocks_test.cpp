@@ -239,9 +239,9 @@ TEST_P(Blocks, EmbeddingsStandInForIds) {
     embeddings.insert(embeddings.end(), row.begin(), row.end());
   }
   Chunk chunk = chunk_of(0, 20);
-  chunk.tokens = {};
-  chunk.unlisted_rows = 20;
-  chunk.embeddings = embeddings;
+  const std::vector<TokenId> placeholders(20);
+  chunk.tokens = placeholders;
+  chunk.embeddings = {{0, embeddings}};
   EXPECT_TRUE(agree(hidden_of(*executor, chunk), expected));
 }
 

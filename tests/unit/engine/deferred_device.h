@@ -139,6 +139,15 @@ class DeferredDevice final : public Device {
     defer(&Device::layer_norm, args, &LayerNormArgs::addend);
   }
   void add_bias(const AddBiasArgs& args) override { defer(&Device::add_bias, args, &AddBiasArgs::sums); }
+  void extract_patches(const ExtractPatchesArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->extract_patches(args); });
+  }
+  void resample_positions(const ResamplePositionsArgs& args) override {
+    queue_.emplace_back([this, args] { cpu_->resample_positions(args); });
+  }
+  void rotate_patches(const RotatePatchesArgs& args) override {
+    defer(&Device::rotate_patches, args, &RotatePatchesArgs::qkv);
+  }
   void attend_bidirectional(const AttendBidirectionalArgs& args) override {
     queue_.emplace_back([this, args] { cpu_->attend_bidirectional(args); });
   }

@@ -13,6 +13,7 @@
 #include "engine/deferred_device.h"
 #include "engine/random_model.h"
 #include "runner/declared_shard.h"
+#include "schedule/given_embeddings.h"
 #include "schedule/replies.h"
 
 namespace stoker {
@@ -133,11 +134,12 @@ TEST_P(SameOutput, OfHiddenStatesInOneStepOrManyAndFromIdsOrEmbeddings) {
   ASSERT_EQ(rows.size(), 70 * width);
 
   const WeightView& table = spec.input.front().as<Embedding>()->table.parts.front();
-  InputEmbeddings& replaced = request.embeddings.emplace_back(InputEmbeddings{.position = 20});
+  std::vector<float> replaced;
   for (TokenId& token : std::span(request.prompt).subspan(20, 30)) {
     const std::vector<float> row = decode(table.cut_rows({std::exchange(token, 0), 1}));
-    replaced.rows.insert(replaced.rows.end(), row.begin(), row.end());
+    replaced.insert(replaced.end(), row.begin(), row.end());
   }
+  request.embeddings = {given_at(20, replaced, spec.width)};
   Engine narrow(load({.max_num_seqs = 2, .max_num_batched_tokens = 13}));
   EXPECT_EQ(generate(narrow, request).hidden, rows);
 

@@ -192,13 +192,31 @@ TEST_P(GroupsTest, PromptsShareTheCacheUpToTheFirstEmbeddingsThatDiffer) {
   Rig rig(limits_with(kFull), GetParam());
   GenerationRequest request = random_prompt(0, 100, 3);
   rig.run_alone(request);
-  request.embeddings = {{20, {1, 2, 3}}, {70, {4}}};
+  request.embeddings = {given_at(20, {1, 2, 3}), given_at(70, {4})};
   EXPECT_EQ(rig.run_alone(request), 16);
   EXPECT_EQ(rig.run_alone(request), 96);
-  request.embeddings[1].rows = {5};
+  request.embeddings[1] = given_at(70, {5});
   EXPECT_EQ(rig.run_alone(request), 64);
   request.embeddings[0].position = 21;
   EXPECT_EQ(rig.run_alone(request), 16);
+}
+
+TEST_P(GroupsTest, EmbeddingsAreClaimedOnlyWhileTheirTokensAreComputed) {
+  Rig rig(limits_with(kFull), GetParam());
+  GenerationRequest request = random_prompt(0, 100, 50);
+  request.embeddings = {given_at(20, {1, 2, 3}, 1, /*delay=*/10)};
+  const auto& claims = GivenEmbeddings::of(request.embeddings[0]).claims;
+  const RequestId waiting = rig.add(request);
+  const RequestId other = rig.add(random_prompt(1, 10, 50));
+  rig.advance(8);
+  EXPECT_TRUE(rig.replies[waiting].tokens.empty());
+  EXPECT_GE(rig.replies[other].tokens.size(), 6);
+  rig.advance(8);
+  EXPECT_FALSE(rig.replies[waiting].tokens.empty());
+  EXPECT_TRUE(claims.at(0).expired());
+  rig.finish();
+  rig.run_alone(request);
+  EXPECT_EQ(claims.size(), 1);
 }
 
 TEST_P(GroupsTest, AModelWithoutStateReadsEachPromptInOneStep) {
@@ -243,20 +261,32 @@ TEST_P(GroupsTest, NanEndsItsRequestAndStaysInNoTier) {
   }
 }
 
+TEST(Sequence, AnImageAdvancesThePositionByItsLongerSide) {
+  GenerationRequest request = random_prompt(0, 14, 1);
+  request.embeddings = {given_at(2, std::vector<float>(6)), given_at(9, std::vector<float>(4))};
+  request.embeddings[0].grid_columns = 3;
+  request.embeddings[1].grid_columns = 2;
+  const Sequence sequence(0, request, kRoomy);
+  const std::vector<std::array<int, 3>> expected{{0, 0, 0}, {1, 1, 1}, {2, 2, 2}, {2, 2, 3}, {2, 2, 4},
+                                                 {2, 3, 2}, {2, 3, 3}, {2, 3, 4}, {5, 5, 5}, {6, 6, 6},
+                                                 {6, 6, 7}, {6, 7, 6}, {6, 7, 7}, {8, 8, 8}};
+  for (int token = 0; token < 14; ++token) {
+    const auto [time, row, column] = rope_offsets_at(sequence.embeddings.grids(), token);
+    EXPECT_EQ((std::array{token + time, token + row, token + column}), expected[token]) << token;
+  }
+}
+
 TEST(Sequence, RefusesEmbeddingsAndHiddenRowsThatDoNotFitThePrompt) {
-  StepLimits limits = kRoomy;
-  limits.width = 2;
   const auto with = [&](std::vector<InputEmbeddings> embeddings) {
-    return Sequence(0, {.prompt = {1, 2, 3}, .embeddings = std::move(embeddings)}, limits).input_end(0);
+    return Sequence(0, {.prompt = {1, 2, 3}, .embeddings = std::move(embeddings)}, kRoomy)
+        .embeddings.claim(0, 3);
   };
-  EXPECT_EQ(with({{0, {1, 2, 3, 4}}, {2, {5, 6}}}), 2);
-  EXPECT_THROW(with({{0, {}}}), Error);
-  EXPECT_THROW(with({{0, {1, 2, 3}}}), Error);
-  EXPECT_THROW(with({{-1, {1, 2}}}), Error);
-  EXPECT_THROW(with({{3, {1, 2}}}), Error);
-  EXPECT_THROW(with({{0, {1, 2, 3, 4}}, {1, {5, 6}}}), Error);
-  EXPECT_THROW(with({{0, {1, std::numeric_limits<float>::infinity()}}}), Error);
-  EXPECT_THROW(Sequence(0, {.prompt = {1}, .want = Want::kPooled, .first_hidden_row = 1}, limits), Error);
+  EXPECT_EQ(with({given_at(0, {1, 2}), given_at(2, {3})}), 3);
+  EXPECT_THROW(with({given_at(0, {})}), Error);
+  EXPECT_THROW(with({given_at(-1, {1})}), Error);
+  EXPECT_THROW(with({given_at(2, {1, 2})}), Error);
+  EXPECT_THROW(with({given_at(0, {1, 2}), given_at(1, {3})}), Error);
+  EXPECT_THROW(Sequence(0, {.prompt = {1}, .want = Want::kPooled, .first_hidden_row = 1}, kRoomy), Error);
 }
 
 }  // namespace

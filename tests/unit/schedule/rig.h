@@ -10,6 +10,7 @@
 
 #include "base/arithmetic.h"
 #include "progressive/staged_scheduler.h"
+#include "schedule/given_embeddings.h"
 #include "schedule/pipeline.h"
 #include "schedule/random_drafter.h"
 #include "schedule/replies.h"
@@ -36,8 +37,9 @@ inline GenerationRequest random_prompt(unsigned seed, int length, int max_tokens
 // What enters the first layer.
 inline std::vector<TokenId> inputs_of(const GenerationRequest& request) {
   std::vector<TokenId> inputs = request.prompt;
-  for (const auto& [position, rows] : request.embeddings) {
-    std::ranges::transform(rows, inputs.begin() + position, token_of_embedding);
+  for (const InputEmbeddings& input : request.embeddings) {
+    std::ranges::transform(GivenEmbeddings::of(input).numbers, inputs.begin() + input.position,
+                           token_of_embedding);
   }
   return inputs;
 }
@@ -139,7 +141,7 @@ class Rig {
     do {
       ASSERT_LT(++steps, 20000) << "no progress";
       advance();
-    } while (pipeline_.is_busy() || scheduler.cache().expects_completions());
+    } while (pipeline_.is_busy() || scheduler.cache().expects_completions() || scheduler.awaits_embeddings());
     for (const EntryKind kind : kEntryKinds) {
       for (const Tier tier : kTiers) EXPECT_EQ(scheduler.tiers(kind)[tier].held_count(), 0);
     }
@@ -258,7 +260,8 @@ class RandomTraffic {
     const int length = static_cast<int>(any.prompt.size());
     for (int position = 8 * between(0, 8); position < length && one_in(3); position += 24) {
       const int rows = std::min(one_in(2) ? 3 : 24, length - position);
-      any.embeddings.push_back({position, std::vector<float>(rows, static_cast<float>(between(0, 1)))});
+      any.embeddings.push_back(given_at(position, std::vector<float>(rows, static_cast<float>(between(0, 1))),
+                                        1, /*delay=*/position % 5));
     }
     if (any.constraint || any.prompt_logprobs || !one_in(5)) return any;
     any.want = one_in(2) ? Want::kHiddenRows : Want::kPooled;

@@ -172,11 +172,11 @@ class SimulatedExecutor final : public Executor {
 
   Cell input_of(const Chunk& chunk, int row) const {
     Cell input{.exact_layers = exact_layers, .is_nan = chunk.start + row == nan_position};
-    if (!chunk.embeddings.empty()) {
-      STOKER_CHECK(std::ssize(chunk.embeddings) == chunk.rows());
-      input.token = token_of_embedding(chunk.embeddings[row]);
-    } else {
-      input.token = chunk.tokens.empty() ? slots_[chunk.slot].last : chunk.tokens[row];
+    input.token = chunk.tokens.empty() ? slots_[chunk.slot].last : chunk.tokens[row];
+    for (const auto& [first_row, numbers] : chunk.embeddings) {
+      STOKER_CHECK(first_row + std::ssize(numbers) <= chunk.rows());
+      if (row >= first_row && row - first_row < std::ssize(numbers))
+        input.token = token_of_embedding(numbers[row - first_row]);
     }
     return input;
   }

@@ -21,6 +21,7 @@ namespace {
     if (args.addend.data) x += addend.at(i, lanes);
     if (args.addend_bias) x += load(args.addend_bias + i, lanes);
     store(out + i, x, lanes);
+    if (args.is_pre_norm && !args.picked_rows) store(residual + i, x, lanes);
     sums += x;
   });
   const float mean = sum_of_lanes(sums) / width;
@@ -30,7 +31,7 @@ namespace {
     const Floats x =
         fma(load(out + i, lanes) * scale, load(args.weight + i, lanes), load(args.bias + i, lanes));
     store(out + i, x, lanes);
-    if (!args.picked_rows) store(residual + i, x, lanes);
+    if (!args.is_pre_norm && !args.picked_rows) store(residual + i, x, lanes);
   });
 }
 
@@ -53,6 +54,7 @@ STOKER_INLINE Floats exact_gelu(Floats x) {
     Floats x = sums.at(i, lanes);
     if (args.bias) x += load(args.bias + i, lanes);
     if (args.nonlinearity == Nonlinearity::kGelu) x = exact_gelu(x);
+    if (args.nonlinearity == Nonlinearity::kGeluTanh) x = activate(Activation::kGeluTanh, x);
     if (args.nonlinearity == Nonlinearity::kTanh) x = 2 * sigmoid(2 * x) - 1;
     store(out + i, x, lanes);
   });
@@ -149,8 +151,47 @@ STOKER_INLINE float exponentiate_scores(float* scores, int count) {
   }
 }
 
+[[gnu::flatten]] void extract_patch(const ExtractPatchesArgs& args, int patch) {
+  const PatchGrid::Place place = args.grid.place_of(patch);
+  float* out = row_of(args.out, patch);
+  for (int column = 0; column < args.out.columns; ++column) out[column] = args.value(place, column);
+}
+
+[[gnu::flatten]] void resample_position(const ResamplePositionsArgs& args, int patch) {
+  const PatchGrid::Place place = args.grid.place_of(patch);
+  const auto down = args.around(place.row, args.grid.rows);
+  const auto across = args.around(place.column, args.grid.columns);
+  for_vectors(args.out.columns, [&](int i, int lanes) {
+    const auto in_row = [&](int row) {
+      return load(args.entry(row, across.low) + i, lanes) * (1 - across.share) +
+             load(args.entry(row, across.high) + i, lanes) * across.share;
+    };
+    store(args.out.row(patch) + i, in_row(down.low) * (1 - down.share) + in_row(down.high) * down.share,
+          lanes);
+  });
+}
+
+[[gnu::flatten]] void rotate_patch(const RotatePatchesArgs& args, int patch) {
+  add_bias_row({args.qkv, args.bias, Nonlinearity::kNone, args.out}, patch);
+  const PatchGrid::Place place = args.grid.place_of(patch);
+  const int pairs = args.head_dim / 2;
+  float* out = row_of(args.out, patch);
+  for (int pair = 0; pair < pairs; ++pair) {
+    const float cosine = std::cos(args.angle(place, pair));
+    const float sine = std::sin(args.angle(place, pair));
+    for (int i = pair; i < args.out.columns / 3 * 2; i += args.head_dim) {
+      const float x = out[i];
+      const float y = out[i + pairs];
+      out[i] = x * cosine - y * sine;
+      out[i + pairs] = x * sine + y * cosine;
+    }
+  }
+}
+
 }  // namespace
 
-EncoderKernels encoder_kernels() { return {layer_norm_row, add_bias_row, attend_encoder_head}; }
+EncoderKernels encoder_kernels() {
+  return {layer_norm_row, add_bias_row, attend_encoder_head, extract_patch, resample_position, rotate_patch};
+}
 
 }  // namespace stoker::cpu::STOKER_ISA

@@ -89,12 +89,13 @@ void add_with_epilogue(const NormalizeArgs& args, int row, float* total) {
 // The rotation of one position.
 class Rotation {
  public:
-  Rotation(const RotateAndStoreArgs& args, int position, float* scratch)
+  Rotation(const RotateAndStoreArgs& args, const TokenPlace& place, float* scratch)
       : pairs_(args.rotated_pairs),
         adjacent_(args.pairing == RopePairing::kAdjacent),
         cosines_(scratch),
         sines_(scratch + pairs_) {
     for (int pair = 0; pair < pairs_; ++pair) {
+      const int position = place.position + place.rope_offsets.of_pair(pair, args.sections);
       const float angle = static_cast<float>(position) * args.frequencies[pair];
       cosines_[pair] = std::cos(angle) * args.magnitude;
       sines_[pair] = std::sin(angle) * args.magnitude;
@@ -124,7 +125,7 @@ template <KvType Type>
   const int dim = args.shape.head_dim;
   const TokenPlace place = args.places[row];
   const SumsRow sums(args.qkv, row);
-  const Rotation rotation(args, place.position, scratch + dim);
+  const Rotation rotation(args, place, scratch + dim);
   const auto read_head = [&](int column, const float* norm, float* out) {
     for_vectors(dim, [&](int i, int lanes) {
       const Floats x = sums.at(column + i, lanes);

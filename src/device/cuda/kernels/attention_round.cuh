@@ -81,7 +81,7 @@ struct RunningAttention {
         const float first = fast_exp2(scores[i][2 * row] - highest);
         const float second = fast_exp2(scores[i][2 * row + 1] - highest);
         total[row] += first + second;
-        pairs[i][row] = bits_of(__floats2half2_rn(first, second));
+        pairs[i][row] = round_pair<typename Rows::Number>(first, second);
       }
     }
 #pragma unroll

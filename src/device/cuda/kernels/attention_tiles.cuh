@@ -15,10 +15,11 @@ __device__ inline uint32_t widen_pair(uint32_t codes, int selector, __half2 scal
   return bits_of((raised - __float2half2_rn(1024 + ByteHead::kZero)) * scales);
 }
 
-// Rows in half precision. With Asynchronous, four warps multiply together, and the products with values are
+// Rows in FP16 or BF16. With Asynchronous, four warps multiply together, and the products with values are
 // still under way on return.
-template <int Dim, int Keys, bool Asynchronous>
+template <int Dim, int Keys, bool Asynchronous, typename Half = __half>
 struct HalfRows {
+  using Number = Half;
   static constexpr int kDim = Dim;
   static constexpr int kKeys = Keys;
   static constexpr bool kAsynchronous = Asynchronous;
@@ -37,7 +38,7 @@ struct HalfRows {
       warpgroup::begin();
 #pragma unroll
       for (int step = 0; step < Dim / 16; ++step) {
-        warpgroup::multiply_add<__half, Keys>(scores, queries[step], tile.operand(0, 2 * step), step > 0);
+        warpgroup::multiply_add<Number, Keys>(scores, queries[step], tile.operand(0, 2 * step), step > 0);
       }
       warpgroup::commit();
       warpgroup::await<0>();
@@ -51,8 +52,8 @@ struct HalfRows {
 #pragma unroll
         for (int i = 0; i < Keys / 8; ++i) {
           const uint4 key = load_matrices(tile.chunk(8 * i + lane % 8, 2 * step + lane / 8));
-          multiply_add<__half>(scores[i], queries[step], key.x, key.y);
-          multiply_add<__half>(scores[i], queries[step + 1], key.z, key.w);
+          multiply_add<Number>(scores[i], queries[step], key.x, key.y);
+          multiply_add<Number>(scores[i], queries[step + 1], key.z, key.w);
         }
       }
     }
@@ -64,7 +65,7 @@ struct HalfRows {
       warpgroup::begin();
 #pragma unroll
       for (int step = 0; step < Keys / 16; ++step) {
-        warpgroup::multiply_add<__half, Dim, Tile<Keys>::kSlabBytes>(out, probabilities[step],
+        warpgroup::multiply_add<Number, Dim, Tile<Keys>::kSlabBytes>(out, probabilities[step],
                                                                      tile.operand(16 * step, 0));
       }
       warpgroup::commit();
@@ -75,8 +76,8 @@ struct HalfRows {
 #pragma unroll
         for (int i = 0; i < Dim / 8; i += 2) {
           const uint4 value = load_matrices_transposed(tile.chunk(16 * step + lane % 16, i + lane / 16));
-          multiply_add<__half>(out[i], probabilities[step], value.x, value.y);
-          multiply_add<__half>(out[i + 1], probabilities[step], value.z, value.w);
+          multiply_add<Number>(out[i], probabilities[step], value.x, value.y);
+          multiply_add<Number>(out[i + 1], probabilities[step], value.z, value.w);
         }
       }
     }
@@ -88,6 +89,7 @@ struct HalfRows {
 // suit.
 template <int Dim>
 struct ByteRows {
+  using Number = __half;
   static constexpr int kDim = Dim;
   static constexpr int kKeys = kPageTokens;
   static constexpr bool kAsynchronous = false;

@@ -1,177 +1,137 @@
 #include "base/arithmetic.h"
+#include "device/cuda/kernels/attention_round.cuh"
+#include "device/cuda/kernels/attention_tiles.cuh"
 #include "device/cuda/kernels/bidirectional_attention.h"
-#include "device/cuda/kernels/mma.cuh"
-#include "device/cuda/kernels/reduce.cuh"
 
-// An encoder's attention, in the manner of FlashAttention. A block takes 64 queries of one head of one
-// sequence, 16 to a warp, through the keys and values in tiles. mma.cuh says which numbers a lane holds.
+// An encoder's attention. A block takes queries of one head of one sequence, 16 to a warp, through the same
+// rounds as causal attention. Only the keys and values come from packed rows, and not from pages.
 namespace stoker::cuda {
 namespace {
 
 using Number = __nv_bfloat16;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kThreads = warpgroup::kThreads;
 constexpr int kWarpQueries = 16;
-constexpr int kBlockQueries = kWarps * kWarpQueries;
-constexpr int kTileKeys = 64;
+constexpr int kBlockQueries = kThreads / kWarpSize * kWarpQueries;
+constexpr int kRoundKeys = 64;
 
-// The padding spreads the rows over the banks of shared memory.
+// A head's keys and values on their way through shared memory. Those of the next round are copied while this
+// round's are used. Heads are padded with zeros to `Dim` dimensions.
 template <int Dim>
-using HeadTile = Number[kTileKeys][Dim + kChunkNumbers];
+struct PackedRows {
+  using Rows = HalfRows<Dim, kRoundKeys, warpgroup::kAvailable && Dim >= 64, Number>;
+  using Slices = HeadSlices<Dim, kRoundKeys, kThreads / kWarpSize>;
+  static constexpr int kTileBytes = divide_up(Dim, kSlabColumns) * Tile<kRoundKeys>::kSlabBytes;
+  static constexpr int kSharedBytes = 4 * kTileBytes;
 
-using Scores = SumFragment[kTileKeys / 8];
+  const Number* first_key;
+  int to_value;  // From a token's key.
+  int stride;
+  int length;
+  int head_dim;
 
-__device__ uint32_t load_pair(const Number* numbers) { return *reinterpret_cast<const uint32_t*>(numbers); }
-__device__ uint32_t round_pair(float low, float high) { return bits_of(__floats2bfloat162_rn(low, high)); }
-
-// Rows past `count` become zeros. They belong to another sequence, or to none.
-template <int Dim>
-__device__ void load_tile(HeadTile<Dim>& tile, const Number* first, size_t stride, int count) {
-  constexpr int kChunksPerRow = Dim / kChunkNumbers;
+  __device__ void start_copies(int round) const {
+    constexpr int kRowChunks = Dim / kChunkNumbers;
 #pragma unroll
-  for (int turn = 0; turn < kTileKeys * kChunksPerRow / kThreads; ++turn) {
-    const int chunk = turn * kThreads + threadIdx.x;
-    const int row = chunk / kChunksPerRow;
-    const int column = chunk % kChunksPerRow * kChunkNumbers;
-    *reinterpret_cast<uint4*>(&tile[row][column]) =
-        row < count ? *reinterpret_cast<const uint4*>(first + row * stride + column) : uint4{};
-  }
-}
-
-// A lane has a part in two queries, 8 apart. They are its halves 0 and 1.
-template <int Dim>
-struct WarpQueries {
-  const int lane = threadIdx.x % kWarpSize;
-  const int group = lane / 4;
-  const int pair = lane % 4 * 2;
-
-  Fragment queries[Dim / 16];
-  SumFragment mixed[Dim / 8] = {};
-  float largest[2] = {-INFINITY, -INFINITY};
-  float total[2] = {};  // Over this lane's keys.
-
-  __device__ void load(const Number* low, const Number* high) {
-#pragma unroll
-    for (int step = 0; step < Dim / 16; ++step) {
-      const int column = 16 * step + pair;
-      queries[step] = {load_pair(low + column), load_pair(high + column), load_pair(low + column + 8),
-                       load_pair(high + column + 8)};
+    for (int turn = 0; turn < kRoundKeys * kRowChunks / kThreads; ++turn) {
+      const int index = turn * kThreads + threadIdx.x;
+      const int row = index / kRowChunks;
+      const int chunk = index % kRowChunks;
+      const int token = round * kRoundKeys + row;
+      const bool is_present = token < length && chunk * kChunkNumbers < head_dim;
+      const Number* key = first_key + (is_present ? ptrdiff_t{token} * stride + chunk * kChunkNumbers : 0);
+      start_chunk_copy(tile(round, 0).chunk(row, chunk), key, is_present);
+      start_chunk_copy(tile(round, 1).chunk(row, chunk), key + to_value, is_present);
     }
   }
 
-  // In powers of two.
-  __device__ void score(const HeadTile<Dim>& keys, int count, Scores& scores) const {
-    const float scale = 1.44269504F * rsqrtf(float{Dim});
-#pragma unroll
-    for (int eight = 0; eight < kTileKeys / 8; ++eight) {
-#pragma unroll
-      for (int step = 0; step < Dim / 16; ++step) {
-        const Number* key = &keys[8 * eight + group][16 * step + pair];
-        multiply_add<Number>(scores[eight], queries[step], load_pair(key), load_pair(key + 8));
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        scores[eight][i] = 8 * eight + pair + i % 2 < count ? scores[eight][i] * scale : -INFINITY;
-    }
+  // Past the barrier, all warps are done with the round before, whose tiles the next one takes.
+  __device__ Rows keys(int round) const {
+    finish_chunk_copies();
+    if constexpr (Rows::kAsynchronous) warpgroup::publish_stores();
+    __syncthreads();
+    if ((round + 1) * kRoundKeys < length) start_copies(round + 1);
+    return {tile(round, 0)};
   }
 
-  // Turns scores into weights relative to the largest score so far, and rescales the sums to that.
-  __device__ void weigh(Scores& scores) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float most = largest[half];
-#pragma unroll
-      for (const SumFragment& own : scores) most = fmaxf(most, fmaxf(own[2 * half], own[2 * half + 1]));
-      most = reduce_lanes<4>(most, Max{});
-      const float shrink = exp2f(largest[half] - most);
-      largest[half] = most;
-      total[half] *= shrink;
-#pragma unroll
-      for (int i = 2 * half; i < 2 * half + 2; ++i) {
-#pragma unroll
-        for (SumFragment& sum : mixed) sum[i] *= shrink;
-#pragma unroll
-        for (SumFragment& own : scores) {
-          own[i] = exp2f(own[i] - most);
-          total[half] += own[i];
-        }
-      }
-    }
-  }
+  __device__ Rows values(int round) const { return {tile(round, 1)}; }
+  __device__ void look_ahead(int /*round*/) const {}
+  __device__ void release() const {}
 
-  __device__ void mix(const HeadTile<Dim>& values, const Scores& weights) {
-#pragma unroll
-    for (int step = 0; step < kTileKeys / 16; ++step) {
-      const SumFragment& early = weights[2 * step];
-      const SumFragment& late = weights[2 * step + 1];
-      const Fragment left{round_pair(early[0], early[1]), round_pair(early[2], early[3]),
-                          round_pair(late[0], late[1]), round_pair(late[2], late[3])};
-#pragma unroll
-      for (int part = 0; part < Dim / 16; ++part) {
-        const uint4 right = load_matrices_transposed(
-            shared_address(&values[16 * step + lane % 16][16 * part + lane / 16 * 8]));
-        multiply_add<Number>(mixed[2 * part], left, right.x, right.y);
-        multiply_add<Number>(mixed[2 * part + 1], left, right.z, right.w);
-      }
-    }
-  }
-
-  // Every lane must call this. `out` is null for a query past the sequence's end.
-  __device__ void finish(int half, Number* out) const {
-    const float inverse = 1 / reduce_lanes<4>(total[half], Add{});
-    if (out == nullptr) return;
-#pragma unroll
-    for (int eight = 0; eight < Dim / 8; ++eight) {
-      *reinterpret_cast<uint32_t*>(out + 8 * eight + pair) =
-          round_pair(mixed[eight][2 * half] * inverse, mixed[eight][2 * half + 1] * inverse);
-    }
+  __device__ static Tile<kRoundKeys> tile(int round, int part) {
+    return {shared_address(shared_memory) + (round % 2 * 2 + part) * kTileBytes};
   }
 };
 
+// Scaled, so that scores come out in powers of two.
+__device__ uint32_t load_query_pair(const Number* query, int dim, int head_dim) {
+  if (dim >= head_dim) return 0;
+  const float2 pair = __bfloat1622float2(*reinterpret_cast<const __nv_bfloat162*>(query + dim));
+  return round_pair<Number>(pair.x * query_scale(head_dim), pair.y * query_scale(head_dim));
+}
+
 template <int Dim>
-__global__ __launch_bounds__(kThreads) void attend_both_ways(AttendBidirectionalArgs args) {
-  __shared__ __align__(16) HeadTile<Dim> keys;
-  __shared__ __align__(16) HeadTile<Dim> values;
+__global__ __launch_bounds__(kThreads, warpgroup::kAvailable
+                                           ? 3
+                                           : 2) void attend_both_ways(AttendBidirectionalArgs args) {
+  using Rows = typename PackedRows<Dim>::Rows;
   admit_next_kernel();
   await_earlier_kernels();
   const SequenceRows own = args.sequences[blockIdx.z];
   const int first_query = blockIdx.x * kBlockQueries;
   if (first_query >= own.rows) return;
-  const size_t width = args.out.columns;
-  const size_t stride = args.qkv.columns;
-  const Number* head = static_cast<const Number*>(args.qkv.data) + own.first_row * stride + blockIdx.y * Dim;
+  const int width = args.out.columns;
+  const ptrdiff_t stride = args.qkv.columns;
+  const Number* head =
+      static_cast<const Number*>(args.qkv.data) + own.first_row * stride + blockIdx.y * args.head_dim;
+  PackedRows<Dim> packed{head + width, width, args.qkv.columns, own.length, args.head_dim};
+  packed.start_copies(0);
 
-  WarpQueries<Dim> warp;
-  const int query = first_query + threadIdx.x / kWarpSize * kWarpQueries + warp.group;
-  warp.load(head + min(query, own.rows - 1) * stride, head + min(query + 8, own.rows - 1) * stride);
-  for (int first_key = 0; first_key < own.length; first_key += kTileKeys) {
-    const int count = own.length - first_key;
-    __syncthreads();
-    load_tile<Dim>(keys, head + first_key * stride + width, stride, count);
-    load_tile<Dim>(values, head + first_key * stride + 2 * width, stride, count);
-    __syncthreads();
-    Scores scores = {};
-    warp.score(keys, count, scores);
-    warp.weigh(scores);
-    warp.mix(values, scores);
+  // A lane has a part in two queries, 8 apart. Those past the sequence's end repeat its last.
+  const int query = first_query + threadIdx.x / kWarpSize * kWarpQueries + threadIdx.x % kWarpSize / 4;
+  const auto query_pair = [&](int half, int pair) {
+    return load_query_pair(head + min(query + 8 * half, own.rows - 1) * stride, Rows::dim_of_pair(pair),
+                           args.head_dim);
+  };
+  RunningAttention<Rows> state{.last_key = {own.length - 1, own.length - 1}};
+#pragma unroll
+  for (int step = 0; step < Dim / 16; ++step) {
+    state.query[step] = {query_pair(0, 2 * step), query_pair(1, 2 * step), query_pair(0, 2 * step + 1),
+                         query_pair(1, 2 * step + 1)};
   }
+  for (int round = 0; round * kRoundKeys < own.length; ++round)
+    state.advance(packed, round, /*needs_mask=*/(round + 1) * kRoundKeys > own.length, /*window=*/0);
 
-  Number* out = static_cast<Number*>(args.out.data) + own.first_row * width + blockIdx.y * Dim;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
+    const float inverse = 1 / reduce_lanes<4>(state.total[half], Add{});
     const int row = query + 8 * half;
-    warp.finish(half, row < own.rows ? out + row * width : nullptr);
+    Number* out = static_cast<Number*>(args.out.data) + (ptrdiff_t{own.first_row} + row) * width +
+                  blockIdx.y * args.head_dim;
+#pragma unroll
+    for (int pair = 0; pair < Dim / 8; ++pair) {
+      if (row >= own.rows || Rows::dim_of_pair(pair) >= args.head_dim) continue;
+      const float2 sums = Rows::output_pair(state.out, pair, half);
+      *reinterpret_cast<uint32_t*>(out + Rows::dim_of_pair(pair)) =
+          round_pair<Number>(sums.x * inverse, sums.y * inverse);
+    }
   }
+}
+
+template <int Dim>
+void launch_padded(const Queue& queue, const AttendBidirectionalArgs& args) {
+  constexpr int kSharedBytes = PackedRows<Dim>::kSharedBytes;
+  static_assert(kSharedBytes <= kLeastSharedBytes);
+  const dim3 grid(divide_up(args.most_rows, kBlockQueries), args.heads, args.sequence_count);
+  launch<attend_both_ways<Dim>>(queue, {grid, kThreads, kSharedBytes}, args);
 }
 
 }  // namespace
 
 void attend_bidirectional(const Queue& queue, const AttendBidirectionalArgs& args) {
-  const LaunchShape shape{dim3(divide_up(args.most_rows, kBlockQueries), args.heads, args.sequence_count),
-                          kThreads};
-  if (args.head_dim == 32) return launch<attend_both_ways<32>>(queue, shape, args);
-  launch<attend_both_ways<64>>(queue, shape, args);
+  if (args.head_dim <= 32) return launch_padded<32>(queue, args);
+  if (args.head_dim <= 64) return launch_padded<64>(queue, args);
+  launch_padded<kCudaMostEncoderHeadDim>(queue, args);
 }
 
 }  // namespace stoker::cuda

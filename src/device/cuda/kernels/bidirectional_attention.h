@@ -1,11 +1,11 @@
 #pragma once
 
+#include "device/cuda/cuda.h"
 #include "device/cuda/runtime.h"
 
 namespace stoker::cuda {
 
-constexpr bool has_bidirectional_kernel(int head_dim) { return head_dim == 32 || head_dim == 64; }
-
+// For heads of a multiple of 8 dimensions, up to kCudaMostEncoderHeadDim.
 void attend_bidirectional(const Queue& queue, const AttendBidirectionalArgs& args);
 
 }  // namespace stoker::cuda

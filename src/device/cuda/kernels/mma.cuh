@@ -26,6 +26,15 @@ __device__ Pair pair_of(uint32_t bits) {
   return *reinterpret_cast<const Pair*>(&bits);
 }
 
+template <typename Number>
+__device__ uint32_t round_pair(float low, float high) {
+  if constexpr (std::is_same_v<Number, __half>) {
+    return bits_of(__floats2half2_rn(low, high));
+  } else {
+    return bits_of(__floats2bfloat162_rn(low, high));
+  }
+}
+
 #define STOKER_MMA(type)                                                \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
       ".f32 "                                                           \

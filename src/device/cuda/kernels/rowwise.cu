@@ -94,7 +94,7 @@ __global__ __launch_bounds__(kThreads) void layer_norm_rows(LayerNormArgs args) 
         Run::of([&](int i) { return (run.at[i] - mean) * scale; }) * load(args.weight + column) +
         load(args.bias + column);
     store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column), result);
-    if (args.picked_rows == nullptr) store(residual + column, result);
+    if (args.picked_rows == nullptr) store(residual + column, args.is_pre_norm ? run : result);
   }
 }
 
@@ -107,6 +107,8 @@ __global__ __launch_bounds__(kThreads) void add_bias_to_rows(AddBiasArgs args) {
   if (args.bias != nullptr) run = run + load(args.bias + column);
   if (args.nonlinearity == Nonlinearity::kGelu) {
     for (float& x : run.at) x *= 0.5F + 0.5F * erff(x * 0.70710678F);
+  } else if (args.nonlinearity == Nonlinearity::kGeluTanh) {
+    for (float& x : run.at) x = gated(Activation::kGeluTanh, x, 1);
   } else if (args.nonlinearity == Nonlinearity::kTanh) {
     for (float& x : run.at) x = tanhf(x);
   }
@@ -181,11 +183,13 @@ struct Rotation {
   int partner;
 };
 
-__device__ Rotation rotation_of(const RotateAndStoreArgs& args, int dim, float position, float scale) {
+__device__ Rotation rotation_of(const RotateAndStoreArgs& args, int dim, const TokenPlace& place,
+                                float scale) {
   const bool adjacent = args.pairing == RopePairing::kAdjacent;
   const bool second = adjacent ? dim % 2 == 1 : dim >= args.rotated_pairs;
   const int distance = adjacent ? 1 : args.rotated_pairs;
   const int pair = adjacent ? dim / 2 : second ? dim - distance : dim;
+  const float position = place.position + place.rope_offsets.of_pair(pair, args.sections);
   // Loaded before the branch, so that the loads of a run overlap.
   const float2 turn =
       cosine_and_sine(__fmul_rn(position, args.frequencies[min(pair, args.rotated_pairs - 1)]));
@@ -239,7 +243,7 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
   Rotation rotations[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i)
-    rotations[i] = rotation_of(args, dim + i, place.position, is_query ? query_scale(head_dim) : 1);
+    rotations[i] = rotation_of(args, dim + i, place, is_query ? query_scale(head_dim) : 1);
   if (active && args.query_norm != nullptr) prefetch((is_query ? args.query_norm : args.key_norm) + dim);
   await_earlier_kernels();
   if (active) run = run + load(args.qkv, blockIdx.x, column);
