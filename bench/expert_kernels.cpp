@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <fmt/core.h>
@@ -57,12 +58,17 @@ class ExpertBench {
     const size_t calls =
         std::min<size_t>(kBeyondCaches / (3 * matrix_bytes * work.present), 256 / work.tokens);
     const std::byte* next = weights_.get();
+    const auto matrix = [&](int rows, int columns) -> StoredTensor {
+      return {.type = type, .shape = {rows, columns}, .bytes = {std::exchange(next, next + matrix_bytes), matrix_bytes}};
+    };
     std::vector<Seconds> times;
     while (times.size() < calls) {
+      StoredExpert stored[kUsed];
       ExpertWeights experts[kUsed];
-      for (ExpertWeights& expert : std::span(experts).first(work.present)) {
-        expert = {next, next + matrix_bytes, next + 2 * matrix_bytes};
-        next += 3 * matrix_bytes;
+      for (int i = 0; i < work.present; ++i) {
+        stored[i] = {matrix(kHidden, kWidth), matrix(kHidden, kWidth), matrix(kWidth, kHidden)};
+        const ExpertLoad load{&stored[i]};
+        experts[i] = device_.load_experts({&load, 1}).front();
       }
       const auto start = std::chrono::steady_clock::now();
       device_.mix_experts({.input = {input_.data(), work.tokens, kWidth},

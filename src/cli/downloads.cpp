@@ -45,7 +45,7 @@ class PullCommand final : public Command {
     ModelSpec spec = read_model_spec(checkpoint);
     SpeculationFlags().settle_draft_head(model, SpeculationFlags::Reading::kWeights, spec);
     uint64_t bytes = 0;
-    for (const StoredTensor& tensor : checkpoint.tensors()) bytes += tensor.bytes.size();
+    for (const StoredTensor& tensor : checkpoint.tensors()) bytes += tensor.file_bytes();
     fmt::print("{} is downloaded, with {} of weights: {}\n", model, format_size(bytes), path.string());
   }
 

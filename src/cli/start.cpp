@@ -21,7 +21,7 @@ uint64_t parse_bandwidth(std::string_view text) {
 
 uint64_t bytes_of(std::span<const Weight> weights) {
   uint64_t bytes = 0;
-  for (const Weight weight : weights) bytes += weight->bytes.size();
+  for (const Weight weight : weights) bytes += weight->file_bytes();
   return bytes;
 }
 

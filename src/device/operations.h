@@ -181,6 +181,8 @@ struct RouteArgs {
   const float* scales = nullptr;  // [experts]; each multiplies its expert's weight, last of all
 };
 
+struct StoredExpert;
+
 // What the experts of one layer share.
 struct ExpertShape {
   int width;
@@ -193,6 +195,7 @@ struct ExpertWeights {
   const std::byte* gate = nullptr;
   const std::byte* up = nullptr;
   const std::byte* down = nullptr;
+  const StoredExpert* stored = nullptr;  // Only on the CPU, which finds the scales through it.
 };
 
 // Added to the results of each expert's three products. All or none are null.

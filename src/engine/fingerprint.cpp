@@ -40,6 +40,9 @@ std::optional<Digest> hash_fingerprint(const Checkpoint& checkpoint, std::span<c
     add_part(hash, info(tensor.type).name);
     add_part(hash, tensor.shape);
     add_part(hash, tensor.bytes);
+    for (const BlockValues* values : {&tensor.scales, &tensor.zeros, &tensor.factors}) {
+      if (!values->bytes.empty()) add_part(hash, values->bytes);
+    }
     tensor.release_pages();
   }
   return hash.finish();

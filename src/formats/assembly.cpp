@@ -293,6 +293,35 @@ void assemble(const WeightView& view, std::byte* out) {
   assemble(*view.tensors.front(), view.rows, view.columns, out);
 }
 
+StoredTensor copy_to(const StoredTensor& matrix, std::byte* memory) {
+  const auto append = [&](std::span<const std::byte> part) {
+    const std::span<const std::byte> copied(memory, part.size());
+    memory = std::ranges::copy(part, memory).out;
+    return copied;
+  };
+  StoredTensor copy = matrix;
+  copy.file_backed = false;
+  if (matrix.type == DType::kF8E4M3 || !needs_assembly(matrix)) {
+    copy.bytes = append(matrix.bytes);
+    copy.scales.bytes = append(matrix.scales.bytes);
+  } else {
+    const WeightView whole = WeightView::of(matrix);
+    assemble(whole, memory);
+    copy.bytes = {memory, whole.bytes()};
+    memory += whole.bytes();
+    copy.packing = Packing::kBlocks;
+    copy.row_step = 1;
+    copy.scales = copy.zeros = {};
+  }
+  copy.factors.bytes = append(matrix.factors.bytes);
+  return copy;
+}
+
+size_t resident_bytes(const StoredTensor& matrix) {
+  if (matrix.type == DType::kF8E4M3) return matrix.file_bytes();
+  return stored_bytes(matrix.type, matrix.rows() * matrix.columns()) + matrix.factors.bytes.size();
+}
+
 void decode_row(const StoredTensor& tensor, int row, IndexRange columns, float* out) {
   const std::span<float> numbers(out, columns.count);
   if (tensor.type == DType::kF8E4M3) {

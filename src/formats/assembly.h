@@ -27,6 +27,10 @@ DType assembled_type(const WeightView& view);
 void assemble(const StoredTensor& tensor, IndexRange rows, IndexRange columns, std::byte* out);
 void assemble(const WeightView& view, std::byte* out);
 
+// A matrix that needs neither the file nor, unless it is FP8, assembly. `memory` has resident_bytes.
+StoredTensor copy_to(const StoredTensor& matrix, std::byte* memory);
+size_t resident_bytes(const StoredTensor& matrix);
+
 // Part of a row of any tensor, with all scales and the factor applied.
 void decode_row(const StoredTensor& tensor, int row, IndexRange columns, float* out);
 

@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "formats/gguf.h"
 #include "formats/gguf_names.h"
+#include "formats/importers.h"
 #include "formats/json_object.h"
 #include "formats/model_file.h"
 #include "formats/model_folder.h"
@@ -87,10 +88,12 @@ struct Checkpoint::Content {
   std::vector<StoredTensor> tensors;
   std::unordered_map<std::string, size_t> index_by_name;
   std::optional<std::string> unknown_type_message;  // If set, `tensors` is incomplete.
+  std::unordered_map<std::string, std::string> import_faults;
 
   Content(const fs::path& given, const fs::path& shown) {
     open(given);
     shown_path = shown.empty() ? path : shown;
+    import_quantized();
     if (shown.empty() || format == Format::kGguf) return;
     for (const std::string_view name : kPoolingFiles) {
       if (is_listed(path / name)) kept_side_files.emplace(name, ModelFile(path / name));
@@ -221,6 +224,20 @@ struct Checkpoint::Content {
     }
   }
 
+  // An unknown scheme explains more than the types that come with it.
+  void import_quantized() try {
+    ImportedTensors imported =
+        format == Format::kGguf
+            ? import_gguf(std::move(tensors))
+            : import_safetensors(std::move(tensors), read_quantization_config(metadata, shown_path / kConfigFile));
+    tensors = std::move(imported.tensors);
+    import_faults = std::move(imported.faults);
+    index_by_name.clear();
+    for (size_t i = 0; i < tensors.size(); ++i) index_by_name.emplace(tensors[i].name, i);
+  } catch (const Error& error) {
+    unknown_type_message = error.what();
+  }
+
   void require_known_types() const {
     if (unknown_type_message) throw UnknownTensorType(*unknown_type_message);
   }
@@ -253,6 +270,12 @@ const StoredTensor* Checkpoint::find(std::string_view name) const {
   content_->require_known_types();
   const auto found = content_->index_by_name.find(std::string(name));
   return found == content_->index_by_name.end() ? nullptr : &content_->tensors[found->second];
+}
+
+void Checkpoint::require_imported(const std::string& name) const {
+  const auto fault = content_->import_faults.find(name);
+  if (fault == content_->import_faults.end()) return;
+  fail("tensor {} in {} {}. Use another quantisation of the model.", excerpt(name), path().string(), fault->second);
 }
 
 }  // namespace stoker

@@ -43,10 +43,13 @@ class Checkpoint {
 
   ModelFiles files() const;  // Those that hold the tensors.
 
-  // Both throw UnknownTensorType if the files have such a tensor. The constructor leaves that to them, so
+  // Both throw UnknownTensorType if the files have such a tensor, or an unknown scheme of quantisation. The constructor leaves that to them, so
   // that a model's family and settings, which explain more, can be refused first.
   std::span<const StoredTensor> tensors() const;
   const StoredTensor* find(std::string_view name) const;  // Null if absent.
+
+  // Throws Error if the files have a quantised weight of that name which could not be imported.
+  void require_imported(const std::string& name) const;
 
  private:
   struct Content;

@@ -72,10 +72,15 @@ constexpr auto kOwnDTypes = std::to_array<DTypeInfo>({
     block_info<BlockF8G64>("F8_G64"),
 });
 
-constexpr std::array kSupportedDTypes = {DType::kF32,  DType::kF16,    DType::kBF16,   DType::kQ8_0,
-                                         DType::kQ4_0, DType::kQ4_1,   DType::kQ5_0,   DType::kQ5_1,
-                                         DType::kQ2_K, DType::kQ3_K,   DType::kQ4_K,   DType::kQ5_K,
-                                         DType::kQ6_K, DType::kIQ4_NL, DType::kIQ4_XS, DType::kIQ3_S};
+// clang-format off
+constexpr std::array kSupportedDTypes = {
+    DType::kF32,    DType::kF16,     DType::kBF16,    DType::kF8E4M3,  DType::kMXFP4,   DType::kNVFP4,
+    DType::kQ8_0,   DType::kQ4_0,    DType::kQ4_1,    DType::kQ5_0,    DType::kQ5_1,    DType::kQ1_0,
+    DType::kQ2_0,   DType::kQ2_K,    DType::kQ3_K,    DType::kQ4_K,    DType::kQ5_K,    DType::kQ6_K,
+    DType::kIQ4_NL, DType::kIQ4_XS,  DType::kIQ3_S,   DType::kIQ3_XXS, DType::kIQ2_S,   DType::kIQ2_XS,
+    DType::kIQ2_XXS, DType::kIQ1_M,  DType::kIQ1_S,   DType::kInt4G32, DType::kInt4G128, DType::kInt8G32,
+    DType::kInt8G128};
+// clang-format on
 
 template <typename T>
 T load_unaligned(const std::byte* array, size_t index) {

@@ -16,16 +16,19 @@ namespace {
 struct UnsupportedSideFile {
   std::string_view part_of_name;
   std::string_view meaning;
+  bool only_if_plain = false;
 };
+
+constexpr std::string_view kShouldBeQuantized = "are quantised in a way that their types do not show";
 
 constexpr auto kUnsupportedSideFiles = std::to_array<UnsupportedSideFile>({
     {"hadamard", "are rotated by a Hadamard transform"},
     {"rotation", "are rotated"},
     {"adapter_config", "go with a PEFT adapter"},
     {"adapter_model", "go with a PEFT adapter"},
-    {"quant_config", "are quantised"},  // Also ModelOpt's hf_quant_config.json.
-    {"quantize_config", "are quantised"},
-    {"quantization_config", "are quantised"},
+    {"quant_config", kShouldBeQuantized, true},  // Also ModelOpt's hf_quant_config.json.
+    {"quantize_config", kShouldBeQuantized, true},
+    {"quantization_config", kShouldBeQuantized, true},
 });
 
 bool holds_data(std::string_view name) {
@@ -37,13 +40,13 @@ bool holds_data(std::string_view name) {
 
 }  // namespace
 
-void refuse_unsupported_side_files(std::string_view owner, const std::set<std::string>& files) {
+void refuse_unsupported_side_files(std::string_view owner, const std::set<std::string>& files, bool are_weights_plain) {
   for (const std::string& file : files) {
     std::string name = file;
     std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
     if (!holds_data(name) || file.starts_with('.') || file.find('/') != std::string::npos) continue;
-    for (const auto& [part_of_name, meaning] : kUnsupportedSideFiles) {
-      if (name.find(part_of_name) == std::string::npos) continue;
+    for (const auto& [part_of_name, meaning, only_if_plain] : kUnsupportedSideFiles) {
+      if (name.find(part_of_name) == std::string::npos || (only_if_plain && !are_weights_plain)) continue;
       fail(
           "{} has {}, so its weights {}, which Stoker does not implement. Use a plain or merged model. If "
           "the file "

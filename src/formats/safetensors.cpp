@@ -18,13 +18,13 @@ bool is_size_list(const nlohmann::json& value) {
   return value.is_array() && std::ranges::all_of(value, &nlohmann::json::is_number_unsigned);
 }
 
-DType float_type_named(const std::string& type_name, const std::string& tensor, const ModelFile& file) {
-  for (const DType type : {DType::kBF16, DType::kF16, DType::kF32}) {
+DType type_named(const std::string& type_name, const std::string& tensor, const ModelFile& file) {
+  for (const DType type : {DType::kBF16, DType::kF16, DType::kF32, DType::kF8E4M3, DType::kF8E8M0, DType::kU8,
+                           DType::kI8, DType::kI32, DType::kI64}) {
     if (info(type).name == type_name) return type;
   }
   throw UnknownTensorType(fmt::format(
-      "{} stores tensor {} as {}, and Stoker reads BF16, F16 and F32 from safetensors. Use the unquantised "
-      "model, or a GGUF file of it.",
+      "{} stores tensor {} as {}, which Stoker does not read. Use another quantisation of the model.",
       file.name(), excerpt(tensor), excerpt(type_name)));
 }
 
@@ -35,7 +35,7 @@ StoredTensor read_safetensors_entry(const ModelFile& file, uint64_t data_start, 
     file.fail_corrupt(fmt::format("tensor {} lacks a valid dtype, shape or data_offsets", excerpt(name)));
   }
   const auto [begin, end] = entry["data_offsets"].get<std::pair<uint64_t, uint64_t>>();
-  StoredTensor tensor = file.tensor(name, float_type_named(entry["dtype"], name, file),
+  StoredTensor tensor = file.tensor(name, type_named(entry["dtype"], name, file),
                                     entry["shape"].get<std::vector<uint64_t>>(), data_start, begin);
   if (begin + tensor.bytes.size() != end) {
     file.fail_corrupt(fmt::format("the data_offsets of tensor {} do not match its shape", excerpt(name)));

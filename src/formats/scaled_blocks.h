@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "formats/block_traits.h"
 #include "formats/minifloat.h"
@@ -72,6 +73,9 @@ struct Fp8Block : BlockTraits<Length, Length, 8, 0> {
   constexpr int code(int i) const { return codes[i]; }
   constexpr float float_scale(int /*group*/) const { return scale_float; }
 };
+
+template <typename Block>
+concept IsFp8Block = std::is_same_v<Block, Fp8Block<Block::kLength>>;
 
 using BlockF8G32 = Fp8Block<32>;
 using BlockF8G64 = Fp8Block<64>;

@@ -7,7 +7,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "formats/weight_view.h"
+#include "formats/assembly.h"
 
 namespace stoker {
 namespace {
@@ -89,14 +89,7 @@ void StoredTensor::release_pages() const {
   }
 }
 
-size_t StoredExpert::bytes() const {
-  size_t total = 0;
-  for (const StoredTensor* matrix : {&gate, &up, &down}) {
-    total += matrix->type == DType::kF8E4M3 ? matrix->file_bytes()
-                                            : stored_bytes(matrix->type, matrix->rows() * matrix->columns());
-  }
-  return total;
-}
+size_t StoredExpert::bytes() const { return resident_bytes(gate) + resident_bytes(up) + resident_bytes(down); }
 
 std::vector<float> decode(const StoredTensor& tensor) { return decode(WeightView::of(tensor)); }
 

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "base/error.h"
+#include "formats/assembly.h"
 #include "models/decoder.h"
 
 namespace stoker {
@@ -19,7 +20,8 @@ StoredTensor slice_of(const StoredTensor& stack, int expert, int64_t first_row, 
 }
 
 void require_same_type(const StoredTensor& first, const StoredTensor& other) {
-  if (other.type == first.type) return;
+  const IndexRange columns{0, static_cast<int>(first.columns())};
+  if (assembled_type(other, columns) == assembled_type(first, columns)) return;
   fail(
       "tensor {} is stored as {} and tensor {} as {}, but the experts of a layer must be alike. Use another "
       "quantisation of the model.",

@@ -14,13 +14,24 @@ namespace {
 
 std::string supported_dtype_names() {
   std::vector<std::string_view> names;
-  for (const DType type : supported_dtypes()) names.push_back(info(type).name);
+  for (const DType type : supported_dtypes()) {
+    if (find_dtype(static_cast<uint32_t>(type)) != nullptr) names.push_back(info(type).name);
+  }
   return fmt::to_string(fmt::join(names, ", "));
 }
 
 bool has_tensors_under(const Checkpoint& checkpoint, std::string_view prefix) {
   return std::ranges::any_of(checkpoint.tensors(),
                              [&](const StoredTensor& tensor) { return tensor.name.starts_with(prefix); });
+}
+
+// AutoGPTQ gives every quantised matrix a bias, of zeros where the model has none.
+bool is_idle_gptq_bias(const Checkpoint& checkpoint, const StoredTensor& tensor) {
+  constexpr std::string_view kBias = ".bias";
+  if (!tensor.name.ends_with(kBias) || !is_plain_float(tensor.type)) return false;
+  const Weight matrix = checkpoint.find(tensor.name.substr(0, tensor.name.size() - kBias.size()) + ".weight");
+  return matrix != nullptr && matrix->packing == Packing::kGptq &&
+         std::ranges::all_of(tensor.bytes, [](std::byte byte) { return byte == std::byte{}; });
 }
 
 }  // namespace
@@ -93,6 +104,7 @@ std::string ModelSource::stored_name(std::string_view name) const {
 Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shape) {
   const std::string path = checkpoint_.path();
   const Weight weight = checkpoint_.find(name);
+  checkpoint_.require_imported(std::string(name));
   if (weight == nullptr) {
     fail("{} lacks tensor {}, which its settings call for. Use a complete {} language model.", path, name,
          family_);
@@ -109,6 +121,10 @@ Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shap
         "supported types are {}.",
         path, name, info(weight->type).name, supported_dtype_names());
   }
+  if (weight->columns() % column_multiple(weight->type) != 0) {
+    fail("tensor {} in {} has rows of {} numbers, but those of {} must be a multiple of {}. Use another quantisation.",
+         name, path, weight->columns(), info(weight->type).name, column_multiple(weight->type));
+  }
   taken_.insert(weight);
   return weight;
 }
@@ -120,6 +136,7 @@ void ModelSource::refuse_leftovers() const {
   for (const StoredTensor& tensor : checkpoint_.tensors()) {
     // Old checkpoints carry RoPE's frequencies, which transformers too computes afresh.
     if (taken_.contains(&tensor) || tensor.name.ends_with(".rotary_emb.inv_freq")) continue;
+    if (is_idle_gptq_bias(checkpoint_, tensor)) continue;
     fail(
         "{} has tensor {}, which Stoker's {} does not implement; leaving it out would change the answers. "
         "Use a model without it.",

@@ -10,9 +10,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf_names.h"
 #include "formats/model_folder.h"
+#include "formats/quantization_config.h"
 #include "models/settings.h"
 
 // Anybody may add keys to a model, and most are notes: who quantised it, and when. Refusing all unknown keys
@@ -38,7 +40,7 @@ constexpr auto kGgufSections = std::to_array<std::string_view>(
 
 // In config.json. "quantization" is MLX's, and the three after it are those of compressed-tensors.
 constexpr auto kSchemeKeys = std::to_array<std::string_view>(
-    {"quantization_config", "quantization", "compression_config", "sparsity_config", "transform_config"});
+    {"quantization", "compression_config", "sparsity_config", "transform_config"});
 
 bool has_word_of(std::string_view key, std::span<const std::string_view> words) {
   std::string spaced;  // "useHadamard" has two words.
@@ -76,7 +78,9 @@ void refuse_marked_gguf_keys(const nlohmann::json& metadata, Settings settings) 
 
 void refuse_marked_config_keys(const nlohmann::json& config, Settings settings) {
   for (const auto& [key, value] : config.items()) {
-    if (std::ranges::count(kSchemeKeys, key) > 0 || has_word_of(key, kTransformWords))
+    // Beside quant_method, these are for read_quantization_config to judge.
+    const bool is_scheme = std::ranges::count(kSchemeKeys, key) > 0 && !config.contains("quant_method");
+    if (is_scheme || has_word_of(key, kTransformWords))
       settings.refuse_if_on(key);
     const auto inner = value.is_object() && key != "vision_config" ? settings.find_object(key) : std::nullopt;
     if (inner) refuse_marked_config_keys(value, *inner);
@@ -96,7 +100,15 @@ void refuse_unsupported_marks(const Checkpoint& checkpoint) {
     const bool has_foreign_prefix = key.find('.') != std::string::npos;
     if (has_foreign_prefix && has_word_of(key, kArithmeticWords)) config.refuse_if_on(key);
   }
-  refuse_unsupported_side_files(checkpoint.path().string(), checkpoint.folder_listing());
+  const std::string path = checkpoint.path();
+  refuse_unsupported_side_files(path, checkpoint.folder_listing());
+  const auto is_float = [](const StoredTensor& tensor) { return is_plain_float(tensor.type); };
+  if (!std::ranges::all_of(checkpoint.tensors(), is_float)) return;
+  if (read_quantization_config(metadata, path).method != QuantizationConfig::Method::kNone) {
+    fail("{} has a {}, but no quantised weights. If they were converted to floats, remove that key from {}.", path,
+         kQuantizationKey, kConfigFile);
+  }
+  refuse_unsupported_side_files(path, checkpoint.folder_listing(), /*are_weights_plain=*/true);
 }
 
 }  // namespace stoker

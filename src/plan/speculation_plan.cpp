@@ -83,7 +83,7 @@ Plan plan_by_room(const ModelSpec& spec, const ModelSpec& headless, int guesses,
 uint64_t bytes_per_token(const Layer& blocks) {
   const DeclaredLayer layer(blocks);
   uint64_t bytes = 0;
-  for (const Weight weight : layer.tensors()) bytes += weight->bytes.size();
+  for (const Weight weight : layer.tensors()) bytes += weight->file_bytes();
   const RoutedExperts* experts = layer.experts();
   return experts ? bytes - (experts->count() - experts->used) * experts->stored->front().bytes() : bytes;
 }

@@ -42,40 +42,44 @@ WeightReader::WeightReader(const ModelFiles& files, std::span<const Weight> orde
     sources_.push_back({std::filesystem::path(file.name()).filename(), open_or_fail(mapped, O_RDONLY)});
     posix_fadvise(sources_.back().file.number(), 0, 0, POSIX_FADV_SEQUENTIAL);
   }
-  for (const Weight weight : order) cut(files, *weight);
+  for (const Weight weight : order) {
+    for (const std::span<const std::byte> part : weight->parts()) cut(files, part);
+  }
   for (int i = 0; i < kReadingThreads; ++i) threads_.emplace_back([this] { work(); });
 }
 
 WeightReader::~WeightReader() { stop(); }
 
-void WeightReader::cut(const ModelFiles& files, const StoredTensor& tensor) {
+void WeightReader::cut(const ModelFiles& files, std::span<const std::byte> part) {
   const auto offset_in = [&](const ModelFile& file) {
-    return reinterpret_cast<uintptr_t>(tensor.bytes.data()) -
+    return reinterpret_cast<uintptr_t>(part.data()) -
            reinterpret_cast<uintptr_t>(file.content().data());
   };
   const auto file = std::ranges::find_if(
       files, [&](const ModelFile& one) { return offset_in(one) < one.content().size(); });
-  if (file == files.end() || pieces_of_.contains(tensor.bytes.data())) return;
+  if (file == files.end() || pieces_of_.contains(part.data())) return;
 
   const uint64_t most = bytes_per_second_ == 0 ? kMostPieceBytes
                                                : std::clamp(bytes_per_second_ / kPiecesPerSecond,
                                                             kLeastPieceBytes, kMostPieceBytes);
   const size_t first = pieces_.size();
-  for (uint64_t done = 0; done < tensor.bytes.size(); done += most) {
+  for (uint64_t done = 0; done < part.size(); done += most) {
     pieces_.push_back(
         {.source = &sources_[file - files.begin()],
          .offset = offset_in(*file) + done,
-         .bytes = std::min(most, tensor.bytes.size() - done),
+         .bytes = std::min(most, part.size() - done),
          .bytes_before = pieces_.empty() ? 0 : pieces_.back().bytes_before + pieces_.back().bytes});
   }
-  if (pieces_.size() > first) pieces_of_[tensor.bytes.data()] = {first, pieces_.size()};
+  if (pieces_.size() > first) pieces_of_[part.data()] = {first, pieces_.size()};
 }
 
 void WeightReader::await(std::span<const Weight> weights) {
   for (const Weight weight : weights) {
-    const auto found = pieces_of_.find(weight->bytes.data());
-    if (found != pieces_of_.end())
-      await(std::span(pieces_).first(found->second.end).subspan(found->second.first));
+    for (const std::span<const std::byte> part : weight->parts()) {
+      const auto found = pieces_of_.find(part.data());
+      if (found != pieces_of_.end())
+        await(std::span(pieces_).first(found->second.end).subspan(found->second.first));
+    }
   }
 }
 

@@ -56,7 +56,7 @@ class WeightReader final : public WeightSource {
     size_t end;
   };
 
-  void cut(const ModelFiles& files, const StoredTensor& tensor);
+  void cut(const ModelFiles& files, std::span<const std::byte> part);
   void await(std::span<const Piece> pieces);
   void work();
   bool has_work();

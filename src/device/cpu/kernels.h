@@ -17,6 +17,7 @@ constexpr int kMostPanelRows = 2 * kMostLanes;
 
 // Long rows are worked on in slices of this many numbers, which are whole blocks of any type.
 constexpr int kSliceLength = 1024;
+constexpr size_t kMostExpandedBytes = kMostPanelRows * kSliceLength * 9 / 8;
 // Fewer numbers than this are not worth handing to another thread.
 constexpr int kNumbersPerClaim = 4096;
 
@@ -53,6 +54,9 @@ struct WeightFormat {
   void (*unpack_row)(const std::byte* panel, int row, int inputs, float* out);
   void (*pack_tile)(View<const float> tokens, int slice, std::byte* tile_slice);
   void (*multiply)(const TileProduct& product);
+
+  // If set, `multiply` takes a slice of a panel only as this writes it, in at most kMostExpandedBytes.
+  void (*expand)(const std::byte* panel_slice, int blocks, std::byte* expanded) = nullptr;
 };
 
 // Attention is computed for each segment of positions alone, and the results are merged in order. Segments

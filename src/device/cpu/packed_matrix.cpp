@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "device/host_memory.h"
+#include "formats/assembly.h"
 
 namespace stoker::cpu {
 namespace {
@@ -20,16 +21,18 @@ constexpr size_t kLookaheadBytes = 4 * kKiB;
 constexpr int kMostJoinedBands = 3;
 
 WeightFormat format_of(DType type, const Kernels& kernels) {
-  return info(type).block_length == 1 ? kernels.float_format(type) : kernels.quantized_format(type);
+  const bool is_float = is_plain_float(type) || type == DType::kF8G32 || type == DType::kF8G64;
+  return is_float ? kernels.float_format(type) : kernels.quantized_format(type);
 }
 
 size_t tile_slice_bytes(const WeightFormat& format) {
   return kSliceLength / format.block_length * format.tile_block_bytes;
 }
 
-const std::byte* stored_row(MatrixParts parts, int row) {
+// Those of the rows from `row` on, at most `count`, that lie in one part.
+WeightView rows_from(MatrixParts parts, int row, int count) {
   for (; row >= parts.front().rows.count; parts = parts.subspan(1)) row -= parts.front().rows.count;
-  return parts.front().row(row).data();
+  return parts.front().cut_rows({row, std::min(count, parts.front().rows.count - row)});
 }
 
 }  // namespace
@@ -41,9 +44,10 @@ std::vector<PackedMatrix::Band> PackedMatrix::lay_out(MatrixParts parts, const K
   int first_row = 0;
   for (const WeightView& part : parts) {
     STOKER_CHECK(part.columns.count == parts.front().columns.count);
-    if (bands.empty() || bands.back().type != part.encoding) {
-      const WeightFormat format = format_of(part.encoding, kernels);
-      bands.push_back({.type = part.encoding,
+    const DType type = assembled_type(part);
+    if (bands.empty() || bands.back().type != type || type == DType::kNVFP4) {  // Its parts have their own factors.
+      const WeightFormat format = format_of(type, kernels);
+      bands.push_back({.type = type,
                        .format = format,
                        .blocks = divide_up(part.columns.count, format.block_length),
                        .first_row = first_row,
@@ -63,7 +67,7 @@ size_t PackedMatrix::bytes(MatrixParts parts, const Kernels& kernels) {
 size_t PackedMatrix::tile_bytes(int tokens, int inputs, const Kernels& kernels) {
   size_t most = 0;
   for (const DType type : supported_dtypes()) {
-    const WeightFormat format = format_of(type, kernels);
+    const WeightFormat format = format_of(type == DType::kF8E4M3 ? DType::kF8G64 : type, kernels);
     most = std::max(most, tile_slice_bytes(format) * divide_up(tokens, format.tile_tokens) *
                               divide_up(inputs, kSliceLength));
   }
@@ -74,7 +78,7 @@ PackedMatrix::PackedMatrix(MatrixParts parts, const Kernels& kernels, ThreadPool
     : CpuMatrix(total_rows(parts), parts.front().columns.count),
       bands_(lay_out(parts, kernels)),
       panels_(map_memory(bands_.back().end_offset())) {
-  for (const Band& band : bands_) pack(band, parts, pool);
+  for (Band& band : bands_) pack(band, parts, pool);
   for (const WeightView& part : parts) part.stored_rows().release_pages();
 }
 
@@ -82,12 +86,24 @@ std::byte* PackedMatrix::panel(const Band& band, int index) const {
   return panels_.get() + band.offset + index * band.panel_bytes();
 }
 
-void PackedMatrix::pack(const Band& band, MatrixParts parts, ThreadPool& pool) {
-  pool.for_each(band.panels(), 1, [&](int index, int /*thread*/) {
+void PackedMatrix::pack(Band& band, MatrixParts parts, ThreadPool& pool) {
+  band.factor = rows_from(parts, band.first_row, 1).factor();
+  const size_t row_bytes = stored_bytes(band.type, inputs());
+  std::vector<std::vector<std::byte>> assembled(pool.threads());
+  pool.for_each(band.panels(), 1, [&](int index, int thread) {
     const int first = index * band.format.panel_rows;
     const int count = std::min(band.format.panel_rows, band.rows - first);
     const std::byte* rows[kMostPanelRows];
-    for (int row = 0; row < count; ++row) rows[row] = stored_row(parts, band.first_row + first + row);
+    for (int row = 0; row < count;) {
+      const WeightView run = rows_from(parts, band.first_row + first + row, count - row);
+      const bool assembles = needs_assembly(run);
+      if (assembles) {
+        assembled[thread].resize(count * row_bytes);
+        assemble(run, &assembled[thread][row * row_bytes]);
+      }
+      for (int i = 0; i < run.rows.count; ++i, ++row)
+        rows[row] = assembles ? &assembled[thread][row * row_bytes] : run.row(i).data();
+    }
     band.format.pack_panel(rows, count, inputs(), panel(band, index));
   });
 }
@@ -98,6 +114,7 @@ void PackedMatrix::unpack_row(int row, float* out) const {
   const int panel_rows = band.format.panel_rows;
   row -= band.first_row;
   band.format.unpack_row(panel(band, row / panel_rows), row % panel_rows, inputs(), out);
+  for (float& number : std::span(out, inputs())) number *= band.factor;
 }
 
 // The tasks of one band's product: first packing the activations, then multiplying.
@@ -138,8 +155,9 @@ class PackedMatrix::BandProduct {
     const int first_tile = tile_count_ * pass / passes_;
     const int tiles = tile_count_ * (pass + 1) / passes_ - first_tile;
     const int slice_blocks = kSliceLength / format.block_length;
-    TileProduct product = {.panel = matrix_->panel(*band_, panel),
-                           .outputs = std::min(format.panel_rows, band_->rows - panel * format.panel_rows),
+    const std::byte* weights = matrix_->panel(*band_, panel);
+    alignas(kCacheLine) std::byte expanded[kMostExpandedBytes];
+    TileProduct product = {.outputs = std::min(format.panel_rows, band_->rows - panel * format.panel_rows),
                            .out_stride = matrix_->outputs()};
     for (int slice = 0; slice < slices_; ++slice) {
       product.blocks = std::min(slice_blocks, band_->blocks - slice * slice_blocks);
@@ -147,19 +165,32 @@ class PackedMatrix::BandProduct {
       const size_t bytes = product.blocks * format.panel_block_bytes;
       // Each tile fetches its part of the next slice, so that RAM is busy all the time.
       const size_t part = bytes / tiles;
-      product.lookahead = {product.panel + kLookaheadBytes + (bytes - part), divide_up(kCacheLine, tiles)};
+      product.lookahead = {weights + kLookaheadBytes + (bytes - part), divide_up(kCacheLine, tiles)};
+      product.panel = weights;
+      if (format.expand) {  // This fetches the next slice itself.
+        format.expand(weights, product.blocks, expanded);
+        product.panel = expanded;
+        product.lookahead.step = 0;
+      }
       for (int tile = first_tile; tile < first_tile + tiles; ++tile) {
         product.tile = tile_slice(tile, slice);
         product.tokens = tokens_in(tile);
         product.out = out_ + first_token(tile) * product.out_stride + panel * format.panel_rows;
         format.multiply(product);
+        if (slice + 1 == slices_ && band_->factor != 1) apply_factor(product);
         product.lookahead.start += part;
       }
-      product.panel += bytes;
+      weights += bytes;
     }
   }
 
  private:
+  void apply_factor(const TileProduct& product) const {
+    for (int token = 0; token < product.tokens; ++token) {
+      for (float& sum : std::span(product.out + token * product.out_stride, product.outputs)) sum *= band_->factor;
+    }
+  }
+
   // Tiles are as equal as they can be.
   int first_token(int tile) const { return tile * tile_tokens_ + std::min(tile, longer_tiles_); }
   int tokens_in(int tile) const { return tile_tokens_ + (tile < longer_tiles_); }

@@ -29,12 +29,13 @@ class PackedMatrix final : public CpuMatrix {
  private:
   // Consecutive rows of one type.
   struct Band {
-    DType type;
+    DType type;  // As assembled.
     WeightFormat format;
     int blocks;  // Per row.
     int first_row;
     int rows;
     size_t offset;  // Into panels_.
+    float factor = 1;
 
     int panels() const;
     size_t panel_bytes() const { return blocks * format.panel_block_bytes; }
@@ -45,7 +46,7 @@ class PackedMatrix final : public CpuMatrix {
 
   static std::vector<Band> lay_out(MatrixParts parts, const Kernels& kernels);
   std::byte* panel(const Band& band, int index) const;
-  void pack(const Band& band, MatrixParts parts, ThreadPool& pool);
+  void pack(Band& band, MatrixParts parts, ThreadPool& pool);
 
   std::vector<Band> bands_;
   Buffer panels_;

@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "base/arithmetic.h"
 #include "device/device_test.h"
 
 // Routing, loading experts and mixing them.
@@ -325,8 +326,7 @@ class StoredMatrixTest : public DeviceTest {
   }
 
   static int ragged_inputs(DType type) {
-    const int block = info(type).block_length;
-    return block == 256 ? 768 : block == 32 ? 608 : 203;
+    return is_plain_float(type) ? 203 : round_up(608, column_multiple(type));
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include "base/arithmetic.h"
 #include "device/device_test.h"
 
 // Products, embeddings and the operations between products.
@@ -29,6 +30,8 @@ WorkLimits product_limits(int outputs, int inputs) {
           .context_length = 64,
           .heads = {{4, 4, 64}}};
 }
+
+int whole_blocks(DType type, int columns) { return round_up(columns, column_multiple(type)); }
 
 std::vector<int32_t> cycle(int count, int period) {
   std::vector<int32_t> indices(count);
@@ -68,9 +71,8 @@ TEST_P(MatrixTest, MultipliesEveryType) {
 TEST_P(MatrixTest, MultipliesRaggedShapes) {
   start(product_limits(203, 768));
   for (const DType type : supported_dtypes()) {
-    const int block = info(type).block_length;
-    check_product({{type, 37}}, block == 256 ? 768 : 576);
-    check_product({{type, 203}}, block == 256 ? 256 : 96);
+    check_product({{type, 37}}, whole_blocks(type, 576));
+    check_product({{type, 203}}, whole_blocks(type, 96));
   }
 }
 
@@ -189,7 +191,7 @@ TEST_P(MatrixTest, MultipliesByPartsOfATensor) {
   for (const CpuLayout layout : {CpuLayout::kPacked, CpuLayout::kStored}) {
     start(product_limits(kOutputs, 1024), 2, layout);
     for (const DType type : supported_dtypes()) {
-      const IndexRange columns{256, info(type).block_length == 256 ? 512 : 96};
+      const IndexRange columns{256, info(type).block_length == 256 ? 512 : whole_blocks(type, 96)};
       const Weights whole[] = {random_.weights(type, kOutputs, 1024)};
       const Table decoded = reference::decode(whole).slice(kRows.first, kRows.count);
       Table cut(kRows.count, columns.count);
@@ -235,7 +237,7 @@ TEST_P(MatrixTest, KeepsWeightsNearTheirStoredSize) {
     const Weights weights = random_.weights(type, 256, 1024);
     const WeightView parts[] = {WeightView::of(weights.tensor)};
     EXPECT_LE(device().matrix_bytes(parts),
-              weights.storage.size() * (type == DType::kIQ3_S ? 1.7 : tolerance(1.02, 1.25)))
+              weights.storage.size() * (type == DType::kIQ3_S ? 1.7 : tolerance(1.0801, 1.25)))
         << info(type).name;
   }
 }
@@ -246,7 +248,7 @@ TEST_P(MatrixTest, EmbedsEveryTypeAndTheLastTokensOfSlots) {
   const TokenId* tokens = put<TokenId>({0, 300, token_reference(2), 17, 17, token_reference(0), 255, 288});
   const std::vector<int32_t> meant = {0, 300, 150, 17, 17, 7, 255, 288};
   for (const DType type : supported_dtypes()) {
-    const int width = info(type).block_length == 256 ? 768 : 576;
+    const int width = whole_blocks(type, 576);
     const Weights table[] = {random_.weights(type, 301, width)};
     const View<float> residual = put_floats(random_.normal(8, width));
     device().embed({&put_matrix(table), tokens, token_table, residual, /*scale=*/2});

@@ -25,6 +25,12 @@ class BitPlanes {
     STOKER_UNROLL for (int line = 0; line < kLines; ++line) lines_[line][row] = words[line];
   }
 
+  // The counterpart of `quad`, for fields that are whole bytes.
+  STOKER_INLINE void set_quad(int row, int index, Words bytes) {
+    static_assert(Bits == 8);
+    store(&lines_[index][row], bytes);
+  }
+
   int field(int row, int index) const { return quad<uint32_t>(row, index / 4) >> index % 4 * 8 & 0xff; }
 
   // One byte per field, for the rows from `row` on that fit a Word.

@@ -1,7 +1,8 @@
+#include "device/cpu/kernels/levels.h"
 #include "device/cpu/kernels/product.h"
 #include "formats/half.h"
 
-// Products with F32, F16 and BF16 weights.
+// Products with F32, F16, BF16 and FP8 weights.
 namespace stoker::cpu::STOKER_ISA {
 namespace {
 
@@ -81,6 +82,52 @@ struct F16 {
   static Floats widen(const uint16_t* numbers, int /*index*/) { return from_halves(load<Halves>(numbers)); }
 };
 
+template <typename Block>
+struct Fp8Format {
+  static constexpr int kLength = Block::kLength;
+  static constexpr int kTileTokens = kRegisters * 5 / 8 / kPanelVectors;
+  static constexpr size_t kStoredBytes = sizeof(Block);
+  static constexpr int kStep = 4;  // Inputs between two prefetches.
+
+  struct Weights {
+    float scales[kPanelRows];
+    uint8_t steps[kLength / kStep][kStep][kPanelRows];
+  };
+
+  struct Input {
+    float numbers[kLength];
+  };
+
+  static void pack(const std::byte* stored, int /*count*/, int row, Weights& weights) {
+    const auto& block = *reinterpret_cast<const Block*>(stored);
+    weights.scales[row] = block.scale_float;
+    STOKER_UNROLL for (int i = 0; i < kLength; ++i) weights.steps[i / kStep][i % kStep][row] = block.codes[i];
+  }
+
+  static float weight(const Weights& weights, int row, int i) {
+    return weights.scales[row] * e4m3_to_float(weights.steps[i / kStep][i % kStep][row]);
+  }
+
+  static void convert(const float* numbers, int /*count*/, Input& input) { input = load<Input>(numbers); }
+
+  template <int Tokens>
+  static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
+                         Prefetcher& prefetcher) {
+    prefetcher.keep_up_with(weights.scales);
+    Floats scales[kPanelVectors];
+    for_outputs<1>([&](int, int vector) { scales[vector] = 256 * load(weights.scales + vector * kLanes); });
+    for (int step = 0; step < kLength / kStep; ++step) {
+      prefetcher.keep_up_with(weights.steps[step]);
+      STOKER_UNROLL for (int index = 0; index < kStep; ++index) {
+        for_outputs<Tokens>([&](int token, int vector) {
+          sums[token][vector] = fma(load_shrunk_e4m3(&weights.steps[step][index][vector * kLanes]) * scales[vector],
+                                    splat(inputs[token].numbers[step * kStep + index]), sums[token][vector]);
+        });
+      }
+    }
+  }
+};
+
 #ifdef __AVX512BF16__
 
 // Rounds activations to BF16, for an instruction that does two products per lane.
@@ -124,6 +171,8 @@ using Bf16Format = WidenedFormat<Bf16>;
 }  // namespace
 
 WeightFormat float_format(DType type) {
+  if (type == DType::kF8G64) return Product<Fp8Format<BlockF8G64>>::kFormat;
+  if (type == DType::kF8G32) return Product<Fp8Format<BlockF8G32>>::kFormat;
   if (type == DType::kBF16) return Product<Bf16Format>::kFormat;
   return type == DType::kF16 ? Product<WidenedFormat<F16>>::kFormat : Product<WidenedFormat<F32>>::kFormat;
 }

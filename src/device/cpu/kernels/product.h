@@ -51,12 +51,11 @@ STOKER_INLINE void for_outputs(const Body& body) {
 }
 
 template <typename Format>
-struct Product {
+struct Panels {
   using Weights = typename Format::Weights;
-  using Input = typename Format::Input;
   static constexpr int kLength = Format::kLength;
 
-  [[gnu::flatten]] static void pack_panel(const std::byte* const* rows, int row_count, int inputs,
+  [[gnu::flatten]] static void pack(const std::byte* const* rows, int row_count, int inputs,
                                           std::byte* panel) {
     for (int block = 0; block * kLength < inputs; ++block) {
       for (int row = 0; row < row_count; ++row) {
@@ -72,6 +71,13 @@ struct Product {
     const auto* blocks = reinterpret_cast<const Weights*>(panel);
     for (int i = 0; i < inputs; ++i) out[i] = Format::weight(blocks[i / kLength], row, i % kLength);
   }
+};
+
+template <typename Format>
+struct Product {
+  using Weights = typename Format::Weights;
+  using Input = typename Format::Input;
+  static constexpr int kLength = Format::kLength;
 
   [[gnu::flatten]] static void pack_tile(View<const float> tokens, int slice, std::byte* tile_slice) {
     const int length = std::min(kSliceLength, tokens.columns - slice * kSliceLength);
@@ -129,8 +135,8 @@ struct Product {
                                            .block_length = kLength,
                                            .panel_block_bytes = sizeof(Weights),
                                            .tile_block_bytes = sizeof(Input) * Format::kTileTokens,
-                                           .pack_panel = pack_panel,
-                                           .unpack_row = unpack_row,
+                                           .pack_panel = Panels<Format>::pack,
+                                           .unpack_row = Panels<Format>::unpack_row,
                                            .pack_tile = pack_tile,
                                            .multiply = multiply<>};
 };

@@ -1,3 +1,4 @@
+#include "device/cpu/kernels/grid_layout.h"
 #include "device/cpu/kernels/quantized_layout.h"
 
 // Products with quantised weights: an exact integer dot product per group, scaled and added as a float.
@@ -16,7 +17,7 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   template <int Tokens>
   static void accumulate(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
                          Prefetcher& prefetcher) {
-    prefetcher.keep_up_with(weights.halves);
+    prefetcher.keep_up_with(weights.scales);
     if constexpr (kGroups == 1) {
       accumulate_one_group<Tokens>(weights, inputs, sums, prefetcher);
     } else {
@@ -25,10 +26,6 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 
  private:
-  static Floats half_factor(const Weights& weights, int which, int vector) {
-    return from_halves(load<Halves>(&weights.halves[which][vector * kLanes]));
-  }
-
   // The dot products of levels and codes in the group that starts `first` codes into a unit.
   template <int Tokens>
   static void dot_group(const Weights& weights, const Input* inputs, int unit, int first,
@@ -48,7 +45,7 @@ struct QuantizedFormat : QuantizedLayout<Block> {
         const int i = first + run + step;
         Words operands[kPanelVectors];
         for_outputs<1>([&](int, int vector) {
-          operands[vector] = Layout::operands(weights.units[unit], vector * kLanes, i / 4);
+          operands[vector] = Layout::operands(weights.units[unit + i / kUnitLength], vector * kLanes, i % kUnitLength / 4);
         });
         for_outputs<Tokens>([&](int token, int vector) {
           const Ints codes = splat(load<int32_t>(inputs[token].codes + unit * kUnitLength + i));
@@ -67,8 +64,7 @@ struct QuantizedFormat : QuantizedLayout<Block> {
     Ints dots[Tokens][kPanelVectors];
     dot_group<Tokens>(weights, inputs, 0, 0, dots);
     Floats factors[kFactors][kPanelVectors];
-    for_outputs<kFactors>(
-        [&](int which, int vector) { factors[which][vector] = half_factor(weights, which, vector); });
+    expand_factors(weights, factors);
     for_outputs<Tokens>([&](int token, int vector) {
       Floats sum =
           fma(to_floats(dots[token][vector]), factors[0][vector] * inputs[token].scale, sums[token][vector]);
@@ -79,9 +75,7 @@ struct QuantizedFormat : QuantizedLayout<Block> {
 
   static void expand_factors(const Weights& weights, Floats (*factors)[kPanelVectors]) {
     for_outputs<kFactors>([&](int index, int vector) {
-      const Words field = weights.factors.quad(vector * kLanes, index / 4) >> index % 4 * 8 & 0xff;
-      factors[index][vector] =
-          to_floats(Ints(field) - Layout::kFactorOffset) * half_factor(weights, index / kGroups, vector);
+      factors[index][vector] = Layout::factor(weights, vector * kLanes, index);
     });
   }
 
@@ -89,7 +83,7 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   static void accumulate_groups(const Weights& weights, const Input* inputs, Floats (*sums)[kPanelVectors],
                                 Prefetcher& prefetcher) {
     Floats factors[kFactors][kPanelVectors];
-    prefetcher.keep_up_with(weights.factors);
+    if constexpr (Layout::kHasSmallFactors) prefetcher.keep_up_with(weights.factors);
     expand_factors(weights, factors);
     Floats block_sums[Tokens][kPanelVectors];
     for_outputs<Tokens>([&](int token, int vector) { block_sums[token][vector] = Floats{}; });
@@ -113,11 +107,34 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 };
 
+// The panel keeps the points. A slice of it is expanded once for all tokens, which a kernel for bytes then meets.
+template <typename Block>
+constexpr WeightFormat grid_format() {
+  using Stored = GridLayout<Block>;
+  using Expanded = QuantizedFormat<ExpandedGrid<Block::kGroup>>;
+  return {.panel_rows = kPanelRows,
+          .tile_tokens = Expanded::kTileTokens,
+          .block_length = Block::kLength,
+          .panel_block_bytes = sizeof(typename Stored::Weights),
+          .tile_block_bytes = sizeof(typename Expanded::Input) * Expanded::kTileTokens,
+          .pack_panel = Panels<Stored>::pack,
+          .unpack_row = Panels<Stored>::unpack_row,
+          .pack_tile = Product<Expanded>::pack_tile,
+          .multiply = Product<Expanded>::template multiply<>,
+          .expand = Stored::expand};
+}
+
 }  // namespace
 
 WeightFormat quantized_format(DType type) {
-  return visit_block_type(type, []<typename Block>(std::type_identity<Block>) {
-    return Product<QuantizedFormat<Block>>::kFormat;
+  return visit_any_block_type(type, []<typename Block>(std::type_identity<Block>) -> WeightFormat {
+    if constexpr (Block::kGrid) {
+      return grid_format<Block>();
+    } else if constexpr (IsFp8Block<Block>) {
+      std::abort();  // See float_format.
+    } else {
+      return Product<QuantizedFormat<Block>>::kFormat;
+    }
   });
 }
 

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <array>
-
 #include "device/cpu/kernels/bit_planes.h"
-#include "formats/blocks.h"
+#include "device/cpu/kernels/grid_points.h"
+#include "device/cpu/kernels/levels.h"
 
 namespace stoker::cpu::STOKER_ISA {
 
-// How a panel holds GGUF blocks of one type, and how activations are quantised to meet them.
+// How a panel holds blocks of one type, and how activations are quantised to meet them.
 template <typename Block>
 struct QuantizedLayout {
   static constexpr int kLength = Block::kLength;
@@ -19,22 +18,28 @@ struct QuantizedLayout {
 
   // IQ3_S has only odd codes, so their lowest bit is not stored.
   static constexpr bool kOddCodes = std::is_same_v<Block, BlockIQ3_S>;
-  static constexpr int kCodeBits = Block::kBits - kOddCodes;
+  static constexpr int kCodeBits = Block::kGrid ? 8 : Block::kBits - kOddCodes;
 
   // What enters a dot product is a weight's level plus kOffset.
-  using Dot = ByteDot<Block::kLookup ? 8 : Block::kBits>;
-  static constexpr int kOffset = Dot::kSigned ? 0 : Block::kLookup ? 128 : Block::kZero;
+  using Dot = ByteDot<kLevelBits<Block>>;
+  static constexpr int kOffset = Dot::kSigned ? 0 : kLevelOffset<Block>;
 
-  // Blocks of several groups have small integer factors: the scales, then any minimums.
+  // A block's scales stay as the file has them: its halves, a byte for each group of FP4, or the word of an
+  // IntegerBlock.
+  static constexpr bool kHasHalves = HasHalfScale<Block>;
+  using Scale = std::conditional_t<kHasHalves, uint16_t, std::conditional_t<kHasMin, uint32_t, uint8_t>>;
+
+  // A factor is a group's scale or, after all of those, its minimum. With halves and several groups, a block has
+  // a small integer for each.
   static constexpr int kFactors = kGroups * (1 + kHasMin);
+  static constexpr bool kHasSmallFactors = kHasHalves && kGroups > 1;
   static constexpr int kFactorBits = kFactors == 32 ? 4 : kFactors == 16 && Block::kBits < 6 ? 6 : 8;
   static constexpr int kFactorOffset = kHasMin ? 0 : 1 << (kFactorBits - 1);
 
   struct NoFactors {};
   struct Weights {
-    uint16_t halves[1 + kHasMin][kPanelRows];  // The scale, then any minimum.
-    [[no_unique_address]] std::conditional_t<kGroups == 1, NoFactors, BitPlanes<kFactorBits, kFactors>>
-        factors;
+    Scale scales[kHasHalves ? 1 + kHasMin : kGroups][kPanelRows];
+    [[no_unique_address]] std::conditional_t<kHasSmallFactors, BitPlanes<kFactorBits, kFactors>, NoFactors> factors;
     BitPlanes<kCodeBits, kUnitLength> units[kLength / kUnitLength];
   };
 
@@ -47,32 +52,38 @@ struct QuantizedLayout {
     int8_t codes[kLength];
   };
 
-  static constexpr auto kLevels = [] {
-    std::array<uint8_t, 16> levels{};
-    for (int code = 0; code < 16; ++code) levels[code] = block_level<Block>(code) + kOffset;
-    return levels;
-  }();
-
   // Four levels plus kOffset for each of a vector of rows.
   STOKER_INLINE static Words operands(const BitPlanes<kCodeBits, kUnitLength>& unit, int row, int quad) {
     const Words codes = unit.quad(row, quad);
-    if constexpr (Block::kLookup) return look_up_bytes(kLevels.data(), codes);
+    if constexpr (Block::kLookup) return look_up_bytes(kLevelTable<Block, kOffset>.data(), codes);
     if constexpr (kOddCodes) return (codes + codes) | 0x01010101;
     return codes;
   }
 
+  // For a vector of rows. The minimum of a block of one group is to be added, any other subtracted.
+  STOKER_INLINE static Floats factor(const Weights& weights, int row, int index) {
+    if constexpr (kHasHalves) {
+      const Floats half = from_halves(load<Halves>(&weights.scales[index / kGroups][row]));
+      if constexpr (kHasSmallFactors) {
+        const Words field = weights.factors.quad(row, index / 4) >> index % 4 * 8 & 0xff;
+        return to_floats(Ints(field) - kFactorOffset) * half;
+      }
+      return half;
+    } else if constexpr (kHasMin) {
+      const auto joined = load<Words>(&weights.scales[0][row]);
+      const auto scale = Floats(joined & ~Block::kZeroMask);
+      return index == 0 ? scale : scale * to_floats(kSignFlip - Ints(joined & Block::kZeroMask));
+    } else if constexpr (std::is_same_v<Block, BlockNVFP4>) {
+      return load_shrunk_e4m3(&weights.scales[index][row]) * 128;
+    } else {
+      const auto exponents = Words(load_bytes(reinterpret_cast<const int8_t*>(&weights.scales[0][row])) & 0xff);
+      return Floats(exponents << 23) / 2;
+    }
+  }
+
   static void pack(const std::byte* stored, int /*count*/, int row, Weights& weights) {
     const auto& block = *reinterpret_cast<const Block*>(stored);
-    weights.halves[0][row] = block.super_scale();
-    if constexpr (kHasMin) weights.halves[1][row] = block.super_min();
-    if constexpr (kGroups > 1) {
-      uint8_t factors[kFactors];
-      STOKER_UNROLL for (int group = 0; group < kGroups; ++group) {
-        factors[group] = block.scale(group) + kFactorOffset;
-        if constexpr (kHasMin) factors[kGroups + group] = block.min(group);
-      }
-      weights.factors.set(row, factors);
-    }
+    pack_scales(block, row, weights);
     uint8_t codes[kLength];
     // In runs of 16 codes all shifts are constant, so the inner loop becomes a few vector instructions.
     STOKER_UNROLL for (int first = 0; first < kLength; first += 16) {
@@ -84,10 +95,11 @@ struct QuantizedLayout {
 
   static float weight(const Weights& weights, int row, int i) {
     const int stored = weights.units[i / kUnitLength].field(row, i % kUnitLength) ^ kSignFlip;
-    const float scaled =
-        factor(weights, row, i / kGroup) * block_level<Block>(kOddCodes ? 2 * stored + 1 : stored);
+    const auto factor_of = [&](int index) { return factor(weights, row / kLanes * kLanes, index)[row % kLanes]; };
+    if constexpr (kHasMin && !kHasHalves) return factor_of(0) * (stored - kSignFlip) + factor_of(1);
+    const float scaled = factor_of(i / kGroup) * Block::level(kOddCodes ? 2 * stored + 1 : stored);
     if constexpr (!kHasMin) return scaled;
-    const float minimum = factor(weights, row, kGroups + i / kGroup);
+    const float minimum = factor_of(kGroups + i / kGroup);
     return kGroups == 1 ? scaled + minimum : scaled - minimum;
   }
 
@@ -97,7 +109,7 @@ struct QuantizedLayout {
         max(abs(load(numbers + i)), magnitudes);
     const float largest = largest_lane(magnitudes);
     const float inverse = largest > 1e-30F ? 127 / largest : 0;
-    input.scale = largest / 127;
+    input.scale = largest / 127 * Block::kUnit;
     for (int group = 0; group < kGroups; ++group) {
       Ints sums{};
       STOKER_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
@@ -111,15 +123,33 @@ struct QuantizedLayout {
         input.corrections[group] = sum_of_lanes(sums) * -kOffset;
       }
     }
+    if constexpr (Block::kGrid) {
+      for (int first = 0; first < kLength; first += 16) interleave_octets<2>(input.codes + first);
+    }
   }
 
  private:
   static constexpr int kSignFlip = kCodeBits == 8 && Dot::kSigned ? 0x80 : 0;
 
-  static float factor(const Weights& weights, int row, int index) {
-    const float half = half_to_float(weights.halves[index / kGroups][row]);
-    if constexpr (kGroups > 1) return half * (weights.factors.field(row, index) - kFactorOffset);
-    return half;
+  static void pack_scales(const Block& block, int row, Weights& weights) {
+    if constexpr (kHasHalves) {
+      weights.scales[0][row] = block.super_scale();
+      if constexpr (kHasMin) weights.scales[1][row] = block.super_min();
+    } else if constexpr (kHasMin) {
+      weights.scales[0][row] = block.scale_and_zero;
+    } else if constexpr (std::is_same_v<Block, BlockNVFP4>) {
+      for (int group = 0; group < kGroups; ++group) weights.scales[group][row] = block.scale_bits(group);
+    } else {
+      weights.scales[0][row] = block.scale_e8m0;
+    }
+    if constexpr (kHasSmallFactors) {
+      uint8_t factors[kFactors];
+      STOKER_UNROLL for (int group = 0; group < kGroups; ++group) {
+        factors[group] = block.scale(group) + kFactorOffset;
+        if constexpr (kHasMin) factors[kGroups + group] = block.min(group);
+      }
+      weights.factors.set(row, factors);
+    }
   }
 };
 

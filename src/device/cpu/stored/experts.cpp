@@ -6,7 +6,9 @@
 
 #include "base/arena.h"
 #include "base/error.h"
+#include "device/cpu/stored/product.h"
 #include "device/host_memory.h"
+#include "formats/assembly.h"
 
 namespace stoker::cpu {
 namespace {
@@ -55,13 +57,25 @@ struct ExpertScratch {
 
 // One of the three matrices of every expert in a layer.
 struct Projection {
-  Projection(const Kernels& kernels, DType type, int input_count)
-      : format(kernels.stored_format(type)), inputs(input_count), row_bytes(stored_bytes(type, inputs)) {}
+  using Role = StoredTensor StoredExpert::*;
+
+  Projection(const Kernels& kernels, const StoredExpert& any, Role own_role)
+      : role(own_role),
+        inputs(static_cast<int>((any.*role).columns())),
+        type(assembled_type(any.*role, {0, inputs})),
+        format(kernels.stored_format(type)),
+        row_bytes(stored_bytes(type, inputs)) {}
 
   const std::byte* row(const std::byte* matrix, int index) const { return matrix + index * row_bytes; }
 
-  StoredFormat format;
+  void multiply(const ExpertWeights& expert, int first_row, const StoredProduct& product) const {
+    multiply_stored(format, expert.stored->*role, first_row, 0, product);
+  }
+
+  Role role;
   int inputs;
+  DType type;
+  StoredFormat format;
   size_t row_bytes;
 };
 
@@ -73,15 +87,15 @@ void add_biases(float* sums, int count, const float* biases, int first) {
 
 class ExpertMixer::Pass {
  public:
-  Pass(const MixExpertsArgs& args, const ExpertScratch& scratch, const Kernels& kernels, ThreadPool& pool)
+  Pass(const MixExpertsArgs& args, const StoredExpert& any, const ExpertScratch& scratch, const Kernels& kernels, ThreadPool& pool)
       : args_(args),
         scratch_(scratch),
         kernels_(kernels),
         pool_(pool),
-        gate_(kernels, args.shape.gate, args.shape.width),
-        up_(kernels, args.shape.up, args.shape.width),
-        down_(kernels, args.shape.down, args.shape.hidden) {
-    if (args.shape.up == args.shape.gate) scratch_.up_inputs = scratch_.gate_inputs;
+        gate_(kernels, any, &StoredExpert::gate),
+        up_(kernels, any, &StoredExpert::up),
+        down_(kernels, any, &StoredExpert::down) {
+    if (up_.type == gate_.type) scratch_.up_inputs = scratch_.gate_inputs;
   }
 
   void run() {
@@ -165,9 +179,9 @@ class ExpertMixer::Pass {
       }
       constexpr int kStride = 2 * kStoredTaskRows;
       float sums[kPairsPerProduct * kStride];
-      gate_.format.multiply(
+      gate_.multiply(group.weights, first_row,
           {gate_rows, rows, gate_.inputs, gate_.row_bytes, up_rows, gate_inputs, count, sums, kStride});
-      up_.format.multiply(
+      up_.multiply(group.weights, first_row,
           {up_rows, rows, up_.inputs, up_.row_bytes, next_rows, up_inputs, count, sums + rows, kStride});
       for (int i = 0; i < count; ++i) {
         float* out = reinterpret_cast<float*>(hidden_of(first + i)) + first_row;
@@ -199,7 +213,7 @@ class ExpertMixer::Pass {
         const std::byte* inputs[kPairsPerProduct];
         for (int i = 0; i < count; ++i) inputs[i] = hidden_of(first + i);
         float sums[kPairsPerProduct * kStoredTaskRows];
-        down_.format.multiply({down_rows, rows, down_.inputs, down_.row_bytes, next_rows, inputs, count, sums,
+        down_.multiply(group.weights, first_row, {down_rows, rows, down_.inputs, down_.row_bytes, next_rows, inputs, count, sums,
                                kStoredTaskRows});
         for (int i = 0; i < count; ++i) {
           const auto [token, weight] = scratch_.pairs[first + i];
@@ -244,6 +258,12 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
   auto scratch = lay_out<ExpertScratch>(workspace_.get(), most_tokens_, limits_);
   const View<float> sums = {scratch.sums, tokens, width};
   const View<float> input = {static_cast<float*>(args.input.data), tokens, width};
+  const std::span experts(args.experts, args.expert_count);
+  const auto any = std::ranges::find_if(experts, &ExpertWeights::gate);
+  if (any == experts.end()) {
+    std::fill_n(sums.data, tokens * width, 0.0F);
+    return {.data = sums.data, .rows = tokens, .columns = width};
+  }
   const int passes = divide_up(tokens, kTokensPerExpertPass);
   for (int pass = 0; pass < passes; ++pass) {
     const int first = divide_up(tokens, passes) * pass;
@@ -252,7 +272,7 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
     part.input = {input.row(first), count, width};
     part.choices = {args.choices.row(first), count, args.choices.columns};
     scratch.sums = sums.row(first);
-    Pass(part, scratch, kernels_, pool_).run();
+    Pass(part, *any->stored, scratch, kernels_, pool_).run();
   }
   return {.data = sums.data, .rows = tokens, .columns = width};
 }

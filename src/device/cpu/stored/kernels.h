@@ -11,6 +11,9 @@ namespace stoker::cpu {
 // A product is best given this many rows, which stay in the cache while they meet all tokens.
 constexpr int kStoredTaskRows = 16;
 
+// Far enough to cover the latency of RAM at the speed of one core.
+constexpr size_t kStoredFetchAheadBytes = 4096;
+
 // The room that one token's activations need in any format. The extra cache line keeps neighbouring tokens
 // out of each other's cache sets.
 constexpr size_t converted_bytes(int inputs) { return sizeof(float) * round_up(inputs, 256) + 64; }

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/cpu/stored/product.h"
+#include "formats/assembly.h"
 
 namespace stoker::cpu {
 namespace {
@@ -18,9 +20,13 @@ StoredMatrix::StoredMatrix(MatrixParts parts, const Kernels& kernels)
   int first_row = 0;
   for (const WeightView& part : parts) {
     STOKER_CHECK(part.columns.count == inputs());
-    parts_.push_back({part.encoding, kernels.stored_format(part.encoding), part.row(0).data(),
-                      part.row_stride(), first_row, part.rows.count});
-    first_row += parts_.back().rows;
+    const StoredTensor& tensor = *part.tensors.front();
+    check_stored_width(tensor, part.columns);
+    const DType type = assembled_type(part);
+    const bool is_in_place = !needs_assembly(part);
+    parts_.push_back({tensor, part.rows, part.columns, type, kernels.stored_format(type),
+                      is_in_place ? part.row(0).data() : nullptr, is_in_place ? part.row_stride() : 0, first_row});
+    first_row += part.rows.count;
   }
 }
 
@@ -30,9 +36,8 @@ size_t StoredMatrix::scratch_bytes(int tokens, int inputs) {
 
 void StoredMatrix::unpack_row(int row, float* out) const {
   STOKER_CHECK(row >= 0 && row < outputs());
-  const Part& part = *std::ranges::find_if(parts_, [&](const Part& p) { return row < p.first_row + p.rows; });
-  decode(part.type, part.data + (row - part.first_row) * part.row_stride,
-         {out, static_cast<size_t>(inputs())});
+  const Part& part = *std::ranges::find_if(parts_, [&](const Part& p) { return row < p.first_row + p.tensor_rows.count; });
+  decode_row(part.tensor, part.tensor_rows.first + row - part.first_row, part.columns, out);
 }
 
 void StoredMatrix::multiply(View<const float> input, float* out, std::span<std::byte> scratch,
@@ -58,11 +63,11 @@ void StoredMatrix::multiply_part(const Part& part, const std::byte* converted, V
   const std::byte* tokens[kTokensPerStoredPass];
   for (int token = 0; token < out.rows; ++token)
     tokens[token] = converted + token * converted_bytes(inputs());
-  pool.for_each(divide_up(part.rows, kStoredTaskRows), 1, [&](int task, int /*thread*/) {
+  pool.for_each(divide_up(part.tensor_rows.count, kStoredTaskRows), 1, [&](int task, int /*thread*/) {
     const int first = task * kStoredTaskRows;
-    const int rows = std::min(kStoredTaskRows, part.rows - first);
+    const int rows = std::min(kStoredTaskRows, part.tensor_rows.count - first);
     const std::byte* stored = part.data + first * part.row_stride;
-    part.format.multiply({stored, rows, inputs(), part.row_stride, stored + rows * part.row_stride, tokens,
+    multiply_stored(part.format, part.tensor, part.tensor_rows.first + first, part.columns.first, {stored, rows, inputs(), part.row_stride, stored + rows * part.row_stride, tokens,
                           out.rows, out.data + part.first_row + first, out.columns});
   });
 }

@@ -23,12 +23,14 @@ class StoredMatrix final : public CpuMatrix {
 
  private:
   struct Part {
-    DType type;
+    StoredTensor tensor;
+    IndexRange tensor_rows;
+    IndexRange columns;
+    DType type;  // As assembled.
     StoredFormat format;
-    const std::byte* data;
+    const std::byte* data;  // Null if it needs assembly.
     size_t row_stride;
     int first_row;
-    int rows;
   };
 
   void multiply_part(const Part& part, const std::byte* converted, View<float> out, ThreadPool& pool) const;

@@ -9,6 +9,7 @@
 #include "device/cpu/kernels.h"
 #include "device/cpu/thread_pool.h"
 #include "device/host_memory.h"
+#include "formats/assembly.h"
 #include "host/resources.h"
 
 namespace stoker {
@@ -30,9 +31,10 @@ void fault_in(std::span<StoredExpert* const> experts) {
   const size_t page = sysconf(_SC_PAGESIZE);
   cpu::ThreadPool(usable_threads())
       .for_each(static_cast<int>(tensors.size()), 1, [&](int index, int /*thread*/) {
-        const std::span<const volatile std::byte> bytes = tensors[index]->bytes;
-        for (size_t at = 0; at < bytes.size() + page - 1; at += page) {
-          [[maybe_unused]] const std::byte touched = bytes[std::min(at, bytes.size() - 1)];
+        for (const std::span<const volatile std::byte> bytes : tensors[index]->parts()) {
+          for (size_t at = 0; !bytes.empty() && at < bytes.size() + page - 1; at += page) {
+            [[maybe_unused]] const std::byte touched = bytes[std::min(at, bytes.size() - 1)];
+          }
         }
       });
 }
@@ -41,17 +43,14 @@ Buffer read_into_ram(std::span<StoredExpert* const> experts, bool locks) {
   const std::vector<StoredTensor*> tensors = in_file_order(experts);
   std::vector<size_t> offsets = {0};
   for (const StoredTensor* tensor : tensors)
-    offsets.push_back(round_up(offsets.back() + tensor->bytes.size(), cpu::kCacheLine));
+    offsets.push_back(round_up(offsets.back() + resident_bytes(*tensor), cpu::kCacheLine));
   Buffer memory = map_memory(offsets.back());
   if (locks) lock_memory({memory.get(), offsets.back()});
   cpu::ThreadPool(usable_threads())
       .for_each(static_cast<int>(tensors.size()), 1, [&](int index, int /*thread*/) {
-        StoredTensor& tensor = *tensors[index];
-        std::byte* copy = memory.get() + offsets[index];
-        std::memcpy(copy, tensor.bytes.data(), tensor.bytes.size());
-        tensor.release_pages();
-        tensor.bytes = {copy, tensor.bytes.size()};
-        tensor.file_backed = false;
+        StoredTensor copy = copy_to(*tensors[index], memory.get() + offsets[index]);
+        tensors[index]->release_pages();
+        *tensors[index] = std::move(copy);
       });
   return memory;
 }

@@ -1,13 +1,11 @@
 #include "device/cpu/kernels.h"
+#include "device/cpu/stored/kernels/grid_step.h"
 #include "device/cpu/stored/kernels/steps.h"
 
 // Walks along stored rows. A token's sums see the same operations whatever other tokens come with it.
 namespace stoker::cpu::STOKER_ISA {
 namespace stored {
 namespace {
-
-// Far enough to cover the latency of RAM at the speed of one core.
-constexpr size_t kFetchAheadBytes = 4096;
 
 template <typename Step>
 struct RowProduct {
@@ -43,7 +41,7 @@ struct RowProduct {
     const int whole_steps = kLength == 256 ? steps : product.inputs / kLength;
     const size_t whole_bytes = whole_steps * Step::kStoredBytes;
     const size_t end_bytes = product.inputs % kLength * Step::kStoredBytes / kLength;
-    const int rows_ahead = std::min<int>(divide_up(kFetchAheadBytes, product.row_stride), product.row_count);
+    const int rows_ahead = std::min<int>(divide_up(kStoredFetchAheadBytes, product.row_stride), product.row_count);
     std::byte padded_end[Step::kStoredBytes] = {};
     for (int row = 0; row < product.row_count; ++row) {
       const std::byte* stored = product.rows + row * product.row_stride;
@@ -74,18 +72,30 @@ struct RowProduct {
   static constexpr StoredFormat kFormat = {convert, multiply};
 };
 
+template <typename Block>
+constexpr StoredFormat block_format() {
+  if constexpr (Block::kGrid) {
+    return RowProduct<GridStep<Block>>::kFormat;
+  } else if constexpr (IsFp8Block<Block>) {
+    return RowProduct<Fp8Step<Block>>::kFormat;
+  } else if constexpr (Block::kLength == 256) {
+    return RowProduct<LongBlockStep<Block>>::kFormat;
+  } else if constexpr (Block::kLength == 32) {
+    return RowProduct<ShortBlockStep<Block>>::kFormat;
+  } else {
+    return RowProduct<MiddleBlockStep<Block>>::kFormat;
+  }
+}
+
 }  // namespace
 }  // namespace stored
 
 StoredFormat stored_format(DType type) {
-  using stored::FloatStep, stored::LongBlockStep, stored::RowProduct, stored::ShortBlockStep;
+  using stored::FloatStep, stored::RowProduct;
   if (type == DType::kF32) return RowProduct<FloatStep<DType::kF32>>::kFormat;
   if (type == DType::kF16) return RowProduct<FloatStep<DType::kF16>>::kFormat;
   if (type == DType::kBF16) return RowProduct<FloatStep<DType::kBF16>>::kFormat;
-  return visit_block_type(type, []<typename Block>(std::type_identity<Block>) {
-    using Step = std::conditional_t<Block::kLength == 256, LongBlockStep<Block>, ShortBlockStep<Block>>;
-    return RowProduct<Step>::kFormat;
-  });
+  return visit_any_block_type(type, []<typename Block>(std::type_identity<Block>) { return stored::block_format<Block>(); });
 }
 
 }  // namespace stoker::cpu::STOKER_ISA

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/arithmetic.h"
 #include "device/cpu/stored/kernels/unpack.h"
 
 // One step along a stored row, for each kind of type. The lanes of a vector hold parts of one dot product.
@@ -95,18 +96,98 @@ struct LongBlockStep {
   }
 };
 
+// Adds the products of four weights and four activations to each lane.
+template <typename Block>
+STOKER_INLINE Ints add_quads(Ints start, Words weights, Words activations) {
+  return add_products(start, multiply_bytes<kComesSigned<Block>>(weights, activations), 1 + Shorts{});
+}
+
+STOKER_INLINE Ints sums_of_quads(const int8_t* codes) { return add_quads<BlockQ4_0>(Ints{}, kEachByte + Words{}, load<Words>(codes)); }
+
+// One block of 64 or 128, whose activations share a scale.
+template <typename Block>
+struct MiddleBlockStep {
+  static constexpr int kLength = Block::kLength;
+  static constexpr size_t kStoredBytes = sizeof(Block);
+  static constexpr bool kIsOneGroup = Block::kGroup == kLength;
+
+  struct alignas(kBytes) Input {
+    int8_t codes[kLength];
+    // Sums of the codes that meet in a lane: times the scale for types with a zero point, else times the offset.
+    std::conditional_t<Block::kHasMin, float, int32_t> corrections[kIsOneGroup ? kLanes : kLength / 4];
+    float scale;
+  };
+
+  static void convert(const float* numbers, Input& input) {
+    int8_t plain[kLength];
+    input.scale = quantize<kLength>(numbers, plain);
+    STOKER_UNROLL for (int i = 0; i < kLength; ++i) input.codes[i] = plain[number_at<Block>(i)];
+    Ints sums{};
+    for (int i = 0; i < kLength; i += kBytes) {
+      sums = (kIsOneGroup ? sums : Ints{}) + sums_of_quads(input.codes + i);
+      if constexpr (Block::kHasMin) {
+        store(input.corrections, to_floats(sums) * input.scale);
+      } else {
+        store(input.corrections + (kIsOneGroup ? 0 : i / 4), sums * -kLevelOffset<Block>);
+      }
+    }
+  }
+
+  template <int Tokens>
+  static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
+    const auto* block = reinterpret_cast<const Block*>(stored);
+    Ints dots[Tokens] = {};
+    for_byte_vectors<kLength>([&]<int First>() {
+      const Words weights = codes<First>(block);
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        const Input& input = *inputs[token];
+        if constexpr (!Block::kHasMin && (First == 0 || !kIsOneGroup)) dots[token] = load<Ints>(input.corrections + First / 4);
+        dots[token] = add_quads<Block>(dots[token], weights, load<Words>(input.codes + First));
+        if constexpr (!kIsOneGroup || First + kBytes == kLength) {
+          Floats& sum = sums[token][kIsOneGroup ? 0 : First / kBytes % 2];
+          sum = fma(to_floats(dots[token]), scales<First>(*block) * input.scale, sum);
+        }
+      }
+    });
+    if constexpr (Block::kHasMin) {
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        sums[token][1] = fma(splat(zero_term(*block)), load(inputs[token]->corrections), sums[token][1]);
+      }
+    }
+  }
+
+ private:
+  template <int First>
+  static Floats scales(const Block& block) {
+    if constexpr (HasHalfScale<Block>) {
+      return splat_half(block.super_scale());
+    } else if constexpr (kIsOneGroup) {
+      return splat(block.float_scale(0));
+    } else {
+      constexpr Words kGroups = make_words([](int lane) { return number_at<Block>(First + 4 * lane) / Block::kGroup; });
+      const auto of_group = [&](int group) { return splat(kByteScales<Block>[block.scales_e4m3[group]]); };
+      Floats result = of_group(First / 32 * 2);
+      STOKER_UNROLL for (int group = First / 32 * 2 + 1; group < divide_up(First + kBytes, 32) * 2; ++group) {
+        result = Ints(kGroups) == group ? of_group(group) : result;
+      }
+      return result;
+    }
+  }
+};
+
 // Two blocks of 32, which fill the widest vector. Each lane is scaled as a float.
 template <typename Block>
 struct ShortBlockStep {
   static constexpr int kLength = 2 * Block::kLength;
   static constexpr size_t kStoredBytes = 2 * sizeof(Block);
   static constexpr int kQuads = kLength / 4;
+  static constexpr bool kCorrects = Block::kHasMin || !kComesSigned<Block>;
 
   struct alignas(kBytes) Input {
     int8_t codes[kLength];
     float scales[kQuads];
-    // The sum of four codes: times the scale for types with a minimum, else times -kZero.
-    std::conditional_t<Block::kHasMin, float, int32_t> corrections[kComesSigned<Block> ? 1 : kQuads];
+    // The sum of four codes: times the scale for types with a minimum, else times the offset.
+    std::conditional_t<Block::kHasMin, float, int32_t> corrections[kCorrects ? kQuads : 1];
   };
 
   static void convert(const float* numbers, Input& input) {
@@ -114,13 +195,13 @@ struct ShortBlockStep {
       const float scale = quantize<Block::kLength>(numbers + first, input.codes + first);
       for (int i = first; i < first + Block::kLength; i += 4) input.scales[i / 4] = scale;
     }
-    if constexpr (!kComesSigned<Block>) {
+    if constexpr (kCorrects) {
       for (int i = 0; i < kLength; i += kBytes) {
-        const Ints sums = dot(Ints{}, kEachByte + Words{}, load<Words>(input.codes + i));
+        const Ints sums = sums_of_quads(input.codes + i);
         if constexpr (Block::kHasMin) {
           store(input.corrections + i / 4, to_floats(sums) * load(input.scales + i / 4));
         } else {
-          store(input.corrections + i / 4, sums * -Block::kZero);
+          store(input.corrections + i / 4, sums * -kLevelOffset<Block>);
         }
       }
     }
@@ -133,31 +214,75 @@ struct ShortBlockStep {
       const Block& first = blocks[First / Block::kLength];
       const Block& last = blocks[(First + kBytes - 1) / Block::kLength];
       const Words weights = codes<First>(blocks);
-      const Floats scales = by_block(first.super_scale(), last.super_scale());
+      const Floats scales = by_block(scale_of(first), scale_of(last));
       STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
         const Input& input = *inputs[token];
         Floats& sum = sums[token][First / kBytes % 2];
         Ints start{};
         if constexpr (Block::kHasMin) {
-          sum = fma(by_block(first.super_min(), last.super_min()), load(input.corrections + First / 4), sum);
+          sum = fma(by_block(minimum_of(first), minimum_of(last)), load(input.corrections + First / 4), sum);
         } else if constexpr (!kComesSigned<Block>) {
           start = load<Ints>(input.corrections + First / 4);
         }
-        const Ints dots = dot(start, weights, load<Words>(input.codes + First));
+        const Ints dots = add_quads<Block>(start, weights, load<Words>(input.codes + First));
         sum = fma(to_floats(dots), scales * load(input.scales + First / 4), sum);
       }
     });
   }
 
  private:
-  static Ints dot(Ints start, Words weights, Words activations) {
-    return add_products(start, multiply_bytes<kComesSigned<Block>>(weights, activations), 1 + Shorts{});
+  static auto scale_of(const Block& block) {
+    if constexpr (HasHalfScale<Block>) {
+      return block.super_scale();
+    } else if constexpr (Block::kHasMin) {
+      return block.float_scale(0);
+    } else {
+      return kByteScales<Block>[block.scale_e8m0];
+    }
+  }
+
+  static auto minimum_of(const Block& block) {
+    if constexpr (HasHalfScale<Block>) {
+      return block.super_min();
+    } else {
+      return zero_term(block);
+    }
+  }
+
+  static Floats by_block(float first, float last) {
+    if constexpr (kBytes <= Block::kLength) return splat(first);
+    return lane_numbers() < kLanes / 2 ? splat(first) : splat(last);
   }
 
   static Floats by_block(uint16_t first, uint16_t last) {
     if constexpr (kBytes <= Block::kLength) return splat_half(first);
     return from_halves(__builtin_convertvector(lane_numbers() < kLanes / 2, Halves) ? first + Halves{}
                                                                                     : last + Halves{});
+  }
+};
+
+template <typename Block>
+struct Fp8Step {
+  static constexpr int kLength = Block::kLength;
+  static constexpr size_t kStoredBytes = sizeof(Block);
+
+  struct Input {
+    float numbers[kLength];
+  };
+
+  static void convert(const float* numbers, Input& input) { input = load<Input>(numbers); }
+
+  template <int Tokens>
+  static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
+    const auto& block = *reinterpret_cast<const Block*>(stored);
+    const Floats scale = splat(256 * block.scale_float);
+    STOKER_UNROLL for (int i = 0; i < kLength; i += kLanes) {
+      const Floats weights = load_shrunk_e4m3(block.codes + i) * scale;
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        Floats& sum = sums[token][i / kLanes % 2];
+        sum = fma(weights, load(inputs[token]->numbers + i), sum);
+      }
+    }
   }
 };
 

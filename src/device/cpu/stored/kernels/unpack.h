@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "device/cpu/kernels/levels.h"
 #include "device/cpu/stored/kernels/bytes.h"
-#include "formats/blocks.h"
 
 // The accessors of formats/blocks.h, a vector at a time. `First` counts numbers from the start of `blocks`,
 // and a vector may reach from one short block into the next.
@@ -39,29 +39,34 @@ STOKER_INLINE Words flags(const Block* /*blocks*/, const uint8_t* member) {
   return Words(Bytes(shuffle(tables, kIndices) & kBits) == Bytes(kBits));
 }
 
-constexpr auto kIq4Levels = [] {
-  std::array<int8_t, 16> levels{};
-  for (int code = 0; code < 16; ++code) levels[code] = iq4_level(code);
-  return levels;
-}();
-
 constexpr auto kIq3Points = [] {
   std::array<uint32_t, 512> points{};
   for (int i = 0; i < 4 * 512; ++i) points[i / 4] |= iq3_magnitude(i / 4, i % 4) << i % 4 * 8;
   return points;
 }();
 
-// These types come as signed levels. The others come as codes, and kZero is taken off later.
+// These types come as signed levels, less 128 where they have a zero point. The others come with kLevelOffset.
 template <typename Block>
-constexpr bool kComesSigned = Block::kLookup || Block::kBits == 8;
+constexpr bool kComesSigned = kLevelBits<Block> == 8;
 
 template <typename Block, typename... Candidates>
 constexpr bool kIsOneOf = (std::is_same_v<Block, Candidates> || ...);
 
+// Which of a block's numbers `codes` puts at a place. Three types are read as if they lay in runs of 16 bytes,
+// since moving the activations once costs less than moving every row's weights.
+template <typename Block>
+constexpr int number_at(int place) {
+  if constexpr (kIsOneOf<Block, BlockQ1_0, BlockQ2_0>) return place % 16 * (8 / Block::kBits) + place / 16;
+  if constexpr (kIsOneOf<Block, BlockNVFP4>) return (place & ~24) | (place & 8) << 1 | (place & 16) >> 1;
+  return place;
+}
+
 template <int First, typename Block>
 STOKER_INLINE Words codes(const Block* blocks) {
-  if constexpr (kIsOneOf<Block, BlockQ4_0, BlockQ4_1>) {
-    return fields<First, 4, 16>(blocks, blocks->codes);
+  if constexpr (kIsOneOf<Block, BlockQ2_0, BlockQ4_0, BlockQ4_1, BlockInt4G32, BlockInt4G128>) {
+    return fields<First, Block::kBits, 16>(blocks, blocks->codes);
+  } else if constexpr (kIsOneOf<Block, BlockInt8G32, BlockInt8G128>) {
+    return fields<First, 8, 32>(blocks, blocks->codes) ^ 128 * kEachByte;
   } else if constexpr (kIsOneOf<Block, BlockQ5_0, BlockQ5_1>) {
     return fields<First, 4, 16>(blocks, blocks->low) | (flags<First>(blocks, blocks->high) & 16 * kEachByte);
   } else if constexpr (kIsOneOf<Block, BlockQ8_0>) {
@@ -76,8 +81,9 @@ STOKER_INLINE Words codes(const Block* blocks) {
     return fields<First, 4, 32>(blocks, blocks->low) | fields<First, 1, 32, 4>(blocks, blocks->high);
   } else if constexpr (kIsOneOf<Block, BlockQ6_K>) {
     return fields<First, 4, 64>(blocks, blocks->low) | fields<First, 2, 32, 4>(blocks, blocks->high);
-  } else if constexpr (kIsOneOf<Block, BlockIQ4_NL, BlockIQ4_XS>) {
-    return shuffle(repeat(load<Piece>(&kIq4Levels)), fields<First, 4, 16>(blocks, blocks->codes));
+  } else if constexpr (Block::kLookup) {
+    constexpr int kOffset = kComesSigned<Block> ? 0 : kLevelOffset<Block>;
+    return look_up_bytes(kLevelTable<Block, kOffset>.data(), fields<First, Block::kBits, 16>(blocks, blocks->codes));
   } else {
     static_assert(kIsOneOf<Block, BlockIQ3_S>);
     const auto magnitudes = Bytes(make_words([&](int lane) {
@@ -87,6 +93,28 @@ STOKER_INLINE Words codes(const Block* blocks) {
     const auto negative = Bytes(flags<First>(blocks, blocks->signs));
     return Words((magnitudes ^ negative) - negative + int8_t{Block::kZero});
   }
+}
+
+// By the byte that FP4 has for a scale. The smallest of MXFP4 would only make slow subnormal numbers.
+template <typename Block>
+constexpr auto kByteScales = [] {
+  std::array<float, 256> scales{};
+  for (int bits = 0; bits < 256; ++bits) {
+    Block block{};
+    if constexpr (kIsOneOf<Block, BlockNVFP4>) {
+      block.scales_e4m3[0] = bits;
+    } else {
+      block.scale_e8m0 = bits;
+    }
+    scales[bits] = bits == 0 ? 0 : block.float_scale(0);
+  }
+  return scales;
+}();
+
+// What each activation adds to the sum of an IntegerBlock, beside its product with what `codes` gives.
+template <typename Block>
+STOKER_INLINE float zero_term(const Block& block) {
+  return block.float_scale(0) * ((kComesSigned<Block> ? 128 : 0) - block.zero());
 }
 
 // A signed byte for each group of a long block. Spare bytes hold anything.

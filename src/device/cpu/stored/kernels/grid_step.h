@@ -1,0 +1,128 @@
+#pragma once
+
+#include "device/cpu/kernels/grid_points.h"
+#include "device/cpu/stored/kernels/steps.h"
+
+// The step along a stored row for the IQ1, IQ2 and IQ3_XXS types. `First` counts a block's octets.
+namespace stoker::cpu::STOKER_ISA::stored {
+
+// For each octet, the `Bits` bits that start Position(octet) bits into the 16 bytes around its lane.
+template <int First, int Bits, auto Position>
+STOKER_INLINE Octets bit_fields(Words source) {
+  constexpr auto kForLanes = [](auto value) {
+    return make_words([=](int lane) { return value(Position(First + 2 * lane) % 128) | value(Position(First + 2 * lane + 1) % 128) << 16; });
+  };
+  constexpr Words kTwoBytes = kForLanes([](uint32_t bit) { return bit / 8 | (bit / 8 + 1) % 16 << 8; });
+  constexpr Words kToTop = kForLanes([](uint32_t bit) { return 1U << (16 - Bits - bit % 8); });
+  return Octets(shuffle(source, kTwoBytes)) * Octets(kToTop) >> (16 - Bits);
+}
+
+// An array of 8 or 16 bytes, in every piece.
+template <typename Array>
+STOKER_INLINE Words repeat_array(const Array& array) {
+  using Longs [[gnu::vector_size(kBytes)]] = uint64_t;
+  if constexpr (sizeof(array) == sizeof(Piece)) return repeat(load<Piece>(&array));
+  return Words(load<uint64_t>(&array) + Longs{});
+}
+
+STOKER_INLINE Octets widen_bytes(const uint8_t* bytes) {
+  using Narrow [[gnu::vector_size(kOctetLanes)]] = uint8_t;
+  return __builtin_convertvector(load<Narrow>(bytes), Octets);
+}
+
+STOKER_INLINE Octets spread_signs(Octets eight) { return (eight & 15) | (eight & 0xf0) << 4; }
+
+STOKER_INLINE Octets complete_signs(Octets seven) {
+  static constexpr uint8_t kEighth[16] = {0, 8, 8, 0, 8, 0, 0, 8, 8, 0, 0, 8, 0, 8, 8, 0};
+  const Octets signs = spread_signs(seven);
+  return signs | Octets(look_up_bytes(kEighth, Words((signs ^ signs << 8) & 0x0f00)));
+}
+
+// The points and signs as expand_points takes them, and the scales without their lowest bit.
+struct OctetFields {
+  Octets points;
+  Octets signs;
+  Octets scales;
+};
+
+template <int First, typename Block>
+STOKER_INLINE OctetFields octet_fields(const Block& block) {
+  constexpr auto kNibbleOfPair = [](int i) { return i / 2 * 4; };
+  if constexpr (kIsOneOf<Block, BlockIQ2_XXS>) {
+    const auto groups = load<Words>(&block.groups[First / 4]);
+    return {bit_fields<First, 8, +[](int i) { return i / 4 * 64 + i % 4 * 8; }>(groups),
+            complete_signs(bit_fields<First, 7, +[](int i) { return i / 4 * 64 + 32 + i % 4 * 7; }>(groups)),
+            bit_fields<First, 4, +[](int i) { return i / 4 * 64 + 60; }>(groups)};
+  } else if constexpr (kIsOneOf<Block, BlockIQ3_XXS>) {
+    constexpr int kAt = First / 16 * 16;
+    const Words groups = load_pieces<kAt, kAt, kAt + 16, kAt + 16>(reinterpret_cast<const uint8_t*>(block.groups));
+    return {load<Octets>(block.points + 2 * First),
+            complete_signs(bit_fields<First, 7, +[](int i) { return i / 4 * 32 + i % 4 * 7; }>(groups)),
+            bit_fields<First, 4, +[](int i) { return i / 4 * 32 + 28; }>(groups)};
+  } else if constexpr (kIsOneOf<Block, BlockIQ2_XS>) {
+    const auto both = load<Octets>(block.points_and_signs + First);
+    return {both & 511, complete_signs(both >> 9), bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
+  } else if constexpr (kIsOneOf<Block, BlockIQ2_S>) {
+    const Octets high = bit_fields<First, 2, +[](int i) { return 2 * i; }>(repeat_array(block.points_high));
+    return {widen_bytes(block.points_low + First) | high << 8, spread_signs(widen_bytes(block.sign_bytes + First)),
+            bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
+  } else if constexpr (kIsOneOf<Block, BlockIQ1_S>) {
+    const Words groups = repeat_array(block.groups);
+    const Octets high = bit_fields<First, 3, +[](int i) { return i / 4 * 16 + i % 4 * 3; }>(groups);
+    const Octets top = bit_fields<First, 4, +[](int i) { return i / 4 * 16 + 12; }>(groups);
+    return {widen_bytes(block.points_low + First) | high << 8, -(top >> 3), top & 7};
+  } else {
+    const Octets nibbles = bit_fields<First, 4, +[](int i) { return 4 * i; }>(repeat_array(block.nibbles));
+    return {widen_bytes(block.points_low + First) | (nibbles & 7) << 8, -(nibbles >> 3),
+            bit_fields<First, 3, +[](int i) { return i / 8 * 16 + i / 2 % 4 * 3; }>(repeat_array(block.scales))};
+  }
+}
+
+template <typename Block>
+struct GridStep {
+  static constexpr int kLength = Block::kLength;
+  static constexpr size_t kStoredBytes = sizeof(Block);
+
+  struct alignas(kBytes) Input {
+    int8_t codes[kLength];
+    int16_t negated_sums[kLength / 8];  // By octet.
+    float scale;
+  };
+
+  static void convert(const float* numbers, Input& input) {
+    input.scale = Block::kUnit * quantize<kLength>(numbers, input.codes);
+    for (int first = 0; first < kLength / 8; first += kOctetLanes) {
+      int8_t* codes = input.codes + 8 * first;
+      interleave_octets<kOctetLanes>(codes);
+      Shorts sums{};
+      for (int j = 0; j < 4; ++j) sums -= multiply_bytes<false>(kEachByte + Words{}, load<Words>(codes + j * kBytes));
+      store(input.negated_sums + first, sums);
+    }
+  }
+
+  template <int Tokens>
+  static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
+    const auto& block = *reinterpret_cast<const Block*>(stored);
+    Ints dots[Tokens] = {};
+    for_byte_vectors<kLength / 4>([&]<int FirstByte>() {
+      constexpr int kFirst = FirstByte / 2;
+      const OctetFields octets = octet_fields<kFirst>(block);
+      const auto scales = Shorts(2 * octets.scales + 1);
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        dots[token] = add_products(dots[token], load<Shorts>(inputs[token]->negated_sums + kFirst), scales * kGridOffset);
+      }
+      expand_points<Block>(octets.points, octets.signs, [&](int j, Words levels) {
+        STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+          const auto activations = load<Words>(inputs[token]->codes + 8 * kFirst + j * kBytes);
+          dots[token] = add_products(dots[token], multiply_bytes<false>(levels, activations), scales);
+        }
+      });
+    });
+    const Floats scale = splat_half(block.super_scale());
+    STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+      sums[token][0] = fma(to_floats(dots[token]), scale * inputs[token]->scale, sums[token][0]);
+    }
+  }
+};
+
+}  // namespace stoker::cpu::STOKER_ISA::stored
