@@ -59,7 +59,9 @@ class ExpertBench {
         std::min<size_t>(kBeyondCaches / (3 * matrix_bytes * work.present), 256 / work.tokens);
     const std::byte* next = weights_.get();
     const auto matrix = [&](int rows, int columns) -> StoredTensor {
-      return {.type = type, .shape = {rows, columns}, .bytes = {std::exchange(next, next + matrix_bytes), matrix_bytes}};
+      return {.type = type,
+              .shape = {rows, columns},
+              .bytes = {std::exchange(next, next + matrix_bytes), matrix_bytes}};
     };
     std::vector<Seconds> times;
     while (times.size() < calls) {

@@ -229,7 +229,8 @@ struct Checkpoint::Content {
     ImportedTensors imported =
         format == Format::kGguf
             ? import_gguf(std::move(tensors))
-            : import_safetensors(std::move(tensors), read_quantization_config(metadata, shown_path / kConfigFile));
+            : import_safetensors(std::move(tensors),
+                                 read_quantization_config(metadata, shown_path / kConfigFile));
     tensors = std::move(imported.tensors);
     import_faults = std::move(imported.faults);
     index_by_name.clear();
@@ -275,7 +276,8 @@ const StoredTensor* Checkpoint::find(std::string_view name) const {
 void Checkpoint::require_imported(const std::string& name) const {
   const auto fault = content_->import_faults.find(name);
   if (fault == content_->import_faults.end()) return;
-  fail("tensor {} in {} {}. Use another quantisation of the model.", excerpt(name), path().string(), fault->second);
+  fail("tensor {} in {} {}. Use another quantisation of the model.", excerpt(name), path().string(),
+       fault->second);
 }
 
 }  // namespace stoker

@@ -43,8 +43,9 @@ class Checkpoint {
 
   ModelFiles files() const;  // Those that hold the tensors.
 
-  // Both throw UnknownTensorType if the files have such a tensor, or an unknown scheme of quantisation. The constructor leaves that to them, so
-  // that a model's family and settings, which explain more, can be refused first.
+  // Both throw UnknownTensorType if the files have such a tensor, or an unknown scheme of quantisation. The
+  // constructor leaves that to them, so that a model's family and settings, which explain more, can be
+  // refused first.
   std::span<const StoredTensor> tensors() const;
   const StoredTensor* find(std::string_view name) const;  // Null if absent.
 

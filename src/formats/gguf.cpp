@@ -170,8 +170,7 @@ class GgufReader {
       if (find_dtype(id) == nullptr) refuse_type(entry, fmt::format("type {}", id));
       const bool has_successor = i + 1 < entries.size() && entries[i + 1].offset > entry.offset;
       const bool may_be_variant = !is_supported(entry.type) || entry.type >= DType::kMXFP4;
-      if (may_be_variant && has_successor &&
-          bytes_of(entry) > entries[i + 1].offset - entry.offset) {
+      if (may_be_variant && has_successor && bytes_of(entry) > entries[i + 1].offset - entry.offset) {
         refuse_type(entry, fmt::format("a variant of {}", info(entry.type).name));
       }
     }

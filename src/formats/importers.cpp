@@ -39,7 +39,8 @@ class WeightImport {
  public:
   using Index = std::unordered_map<std::string_view, const StoredTensor*>;
 
-  WeightImport(const Index& index, const QuantizationConfig& config, const StoredTensor& codes, std::string name)
+  WeightImport(const Index& index, const QuantizationConfig& config, const StoredTensor& codes,
+               std::string name)
       : weight(codes), index_(index), config_(config) {
     weight.name = std::move(name);
   }
@@ -48,7 +49,8 @@ class WeightImport {
 
   // The tensor named like the weight, with `suffix` added. A suffix with a leading dot replaces ".weight".
   const StoredTensor* find(std::string_view suffix) {
-    const std::string stem = suffix.starts_with('.') ? weight.name.substr(0, weight.name.rfind('.')) : weight.name;
+    const std::string stem =
+        suffix.starts_with('.') ? weight.name.substr(0, weight.name.rfind('.')) : weight.name;
     const auto found = index_.find(stem + std::string(suffix));
     return found == index_.end() ? nullptr : parts.emplace_back(found->second);
   }
@@ -62,15 +64,16 @@ class WeightImport {
   // A matrix, or a stack of them, with `per_element` codes in each element of the file's tensor.
   void set_codes(Packing packing, int per_element) {
     const bool may_stack = packing == Packing::kRows || packing == Packing::kBlocks;
-    if (weight.bytes.empty() || weight.shape.size() < 2 || weight.shape.size() > (may_stack ? 3 : 2)) reject(weight);
+    if (weight.bytes.empty() || weight.shape.size() < 2 || weight.shape.size() > (may_stack ? 3 : 2))
+      reject(weight);
     weight.packing = packing;
     weight.shape.back() *= per_element;
   }
 
   void set_type(DType type) {
     if (weight.columns() % info(type).block_length != 0) {
-      fail("has rows of {} numbers, but those of {} must be a multiple of {}", weight.columns(), info(type).name,
-           info(type).block_length);
+      fail("has rows of {} numbers, but those of {} must be a multiple of {}", weight.columns(),
+           info(type).name, info(type).block_length);
     }
     weight.type = type;
   }
@@ -88,7 +91,8 @@ class WeightImport {
     const int64_t across = product_of(shape.subspan(std::min<size_t>(1, shape.size())));
     const BlockValues grid{values.type, values.bytes, block_length(rows, down, config_.block_rows),
                            block_length(weight.columns(), across, config_.block_columns)};
-    if (grid.block_rows == 0 || grid.block_columns == 0 || (stack > 1 && rows % grid.block_rows != 0)) reject(values);
+    if (grid.block_rows == 0 || grid.block_columns == 0 || (stack > 1 && rows % grid.block_rows != 0))
+      reject(values);
     return grid;
   }
 
@@ -96,7 +100,8 @@ class WeightImport {
     if (!is_plain_float(scales.type) && scales.type != DType::kF8E8M0) reject(scales);
     weight.scales = by_block(scales, shape);
     const int64_t group = weight.scales.block_columns;
-    if (group % 32 != 0 && group != weight.columns()) fail("has groups of {} numbers, which is no multiple of 32", group);
+    if (group % 32 != 0 && group != weight.columns())
+      fail("has groups of {} numbers, which is no multiple of 32", group);
   }
 
   void set_factors(const StoredTensor& factors) {
@@ -109,7 +114,8 @@ class WeightImport {
   // Blocks of 128 where no group ends inside one.
   void set_integer_type(int bits) {
     const bool is_long = (weight.scales.block_columns | weight.columns()) % 128 == 0;
-    set_type(bits == 4 ? (is_long ? DType::kInt4G128 : DType::kInt4G32) : (is_long ? DType::kInt8G128 : DType::kInt8G32));
+    set_type(bits == 4 ? (is_long ? DType::kInt4G128 : DType::kInt4G32)
+                       : (is_long ? DType::kInt8G128 : DType::kInt8G32));
   }
 
   [[noreturn]] static void reject(const StoredTensor& part) {
@@ -198,13 +204,15 @@ void import_compressed_integers(WeightImport& job) {
   job.set_float_scales(scales, scales.shape);
   job.set_integer_type(bits);
   job.find("_shape");
-  if (job.find("_g_idx") != nullptr) fail("has its groups in act-order (weight_g_idx), which Stoker does not implement");
+  if (job.find("_g_idx") != nullptr)
+    fail("has its groups in act-order (weight_g_idx), which Stoker does not implement");
   const StoredTensor* zeros = job.find("_zero_point");
   if (zeros == nullptr) return;
-  const std::vector<int64_t> words{divide_up(weight.rows(), 32 / bits), divide_up(weight.columns(), weight.scales.block_columns)};
-  const bool fits = zeros->type == DType::kI8
-                        ? product_of(zeros->shape) == product_of(scales.shape)
-                        : zeros->type == DType::kI32 && zeros->shape == words && weight.scales.block_rows == 1;
+  const std::vector<int64_t> words{divide_up(weight.rows(), 32 / bits),
+                                   divide_up(weight.columns(), weight.scales.block_columns)};
+  const bool fits = zeros->type == DType::kI8 ? product_of(zeros->shape) == product_of(scales.shape)
+                                              : zeros->type == DType::kI32 && zeros->shape == words &&
+                                                    weight.scales.block_rows == 1;
   if (!fits || weight.shape.size() != 2) WeightImport::reject(*zeros);
   weight.zeros = {zeros->type, zeros->bytes, weight.scales.block_rows, weight.scales.block_columns};
 }
@@ -223,27 +231,34 @@ bool shows_act_order(const StoredTensor& groups, int64_t group) {
 // AWQ and GPTQ, whose tensors all have the outputs as their last dimension.
 void import_transposed_integers(WeightImport& job) {
   const Scheme method = job.config().method;
-  if (method < Scheme::kAwq) fail("is packed as by AWQ or GPTQ, but config.json has no {} that says which", kQuantizationKey);
+  if (method < Scheme::kAwq)
+    fail("is packed as by AWQ or GPTQ, but config.json has no {} that says which", kQuantizationKey);
   StoredTensor& weight = job.weight;
   const StoredTensor& scales = job.require(".scales");
   const StoredTensor& zeros = job.require(".qzeros");
   if (scales.shape.size() != 2 || scales.bytes.empty()) WeightImport::reject(scales);
   const int64_t outputs = scales.columns();
   const int per_word = method == Scheme::kAwq || zeros.columns() * 8 == outputs ? 8 : 4;
-  if (zeros.type != DType::kI32 || outputs % per_word != 0 || zeros.shape != std::vector{scales.rows(), outputs / per_word})
+  if (zeros.type != DType::kI32 || outputs % per_word != 0 ||
+      zeros.shape != std::vector{scales.rows(), outputs / per_word})
     WeightImport::reject(zeros);
   const bool is_awq = method == Scheme::kAwq;
-  if (weight.type != DType::kI32 || weight.shape.size() != 2 || weight.columns() != (is_awq ? outputs / 8 : outputs))
+  if (weight.type != DType::kI32 || weight.shape.size() != 2 ||
+      weight.columns() != (is_awq ? outputs / 8 : outputs))
     WeightImport::reject(weight);
 
   weight.shape = {outputs, weight.rows()};
-  job.set_codes(is_awq ? Packing::kAwq : method == Scheme::kGptq ? Packing::kGptq : Packing::kGptqV2, is_awq ? 1 : per_word);
+  job.set_codes(is_awq                    ? Packing::kAwq
+                : method == Scheme::kGptq ? Packing::kGptq
+                                          : Packing::kGptqV2,
+                is_awq ? 1 : per_word);
   job.set_float_scales(scales, std::array{outputs, scales.rows()});
   job.set_integer_type(32 / per_word);
   weight.zeros = {zeros.type, zeros.bytes, 1, weight.scales.block_columns};
   // Experts are too many to read something of each before the start.
   const StoredTensor* groups = job.find(".g_idx");
-  if (groups != nullptr && weight.name.find(".experts.") == std::string::npos && shows_act_order(*groups, weight.scales.block_columns))
+  if (groups != nullptr && weight.name.find(".experts.") == std::string::npos &&
+      shows_act_order(*groups, weight.scales.block_columns))
     fail("has its groups in act-order (g_idx), which Stoker does not implement");
 }
 
@@ -267,20 +282,24 @@ Importer safetensors_importer(const StoredTensor& tensor, const QuantizationConf
   const std::string& name = tensor.name;
   const auto without = [&](std::string_view suffix) { return name.substr(0, name.size() - suffix.size()); };
   if (name.ends_with(".qweight")) return {import_transposed_integers, without("qweight") + "weight"};
-  if (tensor.type == DType::kU8 && name.ends_with("_blocks")) return {import_mxfp4_blocks, without("_blocks")};
-  if (tensor.type == DType::kF8E4M3 && !name.ends_with("_scale") && !name.ends_with("_zero_point")) return {import_fp8, name};
+  if (tensor.type == DType::kU8 && name.ends_with("_blocks"))
+    return {import_mxfp4_blocks, without("_blocks")};
+  if (tensor.type == DType::kF8E4M3 && !name.ends_with("_scale") && !name.ends_with("_zero_point"))
+    return {import_fp8, name};
 
   const bool is_packed = name.ends_with(".weight_packed");
   if (!is_packed && !name.ends_with(".weight")) return {};
   const std::string weight = is_packed ? without("_packed") : name;
-  if (tensor.type == DType::kU8) return {[](WeightImport& job) { import_fp4(job, job.require("_scale")); }, weight};
+  if (tensor.type == DType::kU8)
+    return {[](WeightImport& job) { import_fp4(job, job.require("_scale")); }, weight};
   if (config.method == Scheme::kCompressedTensors && tensor.type == (is_packed ? DType::kI32 : DType::kI8))
     return {import_compressed_integers, weight};
   return {};
 }
 
 template <typename Choose>
-ImportedTensors import_all(std::vector<StoredTensor> tensors, const QuantizationConfig& config, const Choose& choose) {
+ImportedTensors import_all(std::vector<StoredTensor> tensors, const QuantizationConfig& config,
+                           const Choose& choose) {
   WeightImport::Index index;
   for (const StoredTensor& tensor : tensors) index.emplace(tensor.name, &tensor);
   ImportedTensors result;
@@ -290,7 +309,8 @@ ImportedTensors import_all(std::vector<StoredTensor> tensors, const Quantization
     const Importer importer = choose(tensor);
     if (importer.run == nullptr) continue;
     try {
-      if (importer.name != tensor.name && index.contains(importer.name)) fail("is there twice, once as {}", excerpt(tensor.name));
+      if (importer.name != tensor.name && index.contains(importer.name))
+        fail("is there twice, once as {}", excerpt(tensor.name));
       WeightImport job(index, config, tensor, importer.name);
       importer.run(job);
       taken_in.insert(job.parts.begin(), job.parts.end());
@@ -312,12 +332,14 @@ ImportedTensors import_all(std::vector<StoredTensor> tensors, const Quantization
 }  // namespace
 
 ImportedTensors import_safetensors(std::vector<StoredTensor> tensors, const QuantizationConfig& config) {
-  return import_all(std::move(tensors), config, [&](const StoredTensor& tensor) { return safetensors_importer(tensor, config); });
+  return import_all(std::move(tensors), config,
+                    [&](const StoredTensor& tensor) { return safetensors_importer(tensor, config); });
 }
 
 ImportedTensors import_gguf(std::vector<StoredTensor> tensors) {
   return import_all(std::move(tensors), {}, [](const StoredTensor& tensor) {
-    const bool is_scaled = (tensor.type == DType::kNVFP4 || tensor.type == DType::kF8E4M3) && tensor.name.ends_with(".weight");
+    const bool is_scaled =
+        (tensor.type == DType::kNVFP4 || tensor.type == DType::kF8E4M3) && tensor.name.ends_with(".weight");
     return is_scaled ? Importer{import_gguf_scale, tensor.name} : Importer{};
   });
 }

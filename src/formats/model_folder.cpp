@@ -40,7 +40,8 @@ bool holds_data(std::string_view name) {
 
 }  // namespace
 
-void refuse_unsupported_side_files(std::string_view owner, const std::set<std::string>& files, bool are_weights_plain) {
+void refuse_unsupported_side_files(std::string_view owner, const std::set<std::string>& files,
+                                   bool are_weights_plain) {
   for (const std::string& file : files) {
     std::string name = file;
     std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });

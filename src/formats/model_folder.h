@@ -34,7 +34,8 @@ inline constexpr std::string_view kPoolingFiles[] = {
 // Throws Error if a file says that the weights beside it need something which Stoker does not implement, such
 // as an adapter or a rotation. `owner` is the folder or repository that has these files. Settings of
 // quantisation count only beside weights that are known to be plain floats.
-void refuse_unsupported_side_files(std::string_view owner, const std::set<std::string>& files, bool are_weights_plain = false);
+void refuse_unsupported_side_files(std::string_view owner, const std::set<std::string>& files,
+                                   bool are_weights_plain = false);
 
 bool names_safetensors_index(std::string_view name);
 

@@ -65,8 +65,11 @@ class SchemeOptions {
   }
 
   [[noreturn]] void refuse(std::string_view key, std::string_view implemented) const {
-    fail("{} sets {}.{} to {}, which Stoker does not implement. It runs {}. Use another quantisation of the model.",
-         file_, excerpt(path_), excerpt(key), (*this)[key].is_null() ? "nothing" : excerpt(text(key)), implemented);
+    fail(
+        "{} sets {}.{} to {}, which Stoker does not implement. It runs {}. Use another quantisation of the "
+        "model.",
+        file_, excerpt(path_), excerpt(key), (*this)[key].is_null() ? "nothing" : excerpt(text(key)),
+        implemented);
   }
 
  private:
@@ -106,8 +109,8 @@ void read_fp8(const SchemeOptions& options, QuantizationConfig& config) {
 
 void read_modelopt(const SchemeOptions& options, QuantizationConfig& config) {
   const auto algorithm_of = [](const SchemeOptions& own) {
-    return own.one_of("quant_algo", {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales", "nvfp4",
-                                     "w4a16_nvfp4", "mxfp4", "mixed_precision"});
+    return own.one_of("quant_algo", {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales",
+                                     "nvfp4", "w4a16_nvfp4", "mxfp4", "mixed_precision"});
   };
   config.method = Method::kModelOpt;
   config.has_fp8_activations = algorithm_of(options) == "fp8_per_channel_per_token";
@@ -134,8 +137,9 @@ bool read_compressed_weights(const SchemeOptions& weights, QuantizationConfig& c
 }
 
 void read_compressed_tensors(const SchemeOptions& options, QuantizationConfig& config) {
-  const Choices formats = {"pack-quantized",       "int-quantized",        "float-quantized", "naive-quantized",
-                           "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"};
+  const Choices formats = {
+      "pack-quantized",       "int-quantized",        "float-quantized", "naive-quantized",
+      "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"};
   config.method = Method::kCompressedTensors;
   config.has_fp8_activations = true;
   options.one_of("format", formats);
@@ -176,14 +180,17 @@ void read_gptq(const SchemeOptions& options, QuantizationConfig& config) {
   read_gptq_options(options, config);
   const SchemeOptions exceptions = options.inner("dynamic");
   if (!exceptions.json().is_object()) return;
-  for (const auto& [pattern, ignored] : exceptions.json().items()) read_gptq_options(exceptions.inner(pattern), config);
+  for (const auto& [pattern, ignored] : exceptions.json().items())
+    read_gptq_options(exceptions.inner(pattern), config);
 }
 
 // AutoRound is a way to round. It stores the result as one of the others does.
 void read_auto_round(const SchemeOptions& options, QuantizationConfig& config) {
-  if (options["packing_format"].is_null()) options.refuse("packing_format", "auto_round:auto_gptq, auto_round:auto_awq");
+  if (options["packing_format"].is_null())
+    options.refuse("packing_format", "auto_round:auto_gptq, auto_round:auto_awq");
   options.one_of("data_type", {"int"});
-  const bool is_awq = options.one_of("packing_format", {"auto_round:auto_gptq", "auto_round:auto_awq"}).ends_with("awq");
+  const bool is_awq =
+      options.one_of("packing_format", {"auto_round:auto_gptq", "auto_round:auto_awq"}).ends_with("awq");
   (is_awq ? read_awq : read_gptq)(options, config);
 }
 
@@ -192,7 +199,8 @@ void read_auto_round(const SchemeOptions& options, QuantizationConfig& config) {
 QuantizationConfig read_quantization_config(const nlohmann::json& config, const std::string& file) {
   const SchemeOptions outer(config, file, "config");
   const SchemeOptions text(outer["text_config"], file, "text_config");
-  const SchemeOptions options((outer.is_on(kQuantizationKey) ? outer : text)[kQuantizationKey], file, std::string(kQuantizationKey));
+  const SchemeOptions options((outer.is_on(kQuantizationKey) ? outer : text)[kQuantizationKey], file,
+                              std::string(kQuantizationKey));
   QuantizationConfig result;
   if (options.json().empty() || options.json() == false) return result;
 

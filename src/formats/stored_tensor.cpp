@@ -89,7 +89,9 @@ void StoredTensor::release_pages() const {
   }
 }
 
-size_t StoredExpert::bytes() const { return resident_bytes(gate) + resident_bytes(up) + resident_bytes(down); }
+size_t StoredExpert::bytes() const {
+  return resident_bytes(gate) + resident_bytes(up) + resident_bytes(down);
+}
 
 std::vector<float> decode(const StoredTensor& tensor) { return decode(WeightView::of(tensor)); }
 

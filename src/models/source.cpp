@@ -122,8 +122,10 @@ Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shap
         path, name, info(weight->type).name, supported_dtype_names());
   }
   if (weight->columns() % column_multiple(weight->type) != 0) {
-    fail("tensor {} in {} has rows of {} numbers, but those of {} must be a multiple of {}. Use another quantisation.",
-         name, path, weight->columns(), info(weight->type).name, column_multiple(weight->type));
+    fail(
+        "tensor {} in {} has rows of {} numbers, but those of {} must be a multiple of {}. Use another "
+        "quantisation.",
+        name, path, weight->columns(), info(weight->type).name, column_multiple(weight->type));
   }
   taken_.insert(weight);
   return weight;

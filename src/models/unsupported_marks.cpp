@@ -80,8 +80,7 @@ void refuse_marked_config_keys(const nlohmann::json& config, Settings settings) 
   for (const auto& [key, value] : config.items()) {
     // Beside quant_method, these are for read_quantization_config to judge.
     const bool is_scheme = std::ranges::count(kSchemeKeys, key) > 0 && !config.contains("quant_method");
-    if (is_scheme || has_word_of(key, kTransformWords))
-      settings.refuse_if_on(key);
+    if (is_scheme || has_word_of(key, kTransformWords)) settings.refuse_if_on(key);
     const auto inner = value.is_object() && key != "vision_config" ? settings.find_object(key) : std::nullopt;
     if (inner) refuse_marked_config_keys(value, *inner);
   }
@@ -105,8 +104,8 @@ void refuse_unsupported_marks(const Checkpoint& checkpoint) {
   const auto is_float = [](const StoredTensor& tensor) { return is_plain_float(tensor.type); };
   if (!std::ranges::all_of(checkpoint.tensors(), is_float)) return;
   if (read_quantization_config(metadata, path).method != QuantizationConfig::Method::kNone) {
-    fail("{} has a {}, but no quantised weights. If they were converted to floats, remove that key from {}.", path,
-         kQuantizationKey, kConfigFile);
+    fail("{} has a {}, but no quantised weights. If they were converted to floats, remove that key from {}.",
+         path, kQuantizationKey, kConfigFile);
   }
   refuse_unsupported_side_files(path, checkpoint.folder_listing(), /*are_weights_plain=*/true);
 }

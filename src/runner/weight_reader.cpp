@@ -52,8 +52,7 @@ WeightReader::~WeightReader() { stop(); }
 
 void WeightReader::cut(const ModelFiles& files, std::span<const std::byte> part) {
   const auto offset_in = [&](const ModelFile& file) {
-    return reinterpret_cast<uintptr_t>(part.data()) -
-           reinterpret_cast<uintptr_t>(file.content().data());
+    return reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(file.content().data());
   };
   const auto file = std::ranges::find_if(
       files, [&](const ModelFile& one) { return offset_in(one) < one.content().size(); });

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <string>
 
+#include "formats/assembly.h"
 #include "formats/checkpoint.h"
 #include "formats/model_file.h"
 #include "formats/model_folder.h"
@@ -30,11 +31,27 @@ constexpr uint64_t kHollowBytes = 1 << 26;
 // AddressSanitizer does not see where a mapped file ends.
 void check_tensors_lie_in_files(const Checkpoint& checkpoint) {
   for (const StoredTensor& tensor : checkpoint.tensors()) {
-    STOKER_CHECK(std::ranges::any_of(checkpoint.files(), [&](const ModelFile& file) {
-      const auto content = std::as_bytes(std::span(file.content()));
-      return tensor.bytes.data() >= content.data() && tensor.bytes.size() <= content.size() &&
-             tensor.bytes.data() + tensor.bytes.size() <= content.data() + content.size();
-    }));
+    for (const std::span<const std::byte> part : tensor.parts()) {
+      STOKER_CHECK(part.empty() || std::ranges::any_of(checkpoint.files(), [&](const ModelFile& file) {
+                     const auto content = std::as_bytes(std::span(file.content()));
+                     return part.data() >= content.data() && part.size() <= content.size() &&
+                            part.data() + part.size() <= content.data() + content.size();
+                   }));
+    }
+  }
+}
+
+// From copies on the heap, so that AddressSanitizer sees whether the parts are as large as the shape needs.
+void decode_ends_of_imported(const Checkpoint& checkpoint) {
+  for (StoredTensor tensor : checkpoint.tensors()) {
+    if (!needs_assembly(tensor) || tensor.shape.size() < 2 || tensor.bytes.empty() ||
+        tensor.file_bytes() > 1 << 20)
+      continue;
+    std::vector<std::vector<std::byte>> copies;
+    for (auto* part : {&tensor.bytes, &tensor.scales.bytes, &tensor.zeros.bytes, &tensor.factors.bytes})
+      *part = copies.emplace_back(part->begin(), part->end());
+    const WeightView whole = WeightView::of(tensor);
+    decode(whole.cut_rows({whole.rows.count - 1, 1}));
   }
 }
 
@@ -50,6 +67,7 @@ void use_tokenizer(const Checkpoint& checkpoint) {
 void read_model(const fs::path& path) {
   const Checkpoint checkpoint(path);
   check_tensors_lie_in_files(checkpoint);
+  decode_ends_of_imported(checkpoint);
   accepts([&] { read_model_spec(checkpoint); });
   accepts([&] { read_generation_defaults(checkpoint); });
   use_tokenizer(checkpoint);

@@ -11,8 +11,10 @@ import gguf
 from integration.test_jinja import random_block, random_expression
 from integration.test_schemas import PYDANTIC_TYPES, SCHEMAS
 from pydantic import TypeAdapter
+from shape_folder import SCHEMES
 from support import random_encoders
 from support.chats import TEMPLATE_FOLDER
+from support.quantised_folders import DENSE, write_quantised
 from support.random_models import CHAT_TEMPLATE, MODELS, write_folder, write_gguf
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
@@ -60,6 +62,13 @@ def folder_headers() -> Iterator[bytes]:
             content = whole.read_bytes()
         header = content[8 : 8 + int.from_bytes(content[:8], "little")]
         yield parts(model.config, header, defaults, {"weight_map": {"t": "a.safetensors"}})
+    for scheme in SCHEMES:
+        with tempfile.TemporaryDirectory() as folder:
+            write_quantised(DENSE.with_config(num_hidden_layers=1), scheme, Path(folder))
+            config, content = (
+                Path(folder, name).read_bytes() for name in ("config.json", "model.safetensors")
+            )
+        yield parts(config, content[8 : 8 + int.from_bytes(content[:8], "little")], {})
     for encoder in random_encoders.ENCODERS.values():
         with tempfile.TemporaryDirectory() as folder:
             content = (random_encoders.write_folder(encoder, Path(folder)) / "model.safetensors").read_bytes()

@@ -19,7 +19,7 @@ from support.random_models import (
     write_multimodal_folder,
     write_safetensors,
 )
-from support.random_weights import ALL_TYPES, Type, Weight, random_bytes, random_weight
+from support.random_weights import ALL_TYPES, SMALL_TYPES, Type, Weight, random_bytes, random_weight
 
 LLAMA = MODELS["llama-linear"]
 SHARDED = MODELS["llama2"]
@@ -30,10 +30,12 @@ def edit_json(path: Path, **changes) -> None:
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("kind", ALL_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", ALL_TYPES + SMALL_TYPES, ids=lambda kind: kind.name)
 def test_each_type_decodes_as_in_the_gguf_package(kind, tmp_path):
     _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     stored = random_bytes(kind.name, 512 * 8 * block_bytes).reshape(512, -1)
+    if kind == Type.NVFP4:
+        stored.reshape(-1, block_bytes)[:, :4] &= 0x7F  # Its scales have no sign.
     writer = gguf.GGUFWriter(tmp_path / "one.gguf", "none")
     writer.add_custom_alignment(64)
     writer.add_tensor("tensor", stored, raw_dtype=kind)
@@ -41,12 +43,12 @@ def test_each_type_decodes_as_in_the_gguf_package(kind, tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    with np.errstate(invalid="ignore"):  # Random scales include infinities and NaNs.
+    with np.errstate(invalid="ignore", over="ignore"):  # Random scales include infinities and NaNs.
         expected = gguf.dequantize(stored, kind).ravel()
     np.testing.assert_array_equal(np.frombuffer(output_of("decode", tmp_path), np.float32), expected)
 
 
-@pytest.mark.parametrize("kind", [Type.IQ2_XXS, Type.IQ1_M, Type.TQ2_0, Type.MXFP4, Type.I32])
+@pytest.mark.parametrize("kind", [Type.TQ1_0, Type.TQ2_0, Type.Q8_K, Type.I32])
 def test_other_types_are_refused_by_name(kind, tmp_path):
     block_length, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     weight = Weight(kind, np.zeros((512, 256 // block_length * block_bytes), np.uint8))
@@ -125,11 +127,11 @@ def replace_weights(folder: Path, name: str) -> None:
 
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
-FP8_HEADER = json.dumps({"t": {"dtype": "F8_E4M3", "shape": [0], "data_offsets": [0, 0]}}).encode()
+FP8_HEADER = json.dumps({"t": {"dtype": "F8_E5M2", "shape": [0], "data_offsets": [0, 0]}}).encode()
 BAD_FOLDERS = {
     "Git LFS pointer": lambda folder: (folder / SHARD).write_text(LFS_POINTER),
     "not a safetensors file": lambda folder: (folder / SHARD).write_text("<!DOCTYPE html>"),
-    "as F8_E4M3": lambda folder: (folder / SHARD).write_bytes(
+    "as F8_E5M2": lambda folder: (folder / SHARD).write_bytes(
         struct.pack("<Q", len(FP8_HEADER)) + FP8_HEADER
     ),
     f"{SHARD} is missing": lambda folder: (folder / SHARD).unlink(),

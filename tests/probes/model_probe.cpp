@@ -2,6 +2,7 @@
 //
 //   model_probe resolve MODEL   the local path
 //   model_probe decode MODEL    all tensors in file order, as raw 32-bit floats
+//   model_probe shapes MODEL    their names and shapes, as JSON
 //   model_probe spec MODEL      the spec and the generation defaults, as JSON
 //   model_probe head MODEL      the local path of its separate draft head, if it has one
 //   model_probe plan-head MODEL the name and the count of tensors of that head, with nothing downloaded
@@ -27,6 +28,13 @@ void print_tensors(const Checkpoint& checkpoint) {
     const std::vector<float> numbers = decode(tensor);
     std::fwrite(numbers.data(), sizeof(float), numbers.size(), stdout);
   }
+}
+
+void print_shapes(const Checkpoint& checkpoint) {
+  nlohmann::json shapes = nlohmann::json::array();
+  for (const StoredTensor& tensor : checkpoint.tensors())
+    shapes.push_back(nlohmann::json::array({tensor.name, tensor.shape}));
+  std::puts(shapes.dump().c_str());
 }
 
 void print_spec(const Checkpoint& checkpoint) {
@@ -64,6 +72,7 @@ void run(std::string_view action, const std::string& model) {
   const std::filesystem::path path = resolve_model(model);
   if (action == "head") return print_head(model);
   if (action == "decode") return print_tensors(Checkpoint(path));
+  if (action == "shapes") return print_shapes(Checkpoint(path));
   if (action == "spec") return print_spec(Checkpoint(path));
   std::puts(path.c_str());
 }

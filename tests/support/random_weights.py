@@ -30,6 +30,17 @@ BLOCK_SCALES = {
     Type.IQ3_S: (0, None),
 }
 ALL_TYPES = (*BLOCK_SCALES, *FLOAT_TYPES)
+# Apart, since the records of a model depend on the list of its types.
+SMALL_TYPES = (
+    Type.IQ3_XXS,
+    Type.IQ2_S,
+    Type.IQ2_XS,
+    Type.IQ2_XXS,
+    Type.IQ1_M,
+    Type.IQ1_S,
+    Type.MXFP4,
+    Type.NVFP4,
+)
 
 
 @dataclass(frozen=True)
@@ -65,11 +76,19 @@ def random_weight(seed: str, shape: tuple[int, ...], kind: Type, deviation: floa
 
     block_length, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random_bytes(seed, math.prod(shape) // block_length * block_bytes).reshape(-1, block_bytes)
-    offset, centre = BLOCK_SCALES[kind]
+    offset, centre = BLOCK_SCALES.get(kind, (0, None))
 
     def with_scale(scale: float) -> Weight:
         scales = np.array([scale] if centre is None else [scale, scale * centre], np.float16).view(np.uint8)
-        blocks[:, offset : offset + scales.size] = scales
+        exponent = round(math.log2(scale))
+        if kind == Type.MXFP4:
+            blocks[:, 0] = 127 + exponent
+        elif kind == Type.NVFP4:  # Its smallest scales are subnormal.
+            blocks[:, :4] = 8 * (exponent + 7) if exponent > -7 else 1 << max(0, exponent + 9)
+        elif kind == Type.IQ1_M:
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | np.stack([scales << 4, scales & 0xF0], axis=1).ravel()
+        else:
+            blocks[:, offset : offset + scales.size] = scales
         return Weight(kind, blocks.reshape(shape[0], -1))
 
     return with_scale(power_of_two_near(deviation / float(with_scale(1).values.std())))

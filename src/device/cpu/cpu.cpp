@@ -16,8 +16,8 @@
 #include "device/cpu/sparse_attention.h"
 #include "device/cpu/stored/experts.h"
 #include "device/cpu/stored/matrix.h"
-#include "device/cpu/streams.h"
 #include "device/cpu/stored/product.h"
+#include "device/cpu/streams.h"
 #include "device/host_memory.h"
 #include "host/resources.h"
 
@@ -171,7 +171,8 @@ class CpuDevice final : public Device {
     std::vector<ExpertWeights> experts;
     for (const ExpertLoad& load : loads) {
       const auto& [gate, up, down] = *load.stored;
-      for (const StoredTensor* matrix : {&gate, &up, &down}) check_stored_width(*matrix, {0, static_cast<int>(matrix->columns())});
+      for (const StoredTensor* matrix : {&gate, &up, &down})
+        check_stored_width(*matrix, {0, static_cast<int>(matrix->columns())});
       experts.push_back({gate.bytes.data(), up.bytes.data(), down.bytes.data(), load.stored});
     }
     return experts;

@@ -45,7 +45,8 @@ std::vector<PackedMatrix::Band> PackedMatrix::lay_out(MatrixParts parts, const K
   for (const WeightView& part : parts) {
     STOKER_CHECK(part.columns.count == parts.front().columns.count);
     const DType type = assembled_type(part);
-    if (bands.empty() || bands.back().type != type || type == DType::kNVFP4) {  // Its parts have their own factors.
+    if (bands.empty() || bands.back().type != type ||
+        type == DType::kNVFP4) {  // Its parts have their own factors.
       const WeightFormat format = format_of(type, kernels);
       bands.push_back({.type = type,
                        .format = format,
@@ -187,7 +188,8 @@ class PackedMatrix::BandProduct {
  private:
   void apply_factor(const TileProduct& product) const {
     for (int token = 0; token < product.tokens; ++token) {
-      for (float& sum : std::span(product.out + token * product.out_stride, product.outputs)) sum *= band_->factor;
+      for (float& sum : std::span(product.out + token * product.out_stride, product.outputs))
+        sum *= band_->factor;
     }
   }
 

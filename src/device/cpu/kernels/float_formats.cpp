@@ -120,8 +120,9 @@ struct Fp8Format {
       prefetcher.keep_up_with(weights.steps[step]);
       STOKER_UNROLL for (int index = 0; index < kStep; ++index) {
         for_outputs<Tokens>([&](int token, int vector) {
-          sums[token][vector] = fma(load_shrunk_e4m3(&weights.steps[step][index][vector * kLanes]) * scales[vector],
-                                    splat(inputs[token].numbers[step * kStep + index]), sums[token][vector]);
+          sums[token][vector] =
+              fma(load_shrunk_e4m3(&weights.steps[step][index][vector * kLanes]) * scales[vector],
+                  splat(inputs[token].numbers[step * kStep + index]), sums[token][vector]);
         });
       }
     }

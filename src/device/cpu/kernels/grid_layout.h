@@ -32,7 +32,8 @@ struct GridLayout {
     uint16_t halves[kPanelRows];
     BitPlanes<4, kGroups> scales;  // Without their lowest bit, which is always set.
     BitPlanes<8, kLength / Block::kPointLength> low;
-    [[no_unique_address]] std::conditional_t<kHighBits == 0, Nothing<0>, BitPlanes<std::max(kHighBits, 1), kOctets>> high;
+    [[no_unique_address]] std::conditional_t<kHighBits == 0, Nothing<0>,
+                                             BitPlanes<std::max(kHighBits, 1), kOctets>> high;
     [[no_unique_address]] std::conditional_t<kShifted, Nothing<1>, BitPlanes<4, 2 * kOctets>> signs;
   };
 
@@ -47,9 +48,11 @@ struct GridLayout {
     fill(weights.scales, kGroups, [&](int i) { return block.scale(i) / 2; });
     fill(weights.low, kLength / Block::kPointLength, [&](int i) { return block.point(place(i)); });
     if constexpr (kShifted) {
-      fill(weights.high, kOctets, [&](int i) { return block.point(place(i)) >> 8 | block.is_lowered(place(i)) << 3; });
+      fill(weights.high, kOctets,
+           [&](int i) { return block.point(place(i)) >> 8 | block.is_lowered(place(i)) << 3; });
     } else {
-      if constexpr (kHighBits > 0) fill(weights.high, kOctets, [&](int i) { return block.point(place(i)) >> 8; });
+      if constexpr (kHighBits > 0)
+        fill(weights.high, kOctets, [&](int i) { return block.point(place(i)) >> 8; });
       fill(weights.signs, 2 * kOctets, [&](int i) { return block.signs(i / 2) >> i % 2 * 4; });
     }
   }
@@ -87,12 +90,15 @@ struct GridLayout {
   STOKER_INLINE static void expand_rows(const Weights& weights, int row, typename Expanded::Weights& out) {
     constexpr auto kRaise = static_cast<uint32_t>(Block::kUnit / ExpandedGrid<Block::kGroup>::kUnit);
     STOKER_UNROLL for (int quad = 0; quad < kGroups / 4; ++quad) {
-      out.factors.set_quad(row, quad, (2 * weights.scales.quad(row, quad) + 0x01010101) * kRaise + 0x80808080);
+      out.factors.set_quad(row, quad,
+                           (2 * weights.scales.quad(row, quad) + 0x01010101) * kRaise + 0x80808080);
     }
     for (int unit = 0; unit < kOctets / 4; ++unit) {
       STOKER_UNROLL for (int half = 0; half < 2; ++half) {
         const int step = 2 * unit + half;
-        const auto own_bytes = [&](const auto& planes) { return Octets(planes.quad(row, unit)) >> 8 * half & 0xff; };
+        const auto own_bytes = [&](const auto& planes) {
+          return Octets(planes.quad(row, unit)) >> 8 * half & 0xff;
+        };
         Octets points = kTwoPoints ? Octets(weights.low.quad(row, step)) : own_bytes(weights.low);
         if constexpr (kHighBits > 0) points |= own_bytes(weights.high) << 8;
         Octets signs{};
@@ -102,7 +108,8 @@ struct GridLayout {
         } else {
           signs = Octets(weights.signs.quad(row, step));
         }
-        expand_points<Block>(points, signs, [&](int j, Words levels) { out.units[unit].set_quad(row, 4 * half + j, levels); });
+        expand_points<Block>(
+            points, signs, [&](int j, Words levels) { out.units[unit].set_quad(row, 4 * half + j, levels); });
       }
     }
   }

@@ -5,9 +5,9 @@
 #include "device/cpu/kernels/simd.h"
 #include "formats/grid_blocks.h"
 
-// Turns the points of the IQ1, IQ2 and IQ3_XXS grids into levels, for both layouts of weights. Each 16-bit lane
-// works on an octet. Its eight levels come out in four vectors, of which the jth has numbers j and j + 4, so
-// activations are put in that order too.
+// Turns the points of the IQ1, IQ2 and IQ3_XXS grids into levels, for both layouts of weights. Each 16-bit
+// lane works on an octet. Its eight levels come out in four vectors, of which the jth has numbers j and j +
+// 4, so activations are put in that order too.
 namespace stoker::cpu::STOKER_ISA {
 
 using Octets [[gnu::vector_size(sizeof(Words))]] = uint16_t;
@@ -50,11 +50,13 @@ STOKER_INLINE Octets look_up_shorts(const uint16_t* table, Octets indices) {
 #if defined(__AVX512F__)
   // Even for the largest grid, a tree of permutations is no slower than gathering.
   if constexpr (Entries == 64) {
-    return Octets(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
+    return Octets(
+        _mm512_permutex2var_epi16(load<__m512i>(table), __m512i(indices), load<__m512i>(table + 32)));
   } else {
-    return Octets(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(Entries / 2)),
-                                          __m512i(look_up_shorts<Entries / 2>(table, indices)),
-                                          __m512i(look_up_shorts<Entries / 2>(table + Entries / 2, indices))));
+    return Octets(
+        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(__m512i(indices), _mm512_set1_epi16(Entries / 2)),
+                                __m512i(look_up_shorts<Entries / 2>(table, indices)),
+                                __m512i(look_up_shorts<Entries / 2>(table + Entries / 2, indices))));
   }
 #elif defined(__AVX2__)
   const auto* words = reinterpret_cast<const int*>(table);
@@ -68,10 +70,13 @@ STOKER_INLINE Octets look_up_shorts(const uint16_t* table, Octets indices) {
 }
 
 // Calls use(j, levels) for the four vectors. IQ3_XXS has an octet's two points in the two bytes of `points`.
-// `signs` has four bits in each byte: those of numbers 0 to 3, then of 4 to 7. For IQ1, all eight are the shift.
+// `signs` has four bits in each byte: those of numbers 0 to 3, then of 4 to 7. For IQ1, all eight are the
+// shift.
 template <typename Block, typename Use>
 STOKER_INLINE void expand_points(Octets points, Octets signs, const Use& use) {
-  const auto digits_of = [](Octets indices) { return look_up_shorts<Block::kPoints>(kGridDigits<Block>.data(), indices); };
+  const auto digits_of = [](Octets indices) {
+    return look_up_shorts<Block::kPoints>(kGridDigits<Block>.data(), indices);
+  };
   const auto emit = [&](int j, Octets digits) {
     use(j, look_up_bytes(kGridLevels<Block>.data(), Words(digits | (signs << (3 - j) & 0x0808))));
   };
@@ -92,7 +97,8 @@ STOKER_INLINE void interleave_octets(int8_t* codes) {
   int8_t plain[8 * Count];
   std::memcpy(plain, codes, sizeof(plain));
   for (int octet = 0; octet < Count; ++octet) {
-    STOKER_UNROLL for (int i = 0; i < 8; ++i) codes[i % 4 * 2 * Count + 2 * octet + i / 4] = plain[8 * octet + i];
+    STOKER_UNROLL for (int i = 0; i < 8; ++i) codes[i % 4 * 2 * Count + 2 * octet + i / 4] =
+        plain[8 * octet + i];
   }
 }
 

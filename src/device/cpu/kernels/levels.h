@@ -6,8 +6,8 @@
 #include "device/cpu/kernels/simd.h"
 #include "formats/blocks.h"
 
-// What the two layouts of quantised weights share. Byte products want one unsigned operand, so an offset is added
-// to a weight's level, and its share is taken off the sum.
+// What the two layouts of quantised weights share. Byte products want one unsigned operand, so an offset is
+// added to a weight's level, and its share is taken off the sum.
 namespace stoker::cpu::STOKER_ISA {
 
 template <typename Block>
@@ -23,7 +23,8 @@ constexpr int kLevelOffset = -kLevelRange<Block>.first;
 
 // Of a level with that offset.
 template <typename Block>
-constexpr int kLevelBits = std::bit_width(static_cast<unsigned>(kLevelRange<Block>.second + kLevelOffset<Block>));
+constexpr int kLevelBits =
+    std::bit_width(static_cast<unsigned>(kLevelRange<Block>.second + kLevelOffset<Block>));
 
 // For types whose levels are looked up.
 template <typename Block, int Offset>

@@ -56,7 +56,7 @@ struct Panels {
   static constexpr int kLength = Format::kLength;
 
   [[gnu::flatten]] static void pack(const std::byte* const* rows, int row_count, int inputs,
-                                          std::byte* panel) {
+                                    std::byte* panel) {
     for (int block = 0; block * kLength < inputs; ++block) {
       for (int row = 0; row < row_count; ++row) {
         const std::byte* stored = rows[row] + block * Format::kStoredBytes;

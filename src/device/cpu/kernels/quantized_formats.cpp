@@ -45,7 +45,8 @@ struct QuantizedFormat : QuantizedLayout<Block> {
         const int i = first + run + step;
         Words operands[kPanelVectors];
         for_outputs<1>([&](int, int vector) {
-          operands[vector] = Layout::operands(weights.units[unit + i / kUnitLength], vector * kLanes, i % kUnitLength / 4);
+          operands[vector] =
+              Layout::operands(weights.units[unit + i / kUnitLength], vector * kLanes, i % kUnitLength / 4);
         });
         for_outputs<Tokens>([&](int token, int vector) {
           const Ints codes = splat(load<int32_t>(inputs[token].codes + unit * kUnitLength + i));
@@ -107,7 +108,8 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 };
 
-// The panel keeps the points. A slice of it is expanded once for all tokens, which a kernel for bytes then meets.
+// The panel keeps the points. A slice of it is expanded once for all tokens, which a kernel for bytes then
+// meets.
 template <typename Block>
 constexpr WeightFormat grid_format() {
   using Stored = GridLayout<Block>;

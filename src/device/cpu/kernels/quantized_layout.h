@@ -29,8 +29,8 @@ struct QuantizedLayout {
   static constexpr bool kHasHalves = HasHalfScale<Block>;
   using Scale = std::conditional_t<kHasHalves, uint16_t, std::conditional_t<kHasMin, uint32_t, uint8_t>>;
 
-  // A factor is a group's scale or, after all of those, its minimum. With halves and several groups, a block has
-  // a small integer for each.
+  // A factor is a group's scale or, after all of those, its minimum. With halves and several groups, a block
+  // has a small integer for each.
   static constexpr int kFactors = kGroups * (1 + kHasMin);
   static constexpr bool kHasSmallFactors = kHasHalves && kGroups > 1;
   static constexpr int kFactorBits = kFactors == 32 ? 4 : kFactors == 16 && Block::kBits < 6 ? 6 : 8;
@@ -39,7 +39,8 @@ struct QuantizedLayout {
   struct NoFactors {};
   struct Weights {
     Scale scales[kHasHalves ? 1 + kHasMin : kGroups][kPanelRows];
-    [[no_unique_address]] std::conditional_t<kHasSmallFactors, BitPlanes<kFactorBits, kFactors>, NoFactors> factors;
+    [[no_unique_address]] std::conditional_t<kHasSmallFactors, BitPlanes<kFactorBits, kFactors>, NoFactors>
+        factors;
     BitPlanes<kCodeBits, kUnitLength> units[kLength / kUnitLength];
   };
 
@@ -76,7 +77,8 @@ struct QuantizedLayout {
     } else if constexpr (std::is_same_v<Block, BlockNVFP4>) {
       return load_shrunk_e4m3(&weights.scales[index][row]) * 128;
     } else {
-      const auto exponents = Words(load_bytes(reinterpret_cast<const int8_t*>(&weights.scales[0][row])) & 0xff);
+      const auto exponents =
+          Words(load_bytes(reinterpret_cast<const int8_t*>(&weights.scales[0][row])) & 0xff);
       return Floats(exponents << 23) / 2;
     }
   }
@@ -95,7 +97,9 @@ struct QuantizedLayout {
 
   static float weight(const Weights& weights, int row, int i) {
     const int stored = weights.units[i / kUnitLength].field(row, i % kUnitLength) ^ kSignFlip;
-    const auto factor_of = [&](int index) { return factor(weights, row / kLanes * kLanes, index)[row % kLanes]; };
+    const auto factor_of = [&](int index) {
+      return factor(weights, row / kLanes * kLanes, index)[row % kLanes];
+    };
     if constexpr (kHasMin && !kHasHalves) return factor_of(0) * (stored - kSignFlip) + factor_of(1);
     const float scaled = factor_of(i / kGroup) * Block::level(kOddCodes ? 2 * stored + 1 : stored);
     if constexpr (!kHasMin) return scaled;

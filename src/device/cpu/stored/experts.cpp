@@ -87,7 +87,8 @@ void add_biases(float* sums, int count, const float* biases, int first) {
 
 class ExpertMixer::Pass {
  public:
-  Pass(const MixExpertsArgs& args, const StoredExpert& any, const ExpertScratch& scratch, const Kernels& kernels, ThreadPool& pool)
+  Pass(const MixExpertsArgs& args, const StoredExpert& any, const ExpertScratch& scratch,
+       const Kernels& kernels, ThreadPool& pool)
       : args_(args),
         scratch_(scratch),
         kernels_(kernels),
@@ -179,9 +180,11 @@ class ExpertMixer::Pass {
       }
       constexpr int kStride = 2 * kStoredTaskRows;
       float sums[kPairsPerProduct * kStride];
-      gate_.multiply(group.weights, first_row,
+      gate_.multiply(
+          group.weights, first_row,
           {gate_rows, rows, gate_.inputs, gate_.row_bytes, up_rows, gate_inputs, count, sums, kStride});
-      up_.multiply(group.weights, first_row,
+      up_.multiply(
+          group.weights, first_row,
           {up_rows, rows, up_.inputs, up_.row_bytes, next_rows, up_inputs, count, sums + rows, kStride});
       for (int i = 0; i < count; ++i) {
         float* out = reinterpret_cast<float*>(hidden_of(first + i)) + first_row;
@@ -213,8 +216,9 @@ class ExpertMixer::Pass {
         const std::byte* inputs[kPairsPerProduct];
         for (int i = 0; i < count; ++i) inputs[i] = hidden_of(first + i);
         float sums[kPairsPerProduct * kStoredTaskRows];
-        down_.multiply(group.weights, first_row, {down_rows, rows, down_.inputs, down_.row_bytes, next_rows, inputs, count, sums,
-                               kStoredTaskRows});
+        down_.multiply(group.weights, first_row,
+                       {down_rows, rows, down_.inputs, down_.row_bytes, next_rows, inputs, count, sums,
+                        kStoredTaskRows});
         for (int i = 0; i < count; ++i) {
           const auto [token, weight] = scratch_.pairs[first + i];
           add_biases(sums + i * kStoredTaskRows, rows, args_.biases.down,

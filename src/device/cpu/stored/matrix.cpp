@@ -25,7 +25,8 @@ StoredMatrix::StoredMatrix(MatrixParts parts, const Kernels& kernels)
     const DType type = assembled_type(part);
     const bool is_in_place = !needs_assembly(part);
     parts_.push_back({tensor, part.rows, part.columns, type, kernels.stored_format(type),
-                      is_in_place ? part.row(0).data() : nullptr, is_in_place ? part.row_stride() : 0, first_row});
+                      is_in_place ? part.row(0).data() : nullptr, is_in_place ? part.row_stride() : 0,
+                      first_row});
     first_row += part.rows.count;
   }
 }
@@ -36,7 +37,8 @@ size_t StoredMatrix::scratch_bytes(int tokens, int inputs) {
 
 void StoredMatrix::unpack_row(int row, float* out) const {
   STOKER_CHECK(row >= 0 && row < outputs());
-  const Part& part = *std::ranges::find_if(parts_, [&](const Part& p) { return row < p.first_row + p.tensor_rows.count; });
+  const Part& part =
+      *std::ranges::find_if(parts_, [&](const Part& p) { return row < p.first_row + p.tensor_rows.count; });
   decode_row(part.tensor, part.tensor_rows.first + row - part.first_row, part.columns, out);
 }
 
@@ -67,8 +69,9 @@ void StoredMatrix::multiply_part(const Part& part, const std::byte* converted, V
     const int first = task * kStoredTaskRows;
     const int rows = std::min(kStoredTaskRows, part.tensor_rows.count - first);
     const std::byte* stored = part.data + first * part.row_stride;
-    multiply_stored(part.format, part.tensor, part.tensor_rows.first + first, part.columns.first, {stored, rows, inputs(), part.row_stride, stored + rows * part.row_stride, tokens,
-                          out.rows, out.data + part.first_row + first, out.columns});
+    multiply_stored(part.format, part.tensor, part.tensor_rows.first + first, part.columns.first,
+                    {stored, rows, inputs(), part.row_stride, stored + rows * part.row_stride, tokens,
+                     out.rows, out.data + part.first_row + first, out.columns});
   });
 }
 

@@ -18,8 +18,8 @@ size_t assembled_row_bytes(const StoredTensor& tensor, IndexRange columns) {
 }
 
 // Not inlined, so that other products do not pay for the large frame.
-[[gnu::noinline]] void multiply_assembled(const StoredFormat& format, const StoredTensor& tensor, int first_row,
-                                          int first_column, const StoredProduct& product) {
+[[gnu::noinline]] void multiply_assembled(const StoredFormat& format, const StoredTensor& tensor,
+                                          int first_row, int first_column, const StoredProduct& product) {
   alignas(kCacheLine) std::byte blocks[kMostAssembledBytes];
   const IndexRange columns{first_column, product.inputs};
   StoredProduct part = product;
@@ -42,7 +42,8 @@ size_t assembled_row_bytes(const StoredTensor& tensor, IndexRange columns) {
 
 void check_stored_width(const StoredTensor& tensor, IndexRange columns) {
   if (!needs_assembly(tensor) || assembled_row_bytes(tensor, columns) <= kMostAssembledBytes) return;
-  fail("tensor {} is too wide to be multiplied where it lies: {} columns. Use --load-mode read.", tensor.name, columns.count);
+  fail("tensor {} is too wide to be multiplied where it lies: {} columns. Use --load-mode read.", tensor.name,
+       columns.count);
 }
 
 void multiply_stored(const StoredFormat& format, const StoredTensor& tensor, int first_row, int first_column,

@@ -10,7 +10,9 @@ namespace stoker::cpu::STOKER_ISA::stored {
 template <int First, int Bits, auto Position>
 STOKER_INLINE Octets bit_fields(Words source) {
   constexpr auto kForLanes = [](auto value) {
-    return make_words([=](int lane) { return value(Position(First + 2 * lane) % 128) | value(Position(First + 2 * lane + 1) % 128) << 16; });
+    return make_words([=](int lane) {
+      return value(Position(First + 2 * lane) % 128) | value(Position(First + 2 * lane + 1) % 128) << 16;
+    });
   };
   constexpr Words kTwoBytes = kForLanes([](uint32_t bit) { return bit / 8 | (bit / 8 + 1) % 16 << 8; });
   constexpr Words kToTop = kForLanes([](uint32_t bit) { return 1U << (16 - Bits - bit % 8); });
@@ -55,16 +57,19 @@ STOKER_INLINE OctetFields octet_fields(const Block& block) {
             bit_fields<First, 4, +[](int i) { return i / 4 * 64 + 60; }>(groups)};
   } else if constexpr (kIsOneOf<Block, BlockIQ3_XXS>) {
     constexpr int kAt = First / 16 * 16;
-    const Words groups = load_pieces<kAt, kAt, kAt + 16, kAt + 16>(reinterpret_cast<const uint8_t*>(block.groups));
+    const Words groups =
+        load_pieces<kAt, kAt, kAt + 16, kAt + 16>(reinterpret_cast<const uint8_t*>(block.groups));
     return {load<Octets>(block.points + 2 * First),
             complete_signs(bit_fields<First, 7, +[](int i) { return i / 4 * 32 + i % 4 * 7; }>(groups)),
             bit_fields<First, 4, +[](int i) { return i / 4 * 32 + 28; }>(groups)};
   } else if constexpr (kIsOneOf<Block, BlockIQ2_XS>) {
     const auto both = load<Octets>(block.points_and_signs + First);
-    return {both & 511, complete_signs(both >> 9), bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
+    return {both & 511, complete_signs(both >> 9),
+            bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
   } else if constexpr (kIsOneOf<Block, BlockIQ2_S>) {
     const Octets high = bit_fields<First, 2, +[](int i) { return 2 * i; }>(repeat_array(block.points_high));
-    return {widen_bytes(block.points_low + First) | high << 8, spread_signs(widen_bytes(block.sign_bytes + First)),
+    return {widen_bytes(block.points_low + First) | high << 8,
+            spread_signs(widen_bytes(block.sign_bytes + First)),
             bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
   } else if constexpr (kIsOneOf<Block, BlockIQ1_S>) {
     const Words groups = repeat_array(block.groups);
@@ -73,8 +78,9 @@ STOKER_INLINE OctetFields octet_fields(const Block& block) {
     return {widen_bytes(block.points_low + First) | high << 8, -(top >> 3), top & 7};
   } else {
     const Octets nibbles = bit_fields<First, 4, +[](int i) { return 4 * i; }>(repeat_array(block.nibbles));
-    return {widen_bytes(block.points_low + First) | (nibbles & 7) << 8, -(nibbles >> 3),
-            bit_fields<First, 3, +[](int i) { return i / 8 * 16 + i / 2 % 4 * 3; }>(repeat_array(block.scales))};
+    return {
+        widen_bytes(block.points_low + First) | (nibbles & 7) << 8, -(nibbles >> 3),
+        bit_fields<First, 3, +[](int i) { return i / 8 * 16 + i / 2 % 4 * 3; }>(repeat_array(block.scales))};
   }
 }
 
@@ -95,7 +101,8 @@ struct GridStep {
       int8_t* codes = input.codes + 8 * first;
       interleave_octets<kOctetLanes>(codes);
       Shorts sums{};
-      for (int j = 0; j < 4; ++j) sums -= multiply_bytes<false>(kEachByte + Words{}, load<Words>(codes + j * kBytes));
+      for (int j = 0; j < 4; ++j)
+        sums -= multiply_bytes<false>(kEachByte + Words{}, load<Words>(codes + j * kBytes));
       store(input.negated_sums + first, sums);
     }
   }
@@ -109,7 +116,8 @@ struct GridStep {
       const OctetFields octets = octet_fields<kFirst>(block);
       const auto scales = Shorts(2 * octets.scales + 1);
       STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
-        dots[token] = add_products(dots[token], load<Shorts>(inputs[token]->negated_sums + kFirst), scales * kGridOffset);
+        dots[token] = add_products(dots[token], load<Shorts>(inputs[token]->negated_sums + kFirst),
+                                   scales * kGridOffset);
       }
       expand_points<Block>(octets.points, octets.signs, [&](int j, Words levels) {
         STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {

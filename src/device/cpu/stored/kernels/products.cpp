@@ -41,7 +41,8 @@ struct RowProduct {
     const int whole_steps = kLength == 256 ? steps : product.inputs / kLength;
     const size_t whole_bytes = whole_steps * Step::kStoredBytes;
     const size_t end_bytes = product.inputs % kLength * Step::kStoredBytes / kLength;
-    const int rows_ahead = std::min<int>(divide_up(kStoredFetchAheadBytes, product.row_stride), product.row_count);
+    const int rows_ahead =
+        std::min<int>(divide_up(kStoredFetchAheadBytes, product.row_stride), product.row_count);
     std::byte padded_end[Step::kStoredBytes] = {};
     for (int row = 0; row < product.row_count; ++row) {
       const std::byte* stored = product.rows + row * product.row_stride;
@@ -95,7 +96,8 @@ StoredFormat stored_format(DType type) {
   if (type == DType::kF32) return RowProduct<FloatStep<DType::kF32>>::kFormat;
   if (type == DType::kF16) return RowProduct<FloatStep<DType::kF16>>::kFormat;
   if (type == DType::kBF16) return RowProduct<FloatStep<DType::kBF16>>::kFormat;
-  return visit_any_block_type(type, []<typename Block>(std::type_identity<Block>) { return stored::block_format<Block>(); });
+  return visit_any_block_type(
+      type, []<typename Block>(std::type_identity<Block>) { return stored::block_format<Block>(); });
 }
 
 }  // namespace stoker::cpu::STOKER_ISA

@@ -102,7 +102,9 @@ STOKER_INLINE Ints add_quads(Ints start, Words weights, Words activations) {
   return add_products(start, multiply_bytes<kComesSigned<Block>>(weights, activations), 1 + Shorts{});
 }
 
-STOKER_INLINE Ints sums_of_quads(const int8_t* codes) { return add_quads<BlockQ4_0>(Ints{}, kEachByte + Words{}, load<Words>(codes)); }
+STOKER_INLINE Ints sums_of_quads(const int8_t* codes) {
+  return add_quads<BlockQ4_0>(Ints{}, kEachByte + Words{}, load<Words>(codes));
+}
 
 // One block of 64 or 128, whose activations share a scale.
 template <typename Block>
@@ -113,7 +115,8 @@ struct MiddleBlockStep {
 
   struct alignas(kBytes) Input {
     int8_t codes[kLength];
-    // Sums of the codes that meet in a lane: times the scale for types with a zero point, else times the offset.
+    // Sums of the codes that meet in a lane: times the scale for types with a zero point, else times the
+    // offset.
     std::conditional_t<Block::kHasMin, float, int32_t> corrections[kIsOneGroup ? kLanes : kLength / 4];
     float scale;
   };
@@ -141,7 +144,8 @@ struct MiddleBlockStep {
       const Words weights = codes<First>(block);
       STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
         const Input& input = *inputs[token];
-        if constexpr (!Block::kHasMin && (First == 0 || !kIsOneGroup)) dots[token] = load<Ints>(input.corrections + First / 4);
+        if constexpr (!Block::kHasMin && (First == 0 || !kIsOneGroup))
+          dots[token] = load<Ints>(input.corrections + First / 4);
         dots[token] = add_quads<Block>(dots[token], weights, load<Words>(input.codes + First));
         if constexpr (!kIsOneGroup || First + kBytes == kLength) {
           Floats& sum = sums[token][kIsOneGroup ? 0 : First / kBytes % 2];
@@ -164,7 +168,8 @@ struct MiddleBlockStep {
     } else if constexpr (kIsOneGroup) {
       return splat(block.float_scale(0));
     } else {
-      constexpr Words kGroups = make_words([](int lane) { return number_at<Block>(First + 4 * lane) / Block::kGroup; });
+      constexpr Words kGroups =
+          make_words([](int lane) { return number_at<Block>(First + 4 * lane) / Block::kGroup; });
       const auto of_group = [&](int group) { return splat(kByteScales<Block>[block.scales_e4m3[group]]); };
       Floats result = of_group(First / 32 * 2);
       STOKER_UNROLL for (int group = First / 32 * 2 + 1; group < divide_up(First + kBytes, 32) * 2; ++group) {

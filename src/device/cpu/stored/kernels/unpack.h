@@ -45,15 +45,16 @@ constexpr auto kIq3Points = [] {
   return points;
 }();
 
-// These types come as signed levels, less 128 where they have a zero point. The others come with kLevelOffset.
+// These types come as signed levels, less 128 where they have a zero point. The others come with
+// kLevelOffset.
 template <typename Block>
 constexpr bool kComesSigned = kLevelBits<Block> == 8;
 
 template <typename Block, typename... Candidates>
 constexpr bool kIsOneOf = (std::is_same_v<Block, Candidates> || ...);
 
-// Which of a block's numbers `codes` puts at a place. Three types are read as if they lay in runs of 16 bytes,
-// since moving the activations once costs less than moving every row's weights.
+// Which of a block's numbers `codes` puts at a place. Three types are read as if they lay in runs of 16
+// bytes, since moving the activations once costs less than moving every row's weights.
 template <typename Block>
 constexpr int number_at(int place) {
   if constexpr (kIsOneOf<Block, BlockQ1_0, BlockQ2_0>) return place % 16 * (8 / Block::kBits) + place / 16;
@@ -83,7 +84,8 @@ STOKER_INLINE Words codes(const Block* blocks) {
     return fields<First, 4, 64>(blocks, blocks->low) | fields<First, 2, 32, 4>(blocks, blocks->high);
   } else if constexpr (Block::kLookup) {
     constexpr int kOffset = kComesSigned<Block> ? 0 : kLevelOffset<Block>;
-    return look_up_bytes(kLevelTable<Block, kOffset>.data(), fields<First, Block::kBits, 16>(blocks, blocks->codes));
+    return look_up_bytes(kLevelTable<Block, kOffset>.data(),
+                         fields<First, Block::kBits, 16>(blocks, blocks->codes));
   } else {
     static_assert(kIsOneOf<Block, BlockIQ3_S>);
     const auto magnitudes = Bytes(make_words([&](int lane) {
