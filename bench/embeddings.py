@@ -8,11 +8,14 @@ The default model has random weights in the shape of bge-large.
 """
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -23,25 +26,39 @@ from support.server import Server
 BGE_LARGE = RandomEncoder("bert", "cls", width=1024, heads=16, hidden=4096, layers=24)
 PASSAGES_PER_REQUEST = 32
 CLIENTS = 4
+QUERIES = 201
 
 
-def embed(server: Server, tokens_each: int, texts: int) -> int:
+def embed(connection: HTTPConnection, tokens_each: int, texts: int) -> int:
     """Returns the number of tokens. Two of each text's are special."""
-    inputs = ["the " * (tokens_each - 2)] * texts
-    return int(server.post("/v1/embeddings", input=inputs, encoding_format="base64")["usage"]["total_tokens"])
+    body = {"input": ["the " * (tokens_each - 2)] * texts, "encoding_format": "base64"}
+    connection.request("POST", "/v1/embeddings", json.dumps(body).encode())
+    reply = json.load(connection.getresponse())
+    if "error" in reply:
+        raise RuntimeError(reply["error"])
+    return int(reply["usage"]["total_tokens"])
+
+
+def connect(server: Server) -> closing[HTTPConnection]:
+    """The standard library's client, since httpx would add about as much time as a query takes."""
+    return closing(HTTPConnection("127.0.0.1", server.port))
 
 
 def indexing_speed(server: Server, passages: int) -> float:
-    requests = range(max(1, passages // PASSAGES_PER_REQUEST))
+    def index(requests: int) -> int:
+        with connect(server) as connection:
+            return sum(embed(connection, 256, PASSAGES_PER_REQUEST) for _ in range(requests))
+
+    requests_each = max(1, passages // PASSAGES_PER_REQUEST // CLIENTS)
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as clients:
-        tokens = sum(clients.map(lambda _: embed(server, 256, PASSAGES_PER_REQUEST), requests))
+        tokens = sum(clients.map(index, [requests_each] * CLIENTS))
     return tokens / (time.perf_counter() - start)
 
 
-def query_seconds(server: Server) -> float:
+def query_seconds(connection: HTTPConnection) -> float:
     start = time.perf_counter()
-    embed(server, 32, 1)
+    embed(connection, 32, 1)
     return time.perf_counter() - start
 
 
@@ -57,7 +74,8 @@ def main() -> None:
         with Server(model, "--device", args.device, *flags) as server:
             indexing_speed(server, args.passages // 8)  # To warm up.
             print(f"Passages of 256 tokens: {indexing_speed(server, args.passages):,.0f} tok/s")
-            median = statistics.median(query_seconds(server) for _ in range(51))
+            with connect(server) as connection:
+                median = statistics.median(query_seconds(connection) for _ in range(QUERIES))
             print(f"One query of 32 tokens: {median * 1e3:.2f} ms")
 
 

@@ -72,7 +72,9 @@ def measure_long_prompt(server: Server, length: int, repeats: int) -> None:
         long = other_user.submit(first_token_seconds, server, length)
         time.sleep(alone / 10)
         short = first_token_seconds(server, SHORT_PROMPT)
-        print(f"Beside a short prompt: first token after {long.result():.2f} s; the short one's {short:.2f} s")
+        print(
+            f"Beside a short prompt: first token after {long.result():.2f} s; the short one's {short:.2f} s"
+        )
 
 
 def measure_indexing(server: Server, passages: int, repeats: int) -> None:

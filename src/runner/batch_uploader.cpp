@@ -84,7 +84,7 @@ struct BatchUploader::Arrays {
   void write_padding(const BatchShape& shape, int real_sequences) const;
   void write_tokens_and_pages(const Step& step, const TokenPlaces& places) const;
   void write_next_tokens(const Step& step, const BatchShape& shape, const TokenPlaces& places) const;
-  void write_segments(const Step& step) const;
+  void write_segments(const Step& step, const BatchShape& shape) const;
   void write_outputs(const Step& step, const BatchShape& shape) const;
   void write_tiles(const Step& step, const BatchShape& shape) const;
   void write_logs(const Step& step, int rows_per_log) const;
@@ -105,9 +105,9 @@ struct BatchUploader::Arrays {
 };
 
 void BatchUploader::Arrays::write_padding(const BatchShape& shape, int real_sequences) const {
+  std::fill_n(tokens, shape.rows, 0);
   std::fill_n(picked_rows, shape.outputs, 0);
   for (int row = real_sequences; row < shape.sequences; ++row) {
-    tokens[row] = 0;
     for (const Paging& paging : {full, window}) {
       paging.places[row] = {.position = 0, .page = -1};
       paging.sequences[row] = {.first_row = row, .rows = 0, .length = 0, .first_page = 0};
@@ -144,7 +144,9 @@ void BatchUploader::Arrays::write_next_tokens(const Step& step, const BatchShape
   });
 }
 
-void BatchUploader::Arrays::write_segments(const Step& step) const {
+// Rows of padding belong to no sequence. They pass through the products, and no other row sees them.
+void BatchUploader::Arrays::write_segments(const Step& step, const BatchShape& shape) const {
+  for (int row = 0; row < shape.rows; ++row) positions[row] = token_types[row] = {0, row};
   place_chunks(step, [&](const Chunk& chunk, int sequence, int first_row) {
     const int rows = chunk.rows();
     full.sequences[sequence] = {first_row, rows, rows - chunk.segments.unseen, 0};
@@ -224,6 +226,15 @@ BatchShape BatchShape::of_decodes(int rows) {
           .output_rows = {0, rows}};
 }
 
+BatchShape BatchShape::of_texts(int rows, int sequences) {
+  return {.rows = rows,
+          .sequences = sequences,
+          .most_rows = rows,
+          .tiles = sequences,
+          .outputs = rows,
+          .output_rows = {0, rows}};
+}
+
 size_t BatchUploader::device_bytes(const StepLimits& limits) {
   const bool has_logs = limits.tentative > 0;
   const size_t pools = limits.window > 0 ? 2 : 1;
@@ -258,9 +269,12 @@ Batch BatchUploader::upload(const Step& step, const BatchShape& shape) {
   staged.write_padding(shape, static_cast<int>(step.chunks.size()));
   staged.write_tokens_and_pages(step, places);
   if (limits_.has_draft_head) staged.write_next_tokens(step, shape, places);
-  if (limits_.is_encoder) staged.write_segments(step);
   staged.write_outputs(step, shape);
-  staged.write_tiles(step, shape);
+  if (limits_.is_encoder) {
+    staged.write_segments(step, shape);
+  } else {
+    staged.write_tiles(step, shape);
+  }
   if (shape.folding_sequences > 0) staged.write_logs(step, rows_per_log);
   device_.upload(destination_.get(), staging_[0].get(), staging.bytes());
 

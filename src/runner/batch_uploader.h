@@ -15,6 +15,7 @@ namespace stoker {
 struct BatchShape {
   static BatchShape of(const Step& step);
   static BatchShape of_decodes(int rows);  // For any step that only decodes, with at most so many sequences.
+  static BatchShape of_texts(int rows, int sequences);  // For any step of an encoder with at most so many.
 
   auto operator<=>(const BatchShape&) const = default;
 
@@ -37,6 +38,7 @@ class BatchUploader {
 
   BatchUploader(Device& device, const StepLimits& limits);
 
+  const StepLimits& limits() const { return limits_; }
   Batch upload(const Step& step, const BatchShape& shape);
 
  private:

@@ -22,7 +22,10 @@ std::vector<float> mean_of_rows(DType type, const std::byte* stored, int rows, i
 
 HiddenStates::HiddenStates(const Step& step, Activations rows) : rows_(rows) {
   for (const Chunk& chunk : step.chunks) {
-    if (chunk.want == Want::kTokens) continue;
+    if (chunk.want == Want::kTokens) {
+      sampled_rows_ += chunk.samples;
+      continue;
+    }
     wishes_.push_back({chunk.want, chunk.samples});
     wanted_rows_ += chunk.samples;
   }
@@ -30,7 +33,7 @@ HiddenStates::HiddenStates(const Step& step, Activations rows) : rows_(rows) {
 
 void HiddenStates::queue_download(Device& device, std::byte* staging) const {
   const size_t bytes = row_bytes(device);
-  const std::byte* first = static_cast<const std::byte*>(rows_.data) + (rows_.rows - wanted_rows_) * bytes;
+  const std::byte* first = static_cast<const std::byte*>(rows_.data) + sampled_rows_ * bytes;
   device.download(staging, first, wanted_rows_ * bytes);
 }
 

@@ -12,7 +12,7 @@ class HiddenStates {
  public:
   HiddenStates() = default;
 
-  // `rows` are all that the step returns: the sampled ones, then those meant here.
+  // `rows` are all that the step returns: the sampled ones, then those meant here, then any padding.
   HiddenStates(const Step& step, Activations rows);
 
   bool is_empty() const { return wanted_rows_ == 0; }
@@ -32,6 +32,7 @@ class HiddenStates {
   };
 
   Activations rows_;
+  int sampled_rows_ = 0;
   int wanted_rows_ = 0;
   std::vector<Wish> wishes_;
 };

@@ -20,6 +20,19 @@ int captured_rows(int rows) {
 constexpr int kSightingsBeforeCapture = 3;
 constexpr int kMostSequencesWithGuesses = 8;
 
+// A larger step of an encoder keeps a GPU busy for as long as the host needs to launch it.
+constexpr int kMostCapturedTextRows = 256;
+constexpr int kMostCapturedTexts = 16;
+
+// Queries are padded to one of five shapes.
+std::optional<BatchShape> captured_texts(const BatchShape& exact, const StepLimits& limits) {
+  const int rows =
+      std::min<int>(std::bit_ceil<unsigned>(std::max(exact.rows, kMostCapturedTexts)), limits.tokens);
+  const int sequences = std::min(kMostCapturedTexts, limits.sequences);
+  if (rows > kMostCapturedTextRows || exact.sequences > sequences) return std::nullopt;
+  return BatchShape::of_texts(rows, sequences);
+}
+
 bool has_no_prompt(const Step& step) {
   return std::ranges::all_of(step.chunks, [](const Chunk& chunk) {
     return chunk.rows() == chunk.tentative + 1 && chunk.want == Want::kTokens && chunk.embeddings.empty();
@@ -111,7 +124,9 @@ void PipelineStage::replay(Graph& graph) {
 // Plain decodes are padded to one of a few shapes. Steps with guesses get a graph if their very shape is
 // common.
 std::optional<BatchShape> PipelineStage::shape_to_replay(Program& program, const Step& step) const {
-  if (!device_->is_asynchronous() || !has_no_prompt(step)) return std::nullopt;
+  if (!device_->is_asynchronous()) return std::nullopt;
+  if (uploader_.limits().is_encoder) return captured_texts(BatchShape::of(step), uploader_.limits());
+  if (!has_no_prompt(step)) return std::nullopt;
   BatchShape shape = BatchShape::of(step);
   const bool is_plain = shape.folding_sequences == 0;
   if (is_plain) shape = BatchShape::of_decodes(std::min(captured_rows(shape.rows), most_sequences_));

@@ -44,7 +44,8 @@ struct Program {
   int graphs_with_guesses = 0;
 };
 
-// One device with its shard of the model loaded. A step without prompts replays a graph where it can.
+// One device with its shard of the model loaded. A step without prompts, and a small one of an encoder,
+// replays a graph where it can.
 class PipelineStage {
  public:
   using ProgramChooser = std::function<Program&(const Step&)>;

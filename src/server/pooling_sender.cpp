@@ -9,6 +9,10 @@
 namespace stoker::api {
 namespace {
 
+// The reply to a request that holds so little, such as one query, is written in less time than a worker needs
+// to wake up and hand it back.
+constexpr int64_t kMostBytesAnsweredAtOnce = 128 * kKiB;
+
 // Lives for as long as the engine or the client holds it. The engine's thread fills in the results, and hands
 // them over with its last event.
 class PoolingSender : public std::enable_shared_from_this<PoolingSender> {
@@ -87,12 +91,16 @@ class PoolingSender : public std::enable_shared_from_this<PoolingSender> {
     if (request_->client_left) return;
     request_->exchange->request_log().add("inputs={} prompt_tokens={}", order_.inputs.size(), tokens);
     if (failure_) return request_->refuse(*failure_);
+    if (memory_.size() <= kMostBytesAnsweredAtOnce) return respond(encode());
     context_.workers.run(memory_.size(), request_->tenant, [self = shared_from_this()] {
-      self->context_.server.post([self, response = self->encode()]() mutable {
-        self->memory_.release();  // The connection counts the response from here on.
-        self->request_->respond(std::move(response));
-      });
+      self->context_.server.post(
+          [self, response = self->encode()]() mutable { self->respond(std::move(response)); });
     });
+  }
+
+  void respond(HttpResponse response) {
+    memory_.release();  // The connection counts the response from here on.
+    request_->respond(std::move(response));
   }
 
   HttpResponse encode() try {

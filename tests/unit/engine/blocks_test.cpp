@@ -276,6 +276,38 @@ TEST_P(Blocks, SeveralResidualStreamsCrossDevices) {
       hidden_of(*load(spec, kLimits, {{.layers = {0, 1}}, {.layers = {1, 2}}}), chunk_of(0, 30)), whole));
 }
 
+TEST_P(Blocks, SmallStepsOfAnEncoderShareAFewGraphs) {
+  const ModelSpec spec = dense_.encoder();
+  const StepLimits limits{.tokens = 400,
+                          .sequences = 20,
+                          .samples = 20,
+                          .sequence_length = 256,
+                          .vocab_size = RandomModel::kVocabSize,
+                          .is_encoder = true};
+  const auto executor = load(spec, limits);
+  std::vector<Assignment> on_cpu;
+  on_cpu.push_back({make_cpu_device(1), whole_model(spec)});
+  DeviceExecutor reference(spec, std::move(on_cpu), limits, RunnerOptions{});
+  for (int round = 0; round < 40; ++round) {
+    Step step;
+    for (int texts = 1 + round % (round < 20 ? 4 : 20); texts > 0; --texts) {
+      const int rows = 1 + static_cast<int>(random_() % 20);
+      const Want want = std::array{Want::kHiddenRows, Want::kPooled, Want::kFirstRow}[random_() % 3];
+      step.chunks.push_back({.tokens = std::span(text_).subspan(random_() % 100, rows),
+                             .samples = want == Want::kFirstRow ? 1 : rows,
+                             .want = want,
+                             .segments = {.second_text = rows / 2}});
+    }
+    const StepResult actual = run(*executor, step);
+    for (size_t text = 0; text < step.chunks.size(); ++text)
+      ASSERT_TRUE(agree(actual.hidden.at(text), hidden_of(reference, step.chunks[text])))
+          << "round " << round;
+  }
+  if (GetParam() != Processor::kDeferred) return;
+  EXPECT_EQ(probe_.recordings, 5);
+  EXPECT_EQ(probe_.replays, 36);
+}
+
 TEST_P(Blocks, AModelMayHaveNoState) {
   ModelSpec spec = dense_.spec();
   for (Layer& layer : spec.layers) layer.erase(layer.begin(), layer.begin() + 2);

@@ -10,6 +10,7 @@
 #include "blocks/attention.h"
 #include "blocks/draft_input.h"
 #include "blocks/embedding.h"
+#include "blocks/encoder.h"
 #include "blocks/gated_delta_net.h"
 #include "blocks/head.h"
 #include "blocks/moe.h"
@@ -54,6 +55,27 @@ class RandomModel {
                         norm(),
                         mlp(),
                         FinalNorm{vector(kWidth), kEpsilon}};
+  }
+
+  // Another model of the same width, which lives as long as this one.
+  ModelSpec encoder() {
+    const auto layer_norm = [&] {
+      return LayerNorm{vector(kWidth), vector(kWidth), vector(kWidth), kEpsilon};
+    };
+    ModelSpec spec{.width = kWidth, .vocab_size = kVocabSize, .context_length = 256, .is_encoder = true};
+    spec.input = {Embedding{{{matrix(kVocabSize, kWidth)}}},
+                  PositionEmbedding{{{matrix(spec.context_length, kWidth)}}, {{matrix(2, kWidth)}}}};
+    spec.layers.push_back(
+        {layer_norm(),
+         BidirectionalAttention{
+             {1, 1, kHeadDim}, {.matrix = {{matrix(3 * kHeadDim, kWidth)}}}, {{matrix(kWidth, kHeadDim)}}},
+         layer_norm(),
+         FeedForward{{{{matrix(kHidden, kWidth)}}, vector(kHidden), Nonlinearity::kGelu},
+                     {{matrix(kWidth, kHidden)}}}});
+    LayerNorm last = layer_norm();
+    last.is_final = true;
+    spec.output = {last};
+    return spec;
   }
 
   const ModelSpec& spec() const { return spec_; }
