@@ -24,6 +24,10 @@ namespace {
 // How often an idle engine asks whether its device is still alive.
 constexpr Seconds kDeviceCheckInterval{1};
 
+// Beside a step of this length, the time to schedule the next is nothing. Queueing that one early would only
+// make a request that arrives meanwhile wait for both.
+constexpr Seconds kLongStep{0.1};
+
 // Experts in RAM cross the bus once for each step, however few its tokens. So only full steps are efficient.
 PromptShare prompt_share_for(const Plan& plan) {
   PromptShare share{.most = plan.max_prefill_beside_decodes};
@@ -178,8 +182,7 @@ class Engine::Loop {
         apply(*inbox);
         if (progression_) progression_->before_step();
         pipeline_.advance();
-        // Otherwise the first answer would wait while the graph of the next step is captured.
-        if (scheduler_.statistics().generated_tokens == 0) pipeline_.drain();
+        if (!should_run_ahead()) pipeline_.drain();
         if (progression_) progression_->after_step();
         open_tiers_when_due();
       }
@@ -197,6 +200,16 @@ class Engine::Loop {
       changed_.notify_all();
     }
     if (failure && options_.on_failure) options_.on_failure(*failure);
+  }
+
+  // Whether to queue the next step while the one in flight runs.
+  bool should_run_ahead() const {
+    // The first answer would wait while the graph of the next step is captured.
+    if (!model_.resident->spec.pooler && scheduler_.statistics().generated_tokens == 0) return false;
+    // Cards that hold different layers work on two steps at once.
+    const auto cards =
+        std::ranges::count_if(plan().placement.gpu_layers, [](int layers) { return layers > 0; });
+    return cards > 1 || pipeline_.expected_time() < kLongStep;
   }
 
   std::function<void()> waker() {

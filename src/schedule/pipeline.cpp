@@ -47,6 +47,10 @@ void Pipeline::drain() {
   if (in_flight_) collect();
 }
 
+Seconds Pipeline::expected_time() const {
+  return in_flight_ ? scheduler_.pacer().expected_time(in_flight_->load) : Seconds(0);
+}
+
 Pipeline::RunningStep Pipeline::run_layers(const Step& step) {
   for (const EntryKind kind : kEntryKinds) {
     if (mover_) mover_->await_saves(kind, scheduler_.tiers(kind).awaited_saves());

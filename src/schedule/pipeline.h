@@ -37,6 +37,8 @@ class Pipeline {
   // Ends the step in flight, if there is one.
   void drain();
 
+  Seconds expected_time() const;  // Of the step in flight. Zero if there is none, or no measurement.
+
  private:
   struct RunningStep {
     StepLoad load;

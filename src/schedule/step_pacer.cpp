@@ -93,6 +93,10 @@ Seconds StepPacer::decode_time() const {
   return std::min(latest, decode_times_[0].value_or(latest));
 }
 
+Seconds StepPacer::expected_time(const StepLoad& load) const {
+  return decode_time() + load.prompt_rows * token_time(load.context).value_or(Seconds(0));
+}
+
 Seconds StepPacer::bearable_gap() const {
   if (!decode_times_[1]) return kSmoothGap;
   const Seconds decodes = decode_time();

@@ -39,7 +39,10 @@ class StepPacer {
   // Asked once for each step that has both decodes and prompts to choose from. If true, it takes no prompt.
   bool take_decode_only_turn(int share);
 
-  Seconds decode_time() const;  // Zero until it has been measured.
+  // Both are zero until there is a measurement.
+  Seconds decode_time() const;
+  Seconds expected_time(const StepLoad& load) const;
+
   int most_share() const { return bounds_.most; }
 
  private:
