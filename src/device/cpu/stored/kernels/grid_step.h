@@ -6,17 +6,33 @@
 // The step along a stored row for the IQ1, IQ2 and IQ3_XXS types. `First` counts a block's octets.
 namespace stoker::cpu::STOKER_ISA::stored {
 
-// For each octet, the `Bits` bits that start Position(octet) bits into the 16 bytes around its lane.
-template <int First, int Bits, auto Position>
+// Where a block has a field of each octet, in bits. The fields of `run` octets follow each other from `start`
+// on, with one for every `sharing` of them, and the next run lies `stride` further.
+struct FieldPlaces {
+  int bits;
+  int sharing = 1;
+  int run = 32;
+  int stride = 0;
+  int start = 0;
+
+  // Within the 16 bytes that hold it.
+  constexpr uint32_t of(int octet) const {
+    return (octet / run * stride + start + octet % run / sharing * bits) % 128;
+  }
+  constexpr uint32_t two_bytes(int octet) const { return of(octet) / 8 | (of(octet) / 8 + 1) % 16 << 8; }
+  constexpr uint32_t to_top(int octet) const { return 1U << (16 - bits - of(octet) % 8); }
+};
+
+// Each piece of `source` has the 16 bytes for its lanes. A product stands in for a shift that differs by
+// lane.
+template <int First, FieldPlaces Places>
 STOKER_INLINE Octets bit_fields(Words source) {
-  constexpr auto kForLanes = [](auto value) {
-    return make_words([=](int lane) {
-      return value(Position(First + 2 * lane) % 128) | value(Position(First + 2 * lane + 1) % 128) << 16;
-    });
-  };
-  constexpr Words kTwoBytes = kForLanes([](uint32_t bit) { return bit / 8 | (bit / 8 + 1) % 16 << 8; });
-  constexpr Words kToTop = kForLanes([](uint32_t bit) { return 1U << (16 - Bits - bit % 8); });
-  return Octets(shuffle(source, kTwoBytes)) * Octets(kToTop) >> (16 - Bits);
+  constexpr Words kTwoBytes = make_words([](int lane) {
+    return Places.two_bytes(First + 2 * lane) | Places.two_bytes(First + 2 * lane + 1) << 16;
+  });
+  constexpr Words kToTop = make_words(
+      [](int lane) { return Places.to_top(First + 2 * lane) | Places.to_top(First + 2 * lane + 1) << 16; });
+  return Octets(shuffle(source, kTwoBytes)) * Octets(kToTop) >> (16 - Places.bits);
 }
 
 // An array of 8 or 16 bytes, in every piece.
@@ -49,38 +65,43 @@ struct OctetFields {
 
 template <int First, typename Block>
 STOKER_INLINE OctetFields octet_fields(const Block& block) {
-  constexpr auto kNibbleOfPair = [](int i) { return i / 2 * 4; };
+  constexpr FieldPlaces kNibbleOfPair{.bits = 4, .sharing = 2};
   if constexpr (kIsOneOf<Block, BlockIQ2_XXS>) {
+    constexpr FieldPlaces kPoints{.bits = 8, .run = 4, .stride = 64};
+    constexpr FieldPlaces kSigns{.bits = 7, .run = 4, .stride = 64, .start = 32};
+    constexpr FieldPlaces kScales{.bits = 4, .sharing = 4, .run = 4, .stride = 64, .start = 60};
     const auto groups = load<Words>(&block.groups[First / 4]);
-    return {bit_fields<First, 8, +[](int i) { return i / 4 * 64 + i % 4 * 8; }>(groups),
-            complete_signs(bit_fields<First, 7, +[](int i) { return i / 4 * 64 + 32 + i % 4 * 7; }>(groups)),
-            bit_fields<First, 4, +[](int i) { return i / 4 * 64 + 60; }>(groups)};
+    return {bit_fields<First, kPoints>(groups), complete_signs(bit_fields<First, kSigns>(groups)),
+            bit_fields<First, kScales>(groups)};
   } else if constexpr (kIsOneOf<Block, BlockIQ3_XXS>) {
+    constexpr FieldPlaces kSigns{.bits = 7, .run = 4, .stride = 32};
+    constexpr FieldPlaces kScales{.bits = 4, .sharing = 4, .run = 4, .stride = 32, .start = 28};
     constexpr int kAt = First / 16 * 16;
     const Words groups =
         load_pieces<kAt, kAt, kAt + 16, kAt + 16>(reinterpret_cast<const uint8_t*>(block.groups));
-    return {load<Octets>(block.points + 2 * First),
-            complete_signs(bit_fields<First, 7, +[](int i) { return i / 4 * 32 + i % 4 * 7; }>(groups)),
-            bit_fields<First, 4, +[](int i) { return i / 4 * 32 + 28; }>(groups)};
+    return {load<Octets>(&block.points[2 * First]), complete_signs(bit_fields<First, kSigns>(groups)),
+            bit_fields<First, kScales>(groups)};
   } else if constexpr (kIsOneOf<Block, BlockIQ2_XS>) {
     const auto both = load<Octets>(block.points_and_signs + First);
     return {both & 511, complete_signs(both >> 9),
-            bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
+            bit_fields<First, kNibbleOfPair>(repeat_array(block.scales))};
   } else if constexpr (kIsOneOf<Block, BlockIQ2_S>) {
-    const Octets high = bit_fields<First, 2, +[](int i) { return 2 * i; }>(repeat_array(block.points_high));
+    const Octets high = bit_fields<First, FieldPlaces{.bits = 2}>(repeat_array(block.points_high));
     return {widen_bytes(block.points_low + First) | high << 8,
             spread_signs(widen_bytes(block.sign_bytes + First)),
-            bit_fields<First, 4, +kNibbleOfPair>(repeat_array(block.scales))};
+            bit_fields<First, kNibbleOfPair>(repeat_array(block.scales))};
   } else if constexpr (kIsOneOf<Block, BlockIQ1_S>) {
+    constexpr FieldPlaces kHigh{.bits = 3, .run = 4, .stride = 16};
+    constexpr FieldPlaces kScaleAndShift{.bits = 4, .sharing = 4, .run = 4, .stride = 16, .start = 12};
     const Words groups = repeat_array(block.groups);
-    const Octets high = bit_fields<First, 3, +[](int i) { return i / 4 * 16 + i % 4 * 3; }>(groups);
-    const Octets top = bit_fields<First, 4, +[](int i) { return i / 4 * 16 + 12; }>(groups);
-    return {widen_bytes(block.points_low + First) | high << 8, -(top >> 3), top & 7};
+    const Octets top = bit_fields<First, kScaleAndShift>(groups);
+    return {widen_bytes(block.points_low + First) | bit_fields<First, kHigh>(groups) << 8, -(top >> 3),
+            top & 7};
   } else {
-    const Octets nibbles = bit_fields<First, 4, +[](int i) { return 4 * i; }>(repeat_array(block.nibbles));
-    return {
-        widen_bytes(block.points_low + First) | (nibbles & 7) << 8, -(nibbles >> 3),
-        bit_fields<First, 3, +[](int i) { return i / 8 * 16 + i / 2 % 4 * 3; }>(repeat_array(block.scales))};
+    constexpr FieldPlaces kScales{.bits = 3, .sharing = 2, .run = 8, .stride = 16};
+    const Octets nibbles = bit_fields<First, FieldPlaces{.bits = 4}>(repeat_array(block.nibbles));
+    return {widen_bytes(block.points_low + First) | (nibbles & 7) << 8, -(nibbles >> 3),
+            bit_fields<First, kScales>(repeat_array(block.scales))};
   }
 }
 
