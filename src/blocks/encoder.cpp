@@ -44,7 +44,7 @@ void Dense::run(Device& device, const Batch& /*batch*/, Streams& streams) const 
 
 Activations Dense::apply(Device& device, Activations x) const {
   const Activations out = result.rows({0, x.rows});
-  device.add_bias({device.multiply(x, *matrix), bias.loaded, nonlinearity, out});
+  device.linear({x, &*matrix, bias.loaded, nonlinearity, out});
   return out;
 }
 

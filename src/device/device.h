@@ -171,6 +171,9 @@ class Device : public DeviceSizes {
   virtual void add_bias(const AddBiasArgs& args) = 0;
   virtual void copy_rows(const CopyRowsArgs& args) = 0;
   virtual PartialSums multiply(Activations input, const Matrix& weights) = 0;
+  virtual void linear(const LinearArgs& args) {  // A product, which a device may fuse with the rest.
+    add_bias({multiply(args.input, *args.weights), args.bias, args.nonlinearity, args.out});
+  }
   virtual void gate(const GateArgs& args) = 0;
   virtual void route(const RouteArgs& args) = 0;
   virtual PartialSums mix_experts(

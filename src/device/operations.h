@@ -96,6 +96,15 @@ struct AddBiasArgs {
   Activations out;  // [tokens, outputs]
 };
 
+// out = nonlinearity(input * weights^T + bias)
+struct LinearArgs {
+  Activations input;
+  const Matrix* weights;
+  const float* bias;  // [outputs], or null
+  Nonlinearity nonlinearity;
+  Activations out;  // [tokens, outputs]
+};
+
 struct RowMove {
   int32_t from;
   int32_t to;  // Negative: nothing moves.

@@ -1,6 +1,6 @@
 target_sources(stoker_device PRIVATE estimated_sizes.cpp)
 if(NOT STOKER_HAS_CUDA)
-  target_sources(stoker_device PRIVATE absent.cpp)
+  target_sources(stoker_device PRIVATE absent.cpp layout.cpp)
   return()
 endif()
 

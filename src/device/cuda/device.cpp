@@ -213,6 +213,11 @@ class CudaDevice final : public Device {
     return multiplier_->multiply(input, static_cast<const GpuMatrix&>(weights));
   }
 
+  void linear(const LinearArgs& args) override {
+    queue_.select();
+    multiplier_->linear(args);
+  }
+
   PartialSums mix_experts(const MixExpertsArgs& args) override {
     queue_.select();
     return mixer_->mix(args);

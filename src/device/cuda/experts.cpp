@@ -35,19 +35,6 @@ struct ExpertScratch {
 
 }  // namespace
 
-ExpertLayout::ExpertLayout(const ExpertShape& shape, std::byte* place) {
-  Arena arena(place);
-  const auto take = [&](DType stored, int rows, int inputs) {
-    Weights weights{nullptr, type_on_gpu(stored), rows, inputs};
-    weights.data = arena.take<std::byte>(weight_bytes(weights));
-    return weights;
-  };
-  gate = take(shape.gate, shape.hidden, shape.width);
-  up = take(shape.up, shape.hidden, shape.width);
-  down = take(shape.down, shape.width, shape.hidden);
-  bytes = round_up(arena.bytes(), Arena::kAlignment);
-}
-
 size_t ExpertMixer::workspace_bytes(const WorkLimits& limits) {
   return arena_bytes<ExpertScratch>(size_t{1} * limits.tokens * limits.experts.used, limits.experts);
 }

@@ -4,14 +4,6 @@
 
 namespace stoker::cuda {
 
-// An expert's three matrices, one after the other from `place`.
-struct ExpertLayout {
-  explicit ExpertLayout(const ExpertShape& shape, std::byte* place = nullptr);
-
-  Weights gate, up, down;
-  size_t bytes = 0;
-};
-
 // Sorts tokens by expert, multiplies each expert's together, and leaves one part of the sums for each choice.
 class ExpertMixer {
  public:

@@ -2,56 +2,68 @@
 
 #include <algorithm>
 #include <array>
-#include <iterator>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/units.h"
-#include "device/cuda/cuda.h"
-#include "device/cuda/experts.h"
+#include "formats/assembly.h"
 
 namespace stoker::cuda {
 namespace {
 
 constexpr size_t kStagingBytes = 32 * kMiB;
 constexpr size_t kLeastStagingBuffers = 2;
+static_assert(kStagingBytes >= kPanelRows * Uploader::kMostRowBytes);
 
-Weights shape_on_gpu(const WeightView& view) {
-  const DType type = type_on_gpu(view.encoding);
-  return {nullptr, type, view.rows.count, view.columns.count, type == DType::kBF16};
+bool is_same_kind(const Weights& left, const Weights& right) {
+  return left.type == right.type && left.is_row_major == right.is_row_major &&
+         left.scales.per_row == right.scales.per_row;
 }
 
 // Quantised parts of one type are packed as one, so that small ones need no product of their own.
 MatrixParts first_group(MatrixParts parts) {
-  const DType type = parts.front().encoding;
-  if (type_on_gpu(type) == DType::kBF16) return parts.first(1);
-  return {parts.begin(),
-          std::ranges::find_if(parts, [&](const WeightView& part) { return part.encoding != type; })};
+  const WeightView& first = parts.front();
+  if (is_plain_float(first.encoding)) return parts.first(1);
+  const auto differs = [&](const WeightView& part) {
+    return assembled_type(part) != assembled_type(first) || part.factor() != first.factor() ||
+           !is_same_kind(shape_on_gpu(part), shape_on_gpu(first));
+  };
+  return {parts.begin(), std::find_if(parts.begin() + 1, parts.end(), differs)};
 }
 
-// The stored bytes of some rows, counted through all of the parts.
-void append_rows(MatrixParts parts, IndexRange rows, std::vector<Uploader::Bytes>& out) {
+// Whether `next`, which lies after `segment` in memory, can pass for more of its rows.
+bool continues(const Weights& segment, const Weights& next) {
+  return is_same_kind(segment, next) &&
+         (segment.is_row_major ? segment.is_bf16_table() : segment.rows % kPanelRows == 0);
+}
+
+// Some rows, counted through all of the parts.
+void append_rows(MatrixParts parts, IndexRange rows, std::vector<WeightView>& out) {
   for (const WeightView& part : parts) {
     const int first = std::max(rows.first, 0);
     const int end = std::min(rows.end(), part.rows.count);
-    if (first < end) std::ranges::copy(part.cut_rows({first, end - first}).pieces(), std::back_inserter(out));
+    if (first < end) out.push_back(part.cut_rows({first, end - first}));
     rows.first -= part.rows.count;
   }
 }
 
 bool can_join(const PackBatch& batch, DType stored_type, const Weights& out) {
   return batch.count < PackBatch::kCapacity && batch.stored_type == stored_type &&
-         batch.shape.rows == out.rows && batch.shape.inputs == out.inputs;
+         batch.shape.rows == out.rows && batch.shape.inputs == out.inputs && is_same_kind(batch.shape, out) &&
+         !out.is_fp8_table();
+}
+
+void require_supported_width(const WeightView& view) {
+  const std::string& name = view.tensors.front()->name;
+  const int inputs = view.columns.count;
+  if (inputs % 8 != 0)
+    fail("tensor {} has {} columns, and the CUDA kernels need a multiple of 8. Use --device cpu.", name, inputs);
+  if (Uploader::row_bytes(view) > Uploader::kMostRowBytes)
+    fail("tensor {} is too wide for the CUDA kernels: {} columns. Use --device cpu.", name, inputs);
 }
 
 }  // namespace
-
-size_t matrix_bytes(MatrixParts parts) {
-  size_t bytes = 0;
-  for (const WeightView& part : parts) bytes += weight_bytes(shape_on_gpu(part));
-  return bytes > kCudaBlockBytes / 2 ? round_up(bytes, kCudaBlockBytes) : bytes;
-}
 
 size_t WeightLoader::widening_bytes(size_t ahead_bytes) {
   return saturating_subtract(round_up(ahead_bytes, kStagingBytes), kLeastStagingBuffers * kStagingBytes);
@@ -70,29 +82,25 @@ void WeightLoader::add_staging(size_t count) {
 }
 
 std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
-  const int inputs = parts.front().columns.count;
-  if (inputs % 8 != 0) {
-    fail("tensor {} has {} columns, and the CUDA kernels need a multiple of 8. Use --device cpu.",
-         parts.front().tensors.front()->name, inputs);
-  }
-  auto matrix = std::make_unique<GpuMatrix>(total_rows(parts), inputs);
+  auto matrix = std::make_unique<GpuMatrix>(total_rows(parts), parts.front().columns.count);
+  for (const WeightView& part : parts) require_supported_width(part);
   matrix->memory = allocate_uncleared(matrix_bytes(parts));
 
   PendingRows pending;
-  std::byte* next = matrix->memory.get();
+  size_t offset = 0;
   for (MatrixParts rest = parts; !rest.empty();) {
     const MatrixParts group = first_group(rest);
     rest = rest.subspan(group.size());
-    Weights weights = shape_on_gpu(group.front());
-    weights.rows = total_rows(group);
-    weights.data = next;
-    next += weight_bytes(weights);
+    Weights shape = shape_on_gpu(group.front());
+    shape.rows = total_rows(group);
+    const Weights weights = placed(shape, matrix->memory.get() + offset);
+    offset += weight_bytes(weights);
     if (group.front().encoding == DType::kBF16) {
-      send({.reads = uploader_.start(weights.data, group.front().pieces())});
+      send({.reads = uploader_.start(weights.data, group)});
     } else {
       add(pending, group, weights);
     }
-    if (weights.is_row_major && !matrix->segments.empty() && matrix->segments.back().is_row_major) {
+    if (!matrix->segments.empty() && continues(matrix->segments.back(), weights)) {
       matrix->segments.back().rows += weights.rows;
     } else {
       matrix->segments.push_back(weights);
@@ -127,21 +135,20 @@ std::vector<ExpertWeights> WeightLoader::load(std::span<const ExpertLoad> loads)
 // In runs of whole panels that fit a staging buffer.
 void WeightLoader::add(PendingRows& pending, MatrixParts parts, const Weights& out) {
   const WeightView& view = parts.front();
-  const size_t row_bytes = stored_bytes(view.encoding, out.inputs);
+  const DType stored_type = assembled_type(view);
+  const size_t row_bytes = Uploader::row_bytes(view);
   const int most_rows = static_cast<int>(kStagingBytes / row_bytes / kPanelRows) * kPanelRows;
-  if (most_rows == 0)
-    fail("tensor {} is too wide for the CUDA kernels: {} columns.", view.tensors.front()->name, out.inputs);
-  Weights run = out;
-  for (int first = 0; first < out.rows; first += most_rows, run.data += weight_bytes(run)) {
-    run.rows = std::min(most_rows, out.rows - first);
+  for (int first = 0; first < out.rows; first += most_rows) {
+    const Weights run = rows_of(out, {first, std::min(most_rows, out.rows - first)});
     const size_t bytes = run.rows * row_bytes;
     if (pending.bytes + bytes > kStagingBytes || pending.bytes % alignof(float) != 0) flush(pending);
-    if (pending.batches.empty() || !can_join(pending.batches.back(), view.encoding, run)) {
+    if (pending.batches.empty() || !can_join(pending.batches.back(), stored_type, run)) {
       pending.batches.push_back({.stored = staging_[next_staging_].memory.get() + pending.bytes,
-                                 .stored_type = view.encoding,
+                                 .stored_type = stored_type,
                                  .shape = run});
     }
     PackBatch& batch = pending.batches.back();
+    batch.factors[batch.count] = view.factor();
     batch.out[batch.count++] = run.data;
     append_rows(parts, {first, run.rows}, pending.sources);
     pending.bytes += bytes;

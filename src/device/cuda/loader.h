@@ -8,8 +8,6 @@
 
 namespace stoker::cuda {
 
-size_t matrix_bytes(MatrixParts parts);
-
 // Stored rows cross the bus on a stream of their own, into a ring of staging buffers on the GPU. From there
 // the queue repacks them, so the copies run beside whatever it is still working on.
 class WeightLoader {
@@ -32,7 +30,7 @@ class WeightLoader {
   };
 
   struct PendingRows {
-    std::vector<Uploader::Bytes> sources;
+    std::vector<WeightView> sources;
     std::vector<PackBatch> batches;
     size_t bytes = 0;
   };

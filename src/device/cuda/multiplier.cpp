@@ -1,8 +1,12 @@
 #include "device/cuda/multiplier.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "base/arithmetic.h"
+#include "device/cuda/kernels/fp8.h"
 #include "device/cuda/kernels/product.h"
+#include "device/cuda/kernels/rowwise.h"
 
 namespace stoker::cuda {
 namespace {
@@ -12,14 +16,18 @@ constexpr size_t kBf16Bytes = 2;
 // Above these many tokens cuBLASLt wins: on dense weights, and even after unpacking quantised ones, sooner
 // where the fused kernel cannot use Hopper's warpgroups.
 constexpr int kMostFusedDense = 32;
+constexpr int kMostFusedFp8 = 64;
 constexpr int kMostFusedPacked = 1536;
 constexpr int kMostFusedPackedByWarps = 256;
+
+// cuBLASLt wants a multiple of this many tokens beside their scales.
+constexpr int kFp8TokenMultiple = 4;
 
 // Rows of floats that there is always room for, counting each part of a product.
 constexpr int kFloatRows = 512;
 
 size_t sums_bytes(const WorkLimits& limits) {
-  const size_t tokens = limits.tokens;
+  const size_t tokens = round_up(limits.tokens, kFp8TokenMultiple);
   const size_t outputs = limits.outputs;
   return std::max({tokens * outputs * kBf16Bytes,
                    std::min<size_t>(tokens * kMaxProductParts, kFloatRows) * outputs * sizeof(float),
@@ -27,9 +35,22 @@ size_t sums_bytes(const WorkLimits& limits) {
                    sizeof(float) * limits.logit_rows * limits.vocab_size});
 }
 
-bool is_dense(const GpuMatrix& matrix) {
-  return matrix.segments.size() == 1 && matrix.segments.front().is_row_major;
+Weights fp8_input_shape(int tokens, int inputs, int scales_per_row) {
+  return {nullptr, DType::kF8E4M3, round_up(tokens, kFp8TokenMultiple), inputs, true, {.per_row = scales_per_row}};
 }
+
+size_t converted_bytes(const WorkLimits& limits) {
+  return std::max(limits.weights * kBf16Bytes,
+                  weight_bytes(fp8_input_shape(limits.tokens, limits.inputs, divide_up(limits.inputs, kPanelDepth))));
+}
+
+Weights bf16_table(void* data, int rows, int columns) {
+  return {static_cast<std::byte*>(data), DType::kBF16, rows, columns, true};
+}
+
+Weights bf16_table(const Activations& input) { return bf16_table(input.data, input.rows, input.columns); }
+
+bool is_dense(std::span<const Weights> segments) { return segments.size() == 1 && segments.front().is_bf16_table(); }
 
 std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
   return std::async(std::launch::async, [=] {
@@ -41,7 +62,7 @@ std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
 }  // namespace
 
 size_t Multiplier::workspace_bytes(const WorkLimits& limits) {
-  return Blas::kWorkspaceBytes + sums_bytes(limits) + limits.weights * kBf16Bytes;
+  return Blas::kWorkspaceBytes + sums_bytes(limits) + converted_bytes(limits);
 }
 
 Multiplier::Multiplier(const Queue& queue, const WorkLimits& limits)
@@ -49,27 +70,62 @@ Multiplier::Multiplier(const Queue& queue, const WorkLimits& limits)
       limits_(limits),
       loading_blas_(load_blas(queue)),
       sums_(allocate_on_gpu(queue, sums_bytes(limits))),
-      unpacked_(allocate_on_gpu(queue, limits.weights * kBf16Bytes)) {}
+      converted_(allocate_on_gpu(queue, converted_bytes(limits))) {}
+
+Blas& Multiplier::blas() {
+  if (!blas_) blas_ = loading_blas_.get();
+  return *blas_;
+}
 
 PartialSums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
-  if (!blas_) blas_ = loading_blas_.get();
-  const bool dense = is_dense(matrix);
+  Blas& library = blas();  // At once, so that a start fails where it is missing.
+  if (suits_fp8(input, matrix)) return multiply_in_fp8(input, matrix);
+  if (prefers_fused(input, matrix)) return multiply_fused(input, matrix);
+  const DType type = sums_type(input, matrix);
+  library.multiply({bf16_table(input), as_bf16(matrix.segments), sums_.get(), type, matrix.outputs()});
+  return {sums_.get(), type, 1, input.rows, matrix.outputs()};
+}
+
+// cuBLASLt adds the bias and applies GELU as it writes. Its GELU differs from the exact one by less than the
+// rounding to BF16, except near zero, and there by under 0.0005.
+void Multiplier::linear(const LinearArgs& args) {
+  const auto& matrix = static_cast<const GpuMatrix&>(*args.weights);
+  const bool is_fused_by_blas = args.bias != nullptr && args.nonlinearity != Nonlinearity::kTanh &&
+                                is_dense(matrix.segments) && !prefers_fused(args.input, matrix);
+  if (!is_fused_by_blas)
+    return add_bias(queue_, {multiply(args.input, matrix), args.bias, args.nonlinearity, args.out});
+  const int outputs = matrix.outputs();
+  const Activations rounded_bias{sums_.get(), 1, outputs};
+  add_bias(queue_, {.sums = {.data = args.bias, .rows = 1, .columns = outputs}, .out = rounded_bias});
+  blas().multiply({.input = bf16_table(args.input),
+                   .weights = matrix.segments.front(),
+                   .out = static_cast<std::byte*>(args.out.data),
+                   .out_type = DType::kBF16,
+                   .out_columns = outputs,
+                   .bias = rounded_bias.data,
+                   .has_gelu = args.nonlinearity != Nonlinearity::kNone});
+}
+
+bool Multiplier::prefers_fused(const Activations& input, const GpuMatrix& matrix) const {
+  const bool dense = is_dense(matrix.segments);
   const bool fits_unpacked = size_t{1} * matrix.outputs() * matrix.inputs() <= limits_.weights &&
                              matrix.outputs() <= limits_.outputs;
+  if (!dense && !fits_unpacked) return true;
   const int most_fused = dense              ? kMostFusedDense
                          : queue_.is_hopper ? kMostFusedPacked
                                             : kMostFusedPackedByWarps;
-  const bool suits_fused = input.rows <= most_fused && room_for_floats(input, matrix) > 0;
-  if (suits_fused || !(dense || fits_unpacked)) return multiply_fused(input, matrix);
+  return input.rows <= most_fused && room_for_floats(input, matrix) > 0;
+}
 
-  // Scores from which a choice is made stay floats: in BF16, a logit of 20 would be off by up to 0.06, and
-  // experts that are close would tie. Any matrix that is narrow enough counts as a router.
+// Scores from which a choice is made stay floats: in BF16, a logit of 20 would be off by up to 0.06, and
+// experts that are close would tie. Any matrix that is narrow enough counts as a router or a classifier.
+DType Multiplier::sums_type(const Activations& input, const GpuMatrix& matrix) const {
+  constexpr int kMostClasses = 256;
+  const int outputs = matrix.outputs();
   const bool are_logits =
-      (matrix.outputs() == limits_.vocab_size || matrix.outputs() == limits_.own_logits) &&
-      input.rows <= limits_.logit_rows;
-  const DType type = are_logits || matrix.outputs() <= kMaxExperts ? DType::kF32 : DType::kBF16;
-  blas_->multiply(input, as_dense(matrix), matrix.outputs(), type, sums_.get());
-  return {sums_.get(), type, 1, input.rows, matrix.outputs()};
+      (outputs == limits_.vocab_size || outputs == limits_.own_logits) && input.rows <= limits_.logit_rows;
+  const int most_scores = limits_.experts.count > 0 ? kMaxExperts : kMostClasses;
+  return are_logits || outputs <= most_scores ? DType::kF32 : DType::kBF16;
 }
 
 int Multiplier::room_for_floats(const Activations& input, const GpuMatrix& matrix) const {
@@ -95,20 +151,64 @@ PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix
   return {sums, DType::kF32, shape.parts, input.rows, matrix.outputs()};
 }
 
-const std::byte* Multiplier::as_dense(const GpuMatrix& matrix) {
-  if (is_dense(matrix)) return matrix.segments.front().data;
-  std::byte* next = unpacked_.get();
-  for (const Weights& segment : matrix.segments) {
-    const size_t bytes = kBf16Bytes * segment.rows * segment.inputs;
-    if (segment.is_row_major) {
-      check(cudaMemcpyAsync(next, segment.data, bytes, cudaMemcpyDeviceToDevice, queue_.stream),
+Weights Multiplier::as_bf16(std::span<const Weights> segments) {
+  if (is_dense(segments)) return segments.front();
+  Weights whole = bf16_table(converted_.get(), 0, segments.front().inputs);
+  for (const Weights& segment : segments) {
+    std::byte* out = whole.data + weight_bytes(whole);
+    if (segment.is_bf16_table()) {
+      check(cudaMemcpyAsync(out, segment.data, weight_bytes(segment), cudaMemcpyDeviceToDevice, queue_.stream),
             "copy weights");
     } else {
-      unpack(queue_, segment, next);
+      unpack(queue_, segment, out);
     }
-    next += bytes;
+    whole.rows += segment.rows;
   }
-  return unpacked_.get();
+  return whole;
+}
+
+bool Multiplier::suits_fp8(const Activations& input, const GpuMatrix& matrix) {
+  if (input.rows <= kMostFusedFp8 || std::ranges::none_of(matrix.segments, &Weights::is_fp8_table) ||
+      input.rows > limits_.tokens || matrix.outputs() > limits_.outputs || sums_type(input, matrix) != DType::kBF16)
+    return false;
+  int first_row = 0;
+  return std::ranges::all_of(matrix.segments, [&](const Weights& segment) {
+    const int row = std::exchange(first_row, first_row + segment.rows);
+    if (!segment.is_fp8_table()) return true;
+    return (row | matrix.outputs()) % 8 == 0 && (queue_.is_hopper || segment.scales.per_row == 1) &&
+           blas().can_multiply(fp8_product(input, segment, row, matrix.outputs()));
+  });
+}
+
+// Only on Hopper can cuBLASLt apply a scale for each row.
+BlasProduct Multiplier::fp8_product(const Activations& input, const Weights& segment, int first_row,
+                                    int outputs) const {
+  BlasProduct product{
+      .input = placed(fp8_input_shape(input.rows, input.columns, segment.scales.per_row), converted_.get()),
+      .weights = segment,
+      .out = sums_.get() + first_row * kBf16Bytes,
+      .out_type = DType::kBF16,
+      .out_columns = outputs};
+  if (!queue_.is_hopper) product.weights.scales.per_row = 0;
+  return product;
+}
+
+PartialSums Multiplier::multiply_in_fp8(const Activations& input, const GpuMatrix& matrix) {
+  const int outputs = matrix.outputs();
+  int first_row = 0;
+  for (const Weights& segment : matrix.segments) {
+    if (segment.is_fp8_table()) {
+      const BlasProduct product = fp8_product(input, segment, first_row, outputs);
+      quantize_to_fp8(queue_, input, product.input);
+      blas().multiply(product);
+      if (product.weights.scales.per_row == 0) scale_sums(queue_, product.input, segment, product.out, outputs);
+    } else {
+      blas().multiply(
+          {bf16_table(input), as_bf16({&segment, 1}), sums_.get() + first_row * kBf16Bytes, DType::kBF16, outputs});
+    }
+    first_row += segment.rows;
+  }
+  return {sums_.get(), DType::kBF16, 1, input.rows, outputs};
 }
 
 }  // namespace stoker::cuda

@@ -8,7 +8,8 @@
 
 namespace stoker::cuda {
 
-// Chooses how to multiply: the fused kernel for few tokens, and cuBLASLt for many, after unpacking.
+// Chooses how to multiply: the fused kernel for few tokens, and cuBLASLt for many. That takes row-major FP8 as
+// it is where the card has such products, and other quantised weights after unpacking.
 class Multiplier {
  public:
   static size_t workspace_bytes(const WorkLimits& limits);
@@ -16,18 +17,26 @@ class Multiplier {
   Multiplier(const Queue& queue, const WorkLimits& limits);
 
   PartialSums multiply(const Activations& input, const GpuMatrix& matrix);
+  void linear(const LinearArgs& args);
 
  private:
+  Blas& blas();
+  bool prefers_fused(const Activations& input, const GpuMatrix& matrix) const;
+  DType sums_type(const Activations& input, const GpuMatrix& matrix) const;
   int room_for_floats(const Activations& input, const GpuMatrix& matrix) const;  // In parts.
   PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix);
-  const std::byte* as_dense(const GpuMatrix& matrix);
+  Weights as_bf16(std::span<const Weights> segments);
+
+  bool suits_fp8(const Activations& input, const GpuMatrix& matrix);
+  BlasProduct fp8_product(const Activations& input, const Weights& segment, int first_row, int outputs) const;
+  PartialSums multiply_in_fp8(const Activations& input, const GpuMatrix& matrix);
 
   Queue queue_;
   WorkLimits limits_;
   std::future<std::unique_ptr<Blas>> loading_blas_;  // Beside the weights, until the first product.
   std::unique_ptr<Blas> blas_;
   Buffer sums_;
-  Buffer unpacked_;
+  Buffer converted_;  // Unpacked weights, or inputs in FP8.
 };
 
 }  // namespace stoker::cuda

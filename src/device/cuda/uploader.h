@@ -13,14 +13,18 @@ namespace stoker::cuda {
 // bus's speed, so several take turns on a small ring of pinned buffers.
 class Uploader {
  public:
-  using Bytes = std::span<const std::byte>;
   using Reads = std::vector<std::shared_future<void>>;
+
+  static constexpr size_t kMostRowBytes = size_t{512} << 10;
+
+  // Of a view as it arrives: in blocks of its assembled type.
+  static size_t row_bytes(const WeightView& view);
 
   Uploader(const Queue& card, cudaStream_t stream);
 
   // Puts the sources one after the other. Once `finish` has returned they have been read, and their copies
   // are in the stream.
-  Reads start(std::byte* destination, std::span<const Bytes> sources);
+  Reads start(std::byte* destination, std::span<const WeightView> sources);
   static void finish(const Reads& reads);
 
  private:

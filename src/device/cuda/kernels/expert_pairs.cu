@@ -24,7 +24,7 @@ struct PairArgs {
 
 // One warp's share of 16 rows times one token: every `Sharers`th strip. Its first weights arrive while the
 // kernel before still runs, and only then is `input` read.
-template <typename Block, int Sharers, int... Batch>
+template <typename Strip, int Sharers, int... Batch>
 __device__ void sum_strips(const Weights& weights, int strip_row, const __nv_bfloat16* input, float* out,
                            std::integer_sequence<int, Batch...> /*in_flight*/) {
   const int lane = threadIdx.x % kWarpSize;
@@ -34,8 +34,8 @@ __device__ void sum_strips(const Weights& weights, int strip_row, const __nv_bfl
   SumFragment sums[2] = {};
 #pragma unroll 1
   for (int first = threadIdx.x / kWarpSize % Sharers; first < depth; first += sizeof...(Batch) * Sharers) {
-    const StripReader<Block> strips[] = {
-        {strip_of<Block>(weights, strip_row, min(first + Batch * Sharers, depth - 1)), lane}...};
+    const Strip strips[] = {
+        {strip_of<Strip>(weights, strip_row, min(first + Batch * Sharers, depth - 1)), lane}...};
     await_earlier_kernels();
     const auto pair = [&](int index, int offset) {
       const int column = (first + index * Sharers) * kPanelDepth + 16 * own_step + lane % 4 * 2 + offset;
@@ -60,7 +60,7 @@ __device__ void sum_strips(const Weights& weights, int strip_row, const __nv_bfl
   for (int half = 0; half < 2; ++half) {
     const float own = sums[0][2 * half] + sums[0][2 * half + 1] + sums[1][2 * half] + sums[1][2 * half + 1];
     const float total = reduce_lanes<4>(own, Add{});
-    if (lane % 4 == 0) out[8 * half + lane / 4] = total * StripReader<Block>::kRestore;
+    if (lane % 4 == 0) out[8 * half + lane / 4] = total * Strip::kRestore;
   }
 }
 
@@ -78,11 +78,12 @@ __device__ float bias_of(const float* biases, int expert, int rows, int row) {
 }
 
 // The grid is [hidden / 16, used, tokens].
-template <typename Block>
+template <typename Strip>
 __global__ __launch_bounds__(kPairWarps* kWarpSize) void expand_pairs(const __grid_constant__ PairArgs args) {
   __shared__ float of_warp[kPairWarps][kStripRows];
   const MixExpertsArgs& mix = args.mix;
   for (int i = threadIdx.x; i < mix.expert_count; i += blockDim.x) prefetch(mix.experts + i);
+  prepare_table_now<Strip>();
   await_earlier_kernels();
   admit_next_kernel();  // Only now, so that the next kernel may read the choices at once.
   const int chosen = mix.choices.row(blockIdx.z)[blockIdx.y].expert;
@@ -94,7 +95,7 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void expand_pairs(const __gr
   const int warp = threadIdx.x / kWarpSize;
   const Weights weights{.data = const_cast<std::byte*>(warp < kUpSharers ? expert.gate : expert.up),
                         .inputs = mix.shape.width};
-  sum_strips<Block, kUpSharers>(
+  sum_strips<Strip, kUpSharers>(
       weights, blockIdx.x, static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
       of_warp[warp], std::make_integer_sequence<int, 4>{});
   __syncthreads();
@@ -106,12 +107,13 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void expand_pairs(const __gr
 }
 
 // The grid is [width / kDownRows, used, tokens].
-template <typename Block>
+template <typename Strip>
 __global__ __launch_bounds__(kPairWarps* kWarpSize) void contract_pairs(
     const __grid_constant__ PairArgs args) {
   static_assert(kPanelRows % kDownRows == 0, "the padding of panels keeps the last block within the matrix");
   __shared__ float of_warp[kPairWarps][kStripRows];
   admit_next_kernel();
+  prepare_table_now<Strip>();
   const MixExpertsArgs& mix = args.mix;
   const ExpertChoice choice = mix.choices.row(blockIdx.z)[blockIdx.y];
   const Weights weights{.data = const_cast<std::byte*>(mix.experts[choice.expert].down),
@@ -120,7 +122,7 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void contract_pairs(
   const int row = blockIdx.x * kDownRows + threadIdx.x % kDownRows;
   const float bias = bias_of(mix.biases.down, choice.expert, mix.shape.width, row);
   if (weights.data != nullptr) {
-    sum_strips<Block, kDownSharers>(weights, (blockIdx.x * kPairWarps + warp) / kDownSharers,
+    sum_strips<Strip, kDownSharers>(weights, (blockIdx.x * kPairWarps + warp) / kDownSharers,
                                     args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden,
                                     of_warp[warp], std::make_integer_sequence<int, 3>{});
   }
@@ -139,11 +141,11 @@ void mix_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, voi
   const auto shape = [&](int blocks) {
     return LaunchShape{dim3(blocks, args.choices.columns, args.choices.rows), kPairWarps * kWarpSize};
   };
-  visit_strip_type(type_on_gpu(args.shape.gate), [&]<typename Block>(std::type_identity<Block>) {
-    launch<expand_pairs<Block>>(queue, shape(divide_up(args.shape.hidden, kStripRows)), pairs);
+  visit_strip_type(type_on_gpu(args.shape.gate), [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<expand_pairs<Strip>>(queue, shape(divide_up(args.shape.hidden, kStripRows)), pairs);
   });
-  visit_strip_type(type_on_gpu(args.shape.down), [&]<typename Block>(std::type_identity<Block>) {
-    launch<contract_pairs<Block>>(queue, shape(divide_up(args.shape.width, kDownRows)), pairs);
+  visit_strip_type(type_on_gpu(args.shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<contract_pairs<Strip>>(queue, shape(divide_up(args.shape.width, kDownRows)), pairs);
   });
 }
 

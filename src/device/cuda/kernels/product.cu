@@ -152,6 +152,23 @@ __device__ void sum_panels(SumFragment (&sums)[Tokens / 8], const Stages<Panel, 
   }
 }
 
+template <typename Panel>
+__device__ void sum_for_few_tokens(SumFragment& sum, const Stages<Panel, kLeastProductTokens>& stages,
+                                   const Ring& ring, int depth, int warp) {
+  SumFragment other = {};
+  RingPlace place;
+#pragma unroll 1
+  for (int i = 0; i < depth; ++i, place = ring.next(place)) {
+    ring.await(place);
+    const LoadedStage<Panel> loaded(stages.panel_in(place.stage, warp / kStripsPerPanel), warp % kStripsPerPanel,
+                                    stages.input_in(place.stage));
+    ring.release_after_loads(place.stage);
+    loaded.multiply(sum, other);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] += other[i];
+}
+
 template <int Fragments>
 __device__ void store_floats(const SumFragment (&sums)[Fragments], float scale, const ProductArgs& args,
                              const Slice& share, int strip_row) {
@@ -225,10 +242,18 @@ __device__ void multiply_slice(const Operands& operands, const ProductArgs& args
   if (warp >= strips + kFetchers)
     return fetch_input(stages, ring, share, operands.input, args.follows_sibling, fetcher);
   if (warp >= strips) return fetch_weights(stages, ring, share, args, operands.dense_weights, fetcher);
+  if constexpr (Panel::kHasTable) {
+    Panel::prepare_table(strips * kWarpSize);
+    asm volatile("bar.sync 1, %0;" ::"r"(strips * kWarpSize) : "memory");  // Without the fetching warps.
+  }
   SumFragment sums[Tokens / 8];  // With `= {}`, nvcc may put wide ones into local memory.
 #pragma unroll
   for (SumFragment& sum : sums) sum[0] = sum[1] = sum[2] = sum[3] = 0;
-  sum_panels(sums, stages, ring, share.depth, warp);
+  if constexpr (Tokens == kLeastProductTokens && Panel::kIsInRegisters) {
+    sum_for_few_tokens(sums[0], stages, ring, share.depth, warp);
+  } else {
+    sum_panels(sums, stages, ring, share.depth, warp);
+  }
   const int strip_row = share.first_panel_row * kPanelRows + warp * kStripRows;
   if (for_experts) return store_for_experts(sums, Panel::kRestore, args, share, strip_row);
   store_floats(sums, Panel::kRestore, args, share, strip_row);
@@ -251,13 +276,14 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
     if (shape.tokens > kTokens) return launch_product<Panel, Width + 1>(queue, args);
   }
   Operands operands{make_table(queue, args.input.data, args.input.rows, args.input.columns, shape.tokens)};
-  if constexpr (std::is_same_v<Panel, DensePanel>) {
-    operands.dense_weights =
-        make_table(queue, args.weights.data, args.weights.rows, args.weights.inputs, kPanelRows);
+  if (const Weights& weights = args.weights; weights.is_row_major) {
+    const int byte_pairs = static_cast<int>(stored_bytes(weights.type, weights.inputs) / 2);
+    operands.dense_weights = make_table(queue, weights.data, weights.rows, byte_pairs, kPanelRows);
   }
   const int bytes = stage_bytes<Panel>(shape.tokens, shape.panels);
-  const int stages =
-      std::min({std::max(shape.shared_bytes / bytes, 2), kWarpSize, queue.shared_bytes_per_block / bytes});
+  constexpr int kTableBytes = Panel::kHasTable ? kGridTableBytes : 0;
+  const int stages = std::min({std::max((shape.shared_bytes - kTableBytes) / bytes, 2), kWarpSize,
+                               (queue.shared_bytes_per_block - kTableBytes) / bytes});
   const int panel_rows = divide_up(args.weights.rows, shape.panels * kPanelRows);
   const dim3 grid = args.grouping.tiles != nullptr
                         ? dim3(panel_rows, args.grouping.tile_count)
@@ -269,9 +295,10 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
 }  // namespace
 
 void product(const Queue& queue, const ProductArgs& args) {
-  if (args.weights.is_row_major) return launch_product<DensePanel>(queue, args);
-  visit_strip_type(args.weights.type, [&]<typename Block>(std::type_identity<Block>) {
-    launch_product<PackedPanel<Block>>(queue, args);
+  if (args.weights.is_bf16_table()) return launch_product<DensePanel>(queue, args);
+  if (args.weights.is_fp8_table()) return launch_product<Fp8Panel>(queue, args);
+  visit_strip_type(args.weights.type, [&]<typename Strip>(std::type_identity<Strip>) {
+    launch_product<PackedPanel<Strip>>(queue, args);
   });
 }
 

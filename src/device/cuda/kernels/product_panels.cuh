@@ -5,7 +5,7 @@
 #include "device/cuda/kernels/product.h"
 #include "device/cuda/kernels/ring.cuh"
 
-// The two kinds of panels: how they reach shared memory, and how they meet a tile of tokens there.
+// The kinds of panels: how they reach shared memory, and how they meet a tile of tokens there.
 namespace stoker::cuda {
 
 // The warps that fetch a block's weights, and as many for its input. Without Hopper's copy engine, one of
@@ -22,15 +22,15 @@ struct PanelRange {
   int fetcher;  // Which share of each panel this warp takes.
 };
 
-template <typename Block>
-struct PackedPanel : StripReader<Block> {
-  static constexpr int kBytes = kStripsPerPanel * Strip<Block>::kBytes;
+template <typename Strip>
+struct PackedPanel : Strip {
+  static constexpr int kBytes = kStripsPerPanel * Strip::kBytes;
 
   // One warp keeps memory busy only if it has next to nothing to calculate, so addresses just move on.
   struct Source {
     __device__ Source(const Weights& weights, const Table& /*dense*/, const PanelRange& panels)
         : range(panels),
-          next(strip_of<Block>(weights, panels.first_row * kStripsPerPanel, panels.first_depth)),
+          next(strip_of<Strip>(weights, panels.first_row * kStripsPerPanel, panels.first_depth)),
           row_bytes(divide_up(weights.inputs, kPanelDepth) * kBytes) {}
 
     __device__ void fetch_next(const Fill& fill, uint32_t destination) {
@@ -50,10 +50,12 @@ struct PackedPanel : StripReader<Block> {
   };
 
   __device__ PackedPanel(const std::byte* panel, int strip, int lane)
-      : StripReader<Block>(panel + strip * Strip<Block>::kBytes, lane) {}
+      : Strip(panel + strip * Strip::kBytes, lane) {}
 };
 
-struct DensePanel {
+// Row-major BF16.
+struct DensePanel : PlainStrip {
+  static constexpr bool kIsInRegisters = false;
   static constexpr int kBytes = kPanelRows * kPanelDepth * sizeof(__nv_bfloat16);
   static constexpr float kRestore = 1;
 
@@ -90,6 +92,56 @@ struct DensePanel {
   int chunk;
 };
 
+// Row-major FP8, which is fetched as a table of byte pairs. The scales of the panel's rows follow its tile.
+struct Fp8Panel : PlainStrip {
+  using Codes = Tile<kPanelRows>;
+  static constexpr int kBytes = Codes::kSlabBytes + 8 * Codes::kRowBytes;  // Tiles start with the swizzle.
+  static constexpr float kRestore = kLateFactor;
+
+  struct Source {
+    __device__ Source(const Weights& weights, const Table& dense, const PanelRange& panels)
+        : range(panels), table(dense), scales(weights.scales), depth(panels.first_depth) {}
+
+    __device__ void fetch_next(const Fill& fill, uint32_t destination) {
+      constexpr int kShare = kPanelRows / kFetchers;
+      const int offset = range.fetcher * kShare;
+#pragma unroll 1
+      for (int row = range.first_row; row < range.first_row + range.rows; ++row, destination += kBytes) {
+        const int first = row * kPanelRows + offset;
+        fill.rows<kSlabColumns>(Codes{destination}, offset, kShare, table, {first, depth * kSlabColumns},
+                                range.reuse);
+        fill.bytes(destination + Codes::kSlabBytes + offset * sizeof(float),
+                   reinterpret_cast<const std::byte*>(&scales.at(first, depth * kPanelDepth)),
+                   kShare * sizeof(float), Reuse::kAgain);
+      }
+      ++depth;
+    }
+
+    PanelRange range;
+    const Table& table;
+    RowScales scales;
+    int depth;
+  };
+
+  __device__ Fp8Panel(const std::byte* panel, int strip, int lane) {
+    const Codes tile{shared_address(panel)};
+#pragma unroll
+    for (int i = 0; i < kStepsPerPanel / 2; ++i)
+      words[i] = load_matrices(tile.chunk(strip * kStripRows + lane % 16, 2 * i + lane / 16));
+    const float* own = reinterpret_cast<const float*>(panel + Codes::kSlabBytes) + strip * kStripRows + lane / 4;
+    scales = bf16_pair(own[0] * Minifloats<8>::kRaise, own[8] * Minifloats<8>::kRaise);
+  }
+
+  __device__ void read(int first, Fragment* out) const {
+    const uint4 two_steps = words[first / 2];
+    out[0] = scale_rows(Minifloats<8>::widen(two_steps.x, two_steps.y), scales);
+    out[1] = scale_rows(Minifloats<8>::widen(two_steps.z, two_steps.w), scales);
+  }
+
+  uint4 words[kStepsPerPanel / 2];
+  uint32_t scales;
+};
+
 // Warps that multiply alone each read the whole input tile, and shared memory cannot keep up with many
 // tokens.
 constexpr bool uses_warpgroups(int tokens) { return warpgroup::kAvailable && tokens > 8; }
@@ -110,6 +162,32 @@ struct InputTile {
     const int lane = threadIdx.x % kWarpSize;
     return load_matrices(
         slab(step / kStepsPerSlab).chunk(first_token + lane % 8, step % kStepsPerSlab * 2 + lane / 8));
+  }
+};
+
+// For a single tile of tokens, where a warp's time goes into waiting. It asks for all that it needs at once,
+// and may then give the stage back before it multiplies.
+template <typename Panel>
+struct LoadedStage {
+  Panel panel;
+  uint4 inputs[kStepsPerPanel / 2];
+
+  __device__ LoadedStage(const std::byte* weights, int strip, InputTile input)
+      : panel(weights, strip, threadIdx.x % kWarpSize) {
+#pragma unroll
+    for (int step = 0; step < kStepsPerPanel; step += 2) inputs[step / 2] = input.load(0, step);
+  }
+
+  // Into two sums, so that no instruction waits for the one before it.
+  __device__ void multiply(SumFragment& even, SumFragment& odd) const {
+#pragma unroll
+    for (int step = 0; step < kStepsPerPanel; step += 2) {
+      Fragment weights[2];
+      panel.read(step, weights);
+      const uint4 tokens = inputs[step / 2];
+      multiply_add<__nv_bfloat16>(even, weights[0], tokens.x, tokens.y);
+      multiply_add<__nv_bfloat16>(odd, weights[1], tokens.z, tokens.w);
+    }
   }
 };
 

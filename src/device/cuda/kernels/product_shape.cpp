@@ -40,14 +40,15 @@ struct Product {
 
   // So that the ring has three stages. Two stages of two panels always fit.
   int most_panels(int tile) const {
-    size_t panel_bytes = 0;
-    for (Weights panel : segments) {
-      panel.rows = kPanelRows;
-      panel.inputs = kPanelDepth;
-      panel_bytes = std::max(panel_bytes, weight_bytes(panel));
+    int panels = most_product_panels(tile);
+    for (const Weights& segment : segments) {
+      // In shared memory, row-major FP8 with its scales takes nine bits a weight.
+      const int panel_bytes =
+          segment.is_fp8_table() ? kPanelRows * kPanelDepth * 9 / 8 : kStripsPerPanel * strip_bytes(segment.type);
+      const int room = (queue.shared_bytes_per_block - table_bytes(segment.type)) / 3 - tile * kPanelDepth * 2;
+      panels = std::min(panels, room / panel_bytes);
     }
-    const size_t room = queue.shared_bytes_per_block / 3 - tile * kPanelDepth * sizeof(uint16_t);
-    return std::clamp(static_cast<int>(room / panel_bytes), 2, most_product_panels(tile));
+    return std::max(panels, 2);
   }
 };
 

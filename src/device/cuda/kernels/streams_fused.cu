@@ -48,10 +48,10 @@ class LoadedStrip {
   __device__ LoadedStrip(const Weights& weights, int strip_row, int depth_index) {
     const int lane = threadIdx.x % kWarpSize;
     if (!weights.is_row_major && strip_row * kStripRows < weights.rows) {
-      const StripReader<BlockQ8_0> reader(strip_of<BlockQ8_0>(weights, strip_row, depth_index), lane);
+      const StripFor<BlockQ8_0> reader(strip_of<StripFor<BlockQ8_0>>(weights, strip_row, depth_index), lane);
 #pragma unroll
       for (int step = 0; step < kStepsPerPanel; step += 2) reader.read(step, steps_ + step);
-      restore_ = StripReader<BlockQ8_0>::kRestore;
+      restore_ = StripFor<BlockQ8_0>::kRestore;
       return;
     }
     const auto pair = [&](int step, int row_offset, int column_offset) {
@@ -255,7 +255,7 @@ const std::vector<Weights>& segments_of(const Matrix* matrix) {
 }
 
 // Published files keep these matrices in one of two types.
-bool has_strips(const Weights& weights) { return weights.is_row_major || weights.type == DType::kQ8_0; }
+bool has_strips(const Weights& weights) { return weights.is_bf16_table() || weights.type == DType::kQ8_0; }
 
 }  // namespace
 

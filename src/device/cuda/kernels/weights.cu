@@ -1,4 +1,6 @@
 #include "base/arithmetic.h"
+#include "base/error.h"
+#include "device/cuda/kernels/fp8.h"
 #include "device/cuda/kernels/packed.cuh"
 
 namespace stoker::cuda {
@@ -42,7 +44,7 @@ __global__ void pack_float_panels(const __grid_constant__ PackBatch batch) {
   const PackJob<Number> job = await_job<Number>(batch, 1);
   const int lane = threadIdx.x % kWarpSize;
   const int strip_row = blockIdx.x * kStripsPerPanel + threadIdx.x / kWarpSize;
-  auto* fragments = reinterpret_cast<Fragment*>(strip_of<Floats>(job.out, strip_row, blockIdx.y));
+  auto* fragments = reinterpret_cast<Fragment*>(strip_of<FloatStrip>(job.out, strip_row, blockIdx.y));
   for (int step = 0; step < kStepsPerPanel; ++step) {
     const auto pair = [&](int down, int across) {
       const int row = strip_row * kStripRows + lane / 4 + down;
@@ -57,72 +59,34 @@ __global__ void pack_float_panels(const __grid_constant__ PackBatch batch) {
 
 template <typename Block>
 __global__ void pack_panels(const __grid_constant__ PackBatch batch) {
-  using S = Strip<Block>;
-  const PackJob<Block> job = await_job<Block>(batch, Block::kLength);
-  const Weights& out = job.out;
-  const int lane = threadIdx.x % kWarpSize;
+  using Strip = StripFor<Block>;
+  const auto [stored, out] = await_job<Block>(batch, Block::kLength);
   const int strip_row = blockIdx.x * kStripsPerPanel + threadIdx.x / kWarpSize;
-  const int first_input = blockIdx.y * kPanelDepth;
-  const auto block_at = [&](int half, int input) -> const Block* {
-    const int row = strip_row * kStripRows + half * 8 + lane / 4;
-    if (row >= out.rows || input >= out.inputs) return nullptr;
-    return job.stored + (size_t{1} * row * out.inputs + input) / Block::kLength;
-  };
-  std::byte* strip = strip_of<Block>(out, strip_row, blockIdx.y);
+  const int depth = blockIdx.y;
+  Strip::pack(StoredStrip<Block>{stored, out.rows, out.inputs, strip_row * kStripRows, depth * kPanelDepth,
+                                 batch.factors[blockIdx.z]},
+              strip_of<Strip>(out, strip_row, depth), threadIdx.x % kWarpSize);
+}
 
-  uint32_t words[2 * S::kBits] = {};
-#pragma unroll 1
-  for (int quad = 0; quad < 2 * kStepsPerPanel; ++quad) {
-    const int input = first_input + quad / 2 * 16 + lane % 4 * 2;
-    const Block* block = block_at(quad % 2, input);
-    for (int member = 0; block != nullptr && member < 4; ++member) {
-      const uint32_t code =
-          block->code(input % Block::kLength + member / 2 * 8 + member % 2) >> (S::kOddLevels ? 1 : 0);
-      words[S::word_of(quad, S::kLowBits)] |= (code & ((1 << S::kLowBits) - 1))
-                                              << S::shift_of(quad, S::kLowBits, member);
-      if constexpr (S::kHighBits > 0) {
-        words[2 * S::kLowBits + S::word_of(quad, S::kHighBits)] |=
-            code >> S::kLowBits << S::shift_of(quad, S::kHighBits, member);
-      }
-    }
-  }
-  for (int i = 0; i < S::kBits; ++i) {
-    reinterpret_cast<typename S::Codes*>(strip)[i * kWarpSize + lane] = {words[2 * i], words[2 * i + 1]};
-  }
-
-  typename S::SuperScales supers{};
-  typename S::GroupScales groups{};
-  for (int i = 0; i < 2 * S::kLaneGroups; ++i) {
-    const int half = i / S::kLaneGroups;
-    const int input = first_input + (lane % 4 * S::kLaneGroups + i % S::kLaneGroups) * Block::kGroup;
-    const Block* block = block_at(half, input);
-    if (block == nullptr) continue;
-    const int group = input % Block::kLength / Block::kGroup;
-    supers.at[half * S::kFields] = block->super_scale();
-    groups.at[i * S::kFields] = block->scale(group);
-    if constexpr (Block::kHasMin) {
-      supers.at[half * S::kFields + 1] = block->super_min();
-      groups.at[i * S::kFields + 1] = block->min(group);
-    }
-  }
-  reinterpret_cast<typename S::SuperScales*>(strip + S::kSuperOffset)[S::super_index(lane)] = supers;
-  if constexpr (S::kHasGroupScales) {
-    reinterpret_cast<typename S::GroupScales*>(strip + S::kGroupOffset)[lane] = groups;
-  }
+// A block that must first fill a table takes several panels along the inputs.
+template <typename Strip>
+int depth_blocks(const Weights& weights) {
+  return divide_up(weights.inputs, kPanelDepth * (Strip::kHasTable ? 16 : 1));
 }
 
 // A strip as row-major BF16. The padding spreads the rows over the banks.
 using UnpackedStrip = uint32_t[kStripRows][kPanelDepth / 2 + 4];
 
-template <typename Block>
+template <typename Strip>
 __device__ void unpack_strip(const std::byte* strip, int lane, UnpackedStrip& out) {
-  const StripReader<Block> reader(strip, lane);
+  const Strip reader(strip, lane);
   Fragment fragments[kStepsPerPanel];
 #pragma unroll
   for (int step = 0; step < kStepsPerPanel; step += 2) reader.read(step, fragments + step);
+  __syncwarp();
   const auto put = [&](int row, int pair, uint32_t bits) {
     out[row + lane / 4][pair + lane % 4] =
-        bits_of(pair_of<__nv_bfloat162>(bits) * __float2bfloat162_rn(StripReader<Block>::kRestore));
+        bits_of(pair_of<__nv_bfloat162>(bits) * __float2bfloat162_rn(Strip::kRestore));
   };
 #pragma unroll
   for (int step = 0; step < kStepsPerPanel; ++step) {
@@ -134,59 +98,68 @@ __device__ void unpack_strip(const std::byte* strip, int lane, UnpackedStrip& ou
   __syncwarp();
 }
 
-// One block per panel, neighbours along the inputs, so that whole rows are written together.
-template <typename Block>
+// Neighbouring blocks take neighbours along the inputs, so that whole rows are written together.
+template <typename Strip>
 __global__ void unpack_panels(Weights weights, __nv_bfloat16* out) {
-  __shared__ __align__(16) UnpackedStrip strips[kStripsPerPanel];
   admit_next_kernel();
+  prepare_table_now<Strip>();
   const int lane = threadIdx.x % kWarpSize;
   const int warp = threadIdx.x / kWarpSize;
+  UnpackedStrip& strip = reinterpret_cast<UnpackedStrip*>(shared_memory)[warp];
   const int strip_row = blockIdx.y * kStripsPerPanel + warp;
-  unpack_strip<Block>(strip_of<Block>(weights, strip_row, blockIdx.x), lane, strips[warp]);
-  await_earlier_kernels();
-  const int input = blockIdx.x * kPanelDepth + lane % 16 * kChunkNumbers;
+  for (int depth = blockIdx.x; depth * kPanelDepth < weights.inputs; depth += gridDim.x) {
+    unpack_strip<Strip>(strip_of<Strip>(weights, strip_row, depth), lane, strip);
+    await_earlier_kernels();
+    const int input = depth * kPanelDepth + lane % 16 * kChunkNumbers;
 #pragma unroll
-  for (int row = lane / 16; row < kStripRows; row += 2) {
-    const size_t out_row = strip_row * kStripRows + row;
-    if (out_row < weights.rows && input < weights.inputs) {
-      *reinterpret_cast<uint4*>(out + out_row * weights.inputs + input) =
-          reinterpret_cast<const uint4*>(strips[warp][row])[lane % 16];
+    for (int row = lane / 16; row < kStripRows; row += 2) {
+      const size_t out_row = strip_row * kStripRows + row;
+      if (out_row < weights.rows && input < weights.inputs) {
+        *reinterpret_cast<uint4*>(out + out_row * weights.inputs + input) =
+            reinterpret_cast<const uint4*>(strip[row])[lane % 16];
+      }
     }
   }
 }
 
-// Its row of the table. If there is none, this writes the block's `columns` as zeros and returns -1.
-__device__ TokenId await_token(const Weights& table, const EmbedArgs& args, IndexRange columns) {
+// Its row of the table, or -1 if that has none. Then its embedding is zeros.
+__device__ TokenId await_token(const Weights& table, const EmbedArgs& args) {
   await_earlier_kernels();
   admit_next_kernel();
   const TokenId row = resolve_token(args.tokens[blockIdx.x], args.token_table) - args.first_token;
-  if (row >= 0 && row < table.rows) return row;
-  for (int i = columns.first + threadIdx.x; i < min(columns.end(), table.inputs); i += blockDim.x)
-    args.residual.row(blockIdx.x)[i] = 0;
-  return -1;
+  return row >= 0 && row < table.rows ? row : -1;
 }
 
 // One warp per token and panel depth.
-template <typename Block>
+template <typename Strip>
 __global__ void embed_packed(Weights table, EmbedArgs args) {
   __shared__ UnpackedStrip strip;
-  const TokenId token = await_token(table, args, {static_cast<int>(blockIdx.y) * kPanelDepth, kPanelDepth});
-  if (token < 0) return;
-  unpack_strip<Block>(strip_of<Block>(table, token / kStripRows, blockIdx.y), threadIdx.x, strip);
-  const auto* row = reinterpret_cast<const __nv_bfloat16*>(strip[token % kStripRows]);
-  for (int i = threadIdx.x; i < kPanelDepth; i += kWarpSize) {
-    const int input = blockIdx.y * kPanelDepth + i;
-    if (input < table.inputs) args.residual.row(blockIdx.x)[input] = __bfloat162float(row[i]) * args.scale;
+  prepare_table_now<Strip>();
+  const TokenId token = await_token(table, args);
+  const auto* row = reinterpret_cast<const __nv_bfloat16*>(strip[max(token, 0) % kStripRows]);
+  for (int depth = blockIdx.y; depth * kPanelDepth < table.inputs; depth += gridDim.y) {
+    if (token >= 0) unpack_strip<Strip>(strip_of<Strip>(table, token / kStripRows, depth), threadIdx.x, strip);
+    for (int i = threadIdx.x; i < min(kPanelDepth, table.inputs - depth * kPanelDepth); i += kWarpSize)
+      args.residual.row(blockIdx.x)[depth * kPanelDepth + i] = token >= 0 ? __bfloat162float(row[i]) * args.scale : 0;
   }
 }
 
-__global__ void embed_dense(Weights table, EmbedArgs args) {
-  const TokenId token = await_token(table, args, {0, table.inputs});
-  if (token < 0) return;
-  const auto* row = reinterpret_cast<const __nv_bfloat16*>(table.data) + size_t{1} * token * table.inputs;
+__global__ void embed_rows(Weights table, EmbedArgs args) {
+  const TokenId token = await_token(table, args);
+  float* out = args.residual.row(blockIdx.x);
+  const size_t first = size_t{1} * max(token, 0) * table.inputs;
+  const float scale = args.scale;
+  if (table.is_fp8_table()) {
+    for (int i = threadIdx.x; i < table.inputs; i += blockDim.x) {
+      const float number = e4m3_to_float(static_cast<uint8_t>(table.data[first + i]));
+      out[fp8_input_at(i)] = token >= 0 ? number * table.scales.at(token, i) * scale : 0;
+    }
+    return;
+  }
 #pragma unroll 8
   for (int i = threadIdx.x; i < table.inputs; i += blockDim.x) {
-    args.residual.row(blockIdx.x)[i] = __bfloat162float(row[i]) * args.scale;
+    const float number = __bfloat162float(reinterpret_cast<const __nv_bfloat16*>(table.data)[first + i]);
+    out[i] = token >= 0 ? number * scale : 0;
   }
 }
 
@@ -205,38 +178,30 @@ void pack_floats(const Queue& queue, const PackBatch& batch) {
 
 }  // namespace
 
-size_t weight_bytes(const Weights& weights) {
-  if (weights.is_row_major) return sizeof(__nv_bfloat16) * weights.rows * weights.inputs;
-  const size_t strip_bytes = visit_strip_type(
-      weights.type, []<typename Block>(std::type_identity<Block>) -> size_t { return Strip<Block>::kBytes; });
-  const dim3 panels = panel_grid(weights);
-  return strip_bytes * kStripsPerPanel * panels.x * panels.y;
-}
-
 void pack(const Queue& queue, const PackBatch& batch) {
+  if (batch.shape.is_fp8_table()) return pack_fp8_rows(queue, batch);
   if (batch.stored_type == DType::kF32) return pack_floats<float>(queue, batch);
   if (batch.stored_type == DType::kF16) return pack_floats<__half>(queue, batch);
   if (batch.stored_type == DType::kBF16) return pack_floats<__nv_bfloat16>(queue, batch);
-  visit_block_type(batch.stored_type, [&]<typename Block>(std::type_identity<Block>) {
+  visit_any_block_type(batch.stored_type, [&]<typename Block>(std::type_identity<Block>) {
+    STOKER_CHECK(StripFor<Block>::kBytes == strip_bytes(batch.shape.type));
     launch<pack_panels<Block>>(queue, panel_launch(batch), batch);
   });
 }
 
 void unpack(const Queue& queue, const Weights& weights, std::byte* out) {
-  const dim3 panels = panel_grid(weights);
-  visit_block_type(weights.type, [&]<typename Block>(std::type_identity<Block>) {
-    launch<unpack_panels<Block>>(queue, {dim3(panels.y, panels.x), kPanelThreads}, weights,
-                                 reinterpret_cast<__nv_bfloat16*>(out));
+  if (weights.is_fp8_table()) return widen_fp8_rows(queue, weights, out);
+  visit_strip_type(weights.type, [&]<typename Strip>(std::type_identity<Strip>) {
+    const dim3 grid(depth_blocks<Strip>(weights), panel_grid(weights).x);
+    launch<unpack_panels<Strip>>(queue, {grid, kPanelThreads, kStripsPerPanel * int{sizeof(UnpackedStrip)}},
+                                 weights, reinterpret_cast<__nv_bfloat16*>(out));
   });
 }
 
 void embed(const Queue& queue, const Weights& table, const EmbedArgs& args) {
-  if (table.is_row_major) {
-    return launch<embed_dense>(queue, {dim3(args.residual.rows), kElementThreads}, table, args);
-  }
-  visit_block_type(table.type, [&]<typename Block>(std::type_identity<Block>) {
-    launch<embed_packed<Block>>(queue, {dim3(args.residual.rows, panel_grid(table).y), kWarpSize}, table,
-                                args);
+  if (table.is_row_major) return launch<embed_rows>(queue, {dim3(args.residual.rows), kElementThreads}, table, args);
+  visit_strip_type(table.type, [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<embed_packed<Strip>>(queue, {dim3(args.residual.rows, depth_blocks<Strip>(table)), kWarpSize}, table, args);
   });
 }
 

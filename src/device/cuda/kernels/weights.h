@@ -2,27 +2,11 @@
 
 #include <cstddef>
 
+#include "device/cuda/layout.h"
 #include "device/cuda/runtime.h"
-#include "formats/dtype.h"
 
-// Weights in GPU memory. Rows are cut into panels of 64 rows by 128 inputs, padded with zeros and laid out as
-// tensor cores want them (packed.cuh). Floats of any type become BF16, and may stay row-major for cuBLASLt.
+// From a file's blocks to the layout on the GPU, and from that to plain numbers.
 namespace stoker::cuda {
-
-constexpr int kPanelRows = 64;
-constexpr int kPanelDepth = 128;
-
-struct Weights {
-  std::byte* data;
-  DType type;  // kBF16 or a quantised type.
-  int rows;
-  int inputs;
-  bool is_row_major = false;
-};
-
-inline DType type_on_gpu(DType stored) { return info(stored).block_length == 1 ? DType::kBF16 : stored; }
-
-size_t weight_bytes(const Weights& weights);
 
 // Matrices of one shape as a file stores them, one after the other in GPU memory.
 struct PackBatch {
@@ -30,9 +14,10 @@ struct PackBatch {
 
   const std::byte* stored;
   DType stored_type;
-  Weights shape;
+  Weights shape;  // Row-major FP8 comes alone, and this says where its scales go.
   int count = 0;
   std::byte* out[kCapacity];
+  float factors[kCapacity];
 };
 
 void pack(const Queue& queue, const PackBatch& batch);
