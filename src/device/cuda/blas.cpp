@@ -48,22 +48,24 @@ cudaDataType blas_type(DType type) {
 // Column-major, as cuBLAS sees a row-major table of `count` rows.
 cublasLtMatrixLayoutOpaque_t layout(DType type, int length, int count, int stride) {
   cublasLtMatrixLayoutOpaque_t made{};
-  check_blas(
-      STOKER_BLAS(cublasLtMatrixLayoutInit_internal)(&made, sizeof made, blas_type(type), length, count, stride));
+  check_blas(STOKER_BLAS(cublasLtMatrixLayoutInit_internal)(&made, sizeof made, blas_type(type), length,
+                                                            count, stride));
   return made;
 }
 
 // A product in cuBLASLt's terms, where the weights are the first operand.
 struct Description {
   explicit Description(const BlasProduct& product)
-      : left(layout(product.weights.type, product.weights.inputs, product.weights.rows, product.weights.inputs)),
+      : left(layout(product.weights.type, product.weights.inputs, product.weights.rows,
+                    product.weights.inputs)),
         right(layout(product.input.type, product.input.inputs, product.input.rows, product.input.inputs)),
         result(layout(product.out_type, product.weights.rows, product.input.rows, product.out_columns)) {
     check_blas(STOKER_BLAS(cublasLtMatmulDescInit_internal)(&operation, sizeof operation, CUBLAS_COMPUTE_32F,
                                                             CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     if (product.bias != nullptr) {
-      set(CUBLASLT_MATMUL_DESC_EPILOGUE, product.has_gelu ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE,
+          product.has_gelu ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_BIAS);
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
     }
     if (product.weights.is_fp8_table()) set_scales(product.weights.scales, product.input.scales);
@@ -74,8 +76,8 @@ struct Description {
     if (weights.per_row <= 1) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
     if (weights.per_row == 0) return;
 #if CUBLAS_VERSION >= 120900
-    const int32_t mode =
-        weights.per_row == 1 ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    const int32_t mode = weights.per_row == 1 ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
+                                              : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weights.data);
@@ -87,8 +89,8 @@ struct Description {
 
   template <typename T>
   void set(cublasLtMatmulDescAttributes_t attribute, T value) {
-    is_understood &= STOKER_BLAS(cublasLtMatmulDescSetAttribute)(&operation, attribute, &value, sizeof value) ==
-                     CUBLAS_STATUS_SUCCESS;
+    is_understood &= STOKER_BLAS(cublasLtMatmulDescSetAttribute)(&operation, attribute, &value,
+                                                                 sizeof value) == CUBLAS_STATUS_SUCCESS;
   }
 
   cublasLtMatrixLayoutOpaque_t left, right, result;
@@ -125,7 +127,8 @@ struct Blas::State {
 
   template <typename T>
   void prefer(cublasLtMatmulPreferenceAttributes_t attribute, T value) {
-    check_blas(STOKER_BLAS(cublasLtMatmulPreferenceSetAttribute)(&preference, attribute, &value, sizeof value));
+    check_blas(
+        STOKER_BLAS(cublasLtMatmulPreferenceSetAttribute)(&preference, attribute, &value, sizeof value));
   }
 
   Queue queue;

@@ -2,22 +2,24 @@
 
 #include "base/arithmetic.h"
 #include "device/cuda/cuda.h"
-#include "device/cuda/sparse_sizes.h"
 #include "device/cuda/layout.h"
+#include "device/cuda/sparse_sizes.h"
 
-// The sizes of workspaces come from code that only nvcc compiles. These follow their layouts and round up, and
-// a test holds them to the real ones.
+// The sizes of workspaces come from code that only nvcc compiles. These follow their layouts and round up,
+// and a test holds them to the real ones.
 namespace stoker {
 namespace {
 
-// One unpacked matrix or the inputs in FP8, cuBLASLt's workspace, and the largest result.
+// One unpacked matrix or both operands in 8 bits, cuBLASLt's workspace, and the largest result.
 size_t estimate_products(const WorkLimits& limits, size_t logits_bytes) {
   const size_t tokens = round_up(limits.tokens, 4);
   const size_t outputs = limits.outputs;
   const size_t float_rows = std::min<size_t>(8 * tokens, 512);
   const size_t results =
       std::max({2 * tokens * outputs, 4 * float_rows * outputs, 4096 * tokens, logits_bytes});
-  return std::max(2 * limits.weights, tokens * limits.inputs * 33 / 32) + 32 * kMiB + results;
+  const size_t eight_bit_operands =
+      limits.weights * 5 / 4 + (tokens + 64) * round_up(limits.inputs, 128) * 33 / 32;
+  return std::max(2 * limits.weights, eight_bit_operands) + 32 * kMiB + results;
 }
 
 // Each choice of an expert has a row of inputs, of hidden values and of results, and its place in the order.

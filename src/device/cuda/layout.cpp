@@ -17,7 +17,8 @@ int fp8_scales_per_row(const WeightView& view) {
   const BlockValues& scales = view.tensors.front()->scales;
   if (view.rows.count % kStripRows != 0) return 0;
   if (scales.bytes.empty() || scales.block_columns >= view.tensors.front()->columns()) return 1;
-  const bool are_aligned = (scales.block_columns | view.columns.first | view.columns.count) % kPanelDepth == 0;
+  const bool are_aligned =
+      (scales.block_columns | view.columns.first | view.columns.count) % kPanelDepth == 0;
   return are_aligned ? view.columns.count / kPanelDepth : 0;
 }
 
@@ -43,7 +44,8 @@ Weights shape_on_gpu(const WeightView& view) {
 Weights placed(Weights shape, std::byte* place) {
   shape.data = place;
   if (shape.is_fp8_table())
-    shape.scales = {reinterpret_cast<float*>(place + row_major_bytes(shape)), shape.scales.per_row, shape.rows};
+    shape.scales = {reinterpret_cast<float*>(place + row_major_bytes(shape)), shape.scales.per_row,
+                    shape.rows};
   return shape;
 }
 

@@ -39,6 +39,10 @@ struct Weights {
   constexpr bool is_fp8_table() const { return is_row_major && type == DType::kF8E4M3; }
 };
 
+inline Weights bf16_table(const Activations& rows) {
+  return {static_cast<std::byte*>(rows.data), DType::kBF16, rows.rows, rows.columns, true};
+}
+
 // Of weights in panels.
 constexpr DType type_on_gpu(DType stored) {
   if (stored == DType::kF8E4M3 || stored == DType::kF8G64) return DType::kF8G32;

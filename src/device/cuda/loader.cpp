@@ -58,7 +58,8 @@ void require_supported_width(const WeightView& view) {
   const std::string& name = view.tensors.front()->name;
   const int inputs = view.columns.count;
   if (inputs % 8 != 0)
-    fail("tensor {} has {} columns, and the CUDA kernels need a multiple of 8. Use --device cpu.", name, inputs);
+    fail("tensor {} has {} columns, and the CUDA kernels need a multiple of 8. Use --device cpu.", name,
+         inputs);
   if (Uploader::row_bytes(view) > Uploader::kMostRowBytes)
     fail("tensor {} is too wide for the CUDA kernels: {} columns. Use --device cpu.", name, inputs);
 }

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "device/cuda/kernels/fp8.h"
+#include "device/cuda/kernels/int8_product.h"
 #include "device/cuda/kernels/product.h"
 #include "device/cuda/kernels/rowwise.h"
 
@@ -19,6 +20,7 @@ constexpr int kMostFusedDense = 32;
 constexpr int kMostFusedFp8 = 64;
 constexpr int kMostFusedPacked = 1536;
 constexpr int kMostFusedPackedByWarps = 256;
+constexpr int kMostWithoutInt8 = 128;
 
 // cuBLASLt wants a multiple of this many tokens beside their scales.
 constexpr int kFp8TokenMultiple = 4;
@@ -36,21 +38,20 @@ size_t sums_bytes(const WorkLimits& limits) {
 }
 
 Weights fp8_input_shape(int tokens, int inputs, int scales_per_row) {
-  return {nullptr, DType::kF8E4M3, round_up(tokens, kFp8TokenMultiple), inputs, true, {.per_row = scales_per_row}};
+  return {nullptr, DType::kF8E4M3, round_up(tokens, kFp8TokenMultiple),
+          inputs,  true,           {.per_row = scales_per_row}};
 }
 
+// Enough for a matrix in BF16, or for the inputs in FP8, or for both in int8. A matrix so narrow that its
+// padding does not fit goes without int8.
 size_t converted_bytes(const WorkLimits& limits) {
-  return std::max(limits.weights * kBf16Bytes,
-                  weight_bytes(fp8_input_shape(limits.tokens, limits.inputs, divide_up(limits.inputs, kPanelDepth))));
+  const size_t inputs = int8_operand_bytes(limits.tokens + kPanelRows, limits.inputs);
+  return std::max(limits.weights * kBf16Bytes, limits.weights * 5 / 4 + inputs);
 }
 
-Weights bf16_table(void* data, int rows, int columns) {
-  return {static_cast<std::byte*>(data), DType::kBF16, rows, columns, true};
+bool is_dense(std::span<const Weights> segments) {
+  return segments.size() == 1 && segments.front().is_bf16_table();
 }
-
-Weights bf16_table(const Activations& input) { return bf16_table(input.data, input.rows, input.columns); }
-
-bool is_dense(std::span<const Weights> segments) { return segments.size() == 1 && segments.front().is_bf16_table(); }
 
 std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
   return std::async(std::launch::async, [=] {
@@ -80,6 +81,10 @@ Blas& Multiplier::blas() {
 PartialSums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
   Blas& library = blas();  // At once, so that a start fails where it is missing.
   if (suits_fp8(input, matrix)) return multiply_in_fp8(input, matrix);
+  if (suits_int8(input, matrix)) {
+    int8_product(queue_, input, matrix.segments, converted_.get(), sums_.get());
+    return {sums_.get(), DType::kBF16, 1, input.rows, matrix.outputs()};
+  }
   if (prefers_fused(input, matrix)) return multiply_fused(input, matrix);
   const DType type = sums_type(input, matrix);
   library.multiply({bf16_table(input), as_bf16(matrix.segments), sums_.get(), type, matrix.outputs()});
@@ -153,12 +158,13 @@ PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix
 
 Weights Multiplier::as_bf16(std::span<const Weights> segments) {
   if (is_dense(segments)) return segments.front();
-  Weights whole = bf16_table(converted_.get(), 0, segments.front().inputs);
+  Weights whole = bf16_table({converted_.get(), 0, segments.front().inputs});
   for (const Weights& segment : segments) {
     std::byte* out = whole.data + weight_bytes(whole);
     if (segment.is_bf16_table()) {
-      check(cudaMemcpyAsync(out, segment.data, weight_bytes(segment), cudaMemcpyDeviceToDevice, queue_.stream),
-            "copy weights");
+      check(
+          cudaMemcpyAsync(out, segment.data, weight_bytes(segment), cudaMemcpyDeviceToDevice, queue_.stream),
+          "copy weights");
     } else {
       unpack(queue_, segment, out);
     }
@@ -167,9 +173,25 @@ Weights Multiplier::as_bf16(std::span<const Weights> segments) {
   return whole;
 }
 
+// Whether the sums may be BF16, and have room.
+bool Multiplier::is_inside_layer(const Activations& input, const GpuMatrix& matrix) const {
+  return input.rows <= limits_.tokens && matrix.outputs() <= limits_.outputs &&
+         sums_type(input, matrix) == DType::kBF16;
+}
+
+// Rounding to 8 bits is lost in the error of weights that have fewer, but would double that of Q8_0.
+bool Multiplier::suits_int8(const Activations& input, const GpuMatrix& matrix) const {
+  if (queue_.is_hopper || input.rows <= kMostWithoutInt8 || !is_inside_layer(input, matrix)) return false;
+  const Weights& largest = *std::ranges::max_element(matrix.segments, {}, &Weights::rows);
+  const size_t bytes =
+      int8_operand_bytes(input.rows, input.columns) + int8_operand_bytes(matrix.outputs(), input.columns);
+  return strip_bytes(largest.type) <= strip_bytes(DType::kQ6_K) && matrix.outputs() % 8 == 0 &&
+         std::ranges::none_of(matrix.segments, &Weights::is_fp8_table) && bytes <= converted_bytes(limits_);
+}
+
 bool Multiplier::suits_fp8(const Activations& input, const GpuMatrix& matrix) {
   if (input.rows <= kMostFusedFp8 || std::ranges::none_of(matrix.segments, &Weights::is_fp8_table) ||
-      input.rows > limits_.tokens || matrix.outputs() > limits_.outputs || sums_type(input, matrix) != DType::kBF16)
+      !is_inside_layer(input, matrix))
     return false;
   int first_row = 0;
   return std::ranges::all_of(matrix.segments, [&](const Weights& segment) {
@@ -201,10 +223,11 @@ PartialSums Multiplier::multiply_in_fp8(const Activations& input, const GpuMatri
       const BlasProduct product = fp8_product(input, segment, first_row, outputs);
       quantize_to_fp8(queue_, input, product.input);
       blas().multiply(product);
-      if (product.weights.scales.per_row == 0) scale_sums(queue_, product.input, segment, product.out, outputs);
+      if (product.weights.scales.per_row == 0)
+        scale_sums(queue_, product.input, segment, product.out, outputs);
     } else {
-      blas().multiply(
-          {bf16_table(input), as_bf16({&segment, 1}), sums_.get() + first_row * kBf16Bytes, DType::kBF16, outputs});
+      blas().multiply({bf16_table(input), as_bf16({&segment, 1}), sums_.get() + first_row * kBf16Bytes,
+                       DType::kBF16, outputs});
     }
     first_row += segment.rows;
   }

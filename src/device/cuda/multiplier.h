@@ -8,8 +8,8 @@
 
 namespace stoker::cuda {
 
-// Chooses how to multiply: the fused kernel for few tokens, and cuBLASLt for many. That takes row-major FP8 as
-// it is where the card has such products, and other quantised weights after unpacking.
+// Chooses how to multiply: the fused kernel for few tokens. For many, FP8 or int8 products where the weights
+// and the card suit them, and otherwise cuBLASLt in BF16, after unpacking.
 class Multiplier {
  public:
   static size_t workspace_bytes(const WorkLimits& limits);
@@ -27,6 +27,8 @@ class Multiplier {
   PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix);
   Weights as_bf16(std::span<const Weights> segments);
 
+  bool is_inside_layer(const Activations& input, const GpuMatrix& matrix) const;
+  bool suits_int8(const Activations& input, const GpuMatrix& matrix) const;
   bool suits_fp8(const Activations& input, const GpuMatrix& matrix);
   BlasProduct fp8_product(const Activations& input, const Weights& segment, int first_row, int outputs) const;
   PartialSums multiply_in_fp8(const Activations& input, const GpuMatrix& matrix);
@@ -36,7 +38,7 @@ class Multiplier {
   std::future<std::unique_ptr<Blas>> loading_blas_;  // Beside the weights, until the first product.
   std::unique_ptr<Blas> blas_;
   Buffer sums_;
-  Buffer converted_;  // Unpacked weights, or inputs in FP8.
+  Buffer converted_;  // Operands in the type of their product.
 };
 
 }  // namespace stoker::cuda

@@ -42,7 +42,8 @@ std::vector<SlotContents> cut_into_slots(std::span<const WeightView> sources) {
     const auto room = [&] { return (kSlotBytes - kAlignmentBytes - slots.back().bytes) / row_bytes; };
     for (int first = 0; first < source.rows.count;) {
       if (slots.empty() || slots.back().bytes >= share || room() == 0) slots.emplace_back();
-      const auto fitting = static_cast<int>(std::min(divide_up(share - slots.back().bytes, row_bytes), room()));
+      const auto fitting =
+          static_cast<int>(std::min(divide_up(share - slots.back().bytes, row_bytes), room()));
       const int rows = std::min(source.rows.count - first, fitting);
       slots.back().views.push_back(source.cut_rows({first, rows}));
       slots.back().bytes += rows * row_bytes;
@@ -60,13 +61,16 @@ void read_views(std::span<const WeightView> views, std::byte* out) {
       continue;
     }
     // Not ranges::copy, which GCC 12 turns into a loop over bytes.
-    for (const std::span<const std::byte> piece : view.pieces()) out = std::copy_n(piece.data(), piece.size(), out);
+    for (const std::span<const std::byte> piece : view.pieces())
+      out = std::copy_n(piece.data(), piece.size(), out);
   }
 }
 
 }  // namespace
 
-size_t Uploader::row_bytes(const WeightView& view) { return stored_bytes(assembled_type(view), view.columns.count); }
+size_t Uploader::row_bytes(const WeightView& view) {
+  return stored_bytes(assembled_type(view), view.columns.count);
+}
 
 Uploader::Uploader(const Queue& card, cudaStream_t stream)
     : card_(card), stream_(stream), ring_(allocate_pinned(kSlots * kSlotBytes)), readers_(kReaders) {

@@ -142,6 +142,27 @@ TEST_P(DeviceTest, AddsABiasBeforeEachNonlinearity) {
   EXPECT_EQ(get(out), sums);
 }
 
+TEST_P(DeviceTest, AddsABiasToAProductOfAnySize) {
+  constexpr int kInputs = 64;
+  constexpr int kOutputs = 264;
+  start({.tokens = 100, .inputs = kInputs, .outputs = kOutputs, .weights = size_t{kInputs} * kOutputs});
+  const reference::Weights weights[] = {random_.weights(DType::kBF16, kOutputs, kInputs)};
+  const Matrix& matrix = put_matrix(weights);
+  const Table bias = random_.normal(1, kOutputs);
+  for (const int rows : {3, 100}) {
+    const Table input = random_.normal(rows, kInputs);
+    for (const Nonlinearity nonlinearity : {Nonlinearity::kNone, Nonlinearity::kGelu}) {
+      Table expected = plus_bias(reference::multiply(input, reference::decode(weights)), bias);
+      for (float& x : expected.numbers) {
+        if (nonlinearity == Nonlinearity::kGelu) x *= std::erfc(-x / std::sqrt(2.0)) / 2;
+      }
+      const Activations out = poisoned(rows, kOutputs);
+      device().linear({put_activations(input), &matrix, put(bias.numbers), nonlinearity, out});
+      EXPECT_TRUE(is_close(get(out), expected, tolerance(1e-5, 5e-3))) << rows << " rows";
+    }
+  }
+}
+
 TEST_P(DeviceTest, AttendsBothWaysWithinEachSequence) {
   start(kEncoderLimits);
   constexpr int kHeads = 2;

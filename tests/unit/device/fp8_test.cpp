@@ -30,7 +30,8 @@ class Fp8Test : public DeviceTest {
     const Table& scales = scales_.emplace_back(
         random_.normal(divide_up(rows, block.rows), divide_up(columns, block.columns), 0.01F, 0.05F));
     weights.tensor.packing = Packing::kRows;
-    weights.tensor.scales = {DType::kF32, std::as_bytes(std::span(scales.numbers)), block.rows, block.columns};
+    weights.tensor.scales = {DType::kF32, std::as_bytes(std::span(scales.numbers)), block.rows,
+                             block.columns};
     weights.tensor.has_fp8_activations = true;
     return WeightView::of(weights.tensor);
   }
@@ -52,7 +53,8 @@ class Fp8Test : public DeviceTest {
     Table input = random_.normal(kMostRows, inputs, 4);
     for (int row = 0; row < input.rows; ++row) {
       for (int i = 0; i < inputs; ++i) {
-        const float whole = i % 32 == row % 32 ? 14 : std::clamp(std::round(input.row(row)[i]), -14.0F, 14.0F);
+        const float whole =
+            i % 32 == row % 32 ? 14 : std::clamp(std::round(input.row(row)[i]), -14.0F, 14.0F);
         input.row(row)[i] = whole * static_cast<float>(1 << (row + i / 128) % 3);
       }
     }

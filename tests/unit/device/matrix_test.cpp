@@ -33,6 +33,9 @@ WorkLimits product_limits(int outputs, int inputs) {
 
 int whole_blocks(DType type, int columns) { return round_up(columns, column_multiple(type)); }
 
+// For many rows, a GPU may round both operands to 8 bits.
+double gpu_tolerance(int rows) { return rows > 128 ? 1.5e-2 : 1e-2; }
+
 std::vector<int32_t> cycle(int count, int period) {
   std::vector<int32_t> indices(count);
   for (int i = 0; i < count; ++i) indices[i] = i % period;
@@ -55,7 +58,7 @@ class MatrixTest : public DeviceTest {
     for (const int rows : kRowCounts) {
       const auto indices = cycle(rows, kDistinctRows);
       const PartialSums sums = device().multiply(put_activations(input.pick(indices)), matrix);
-      EXPECT_TRUE(is_close(get(sums), expected.pick(indices), tolerance(1e-5, 1e-2)))
+      EXPECT_TRUE(is_close(get(sums), expected.pick(indices), tolerance(1e-5, gpu_tolerance(rows))))
           << rows << " rows, " << shape << "; came as " << SumsForm{sums.type, sums.parts};
     }
   }
@@ -127,8 +130,32 @@ TEST_P(MatrixTest, MultipliesAnyNumberOfRows) {
   for (int rows = 17; rows <= kMostRows; rows += rows < 200 ? 15 : 413) {
     const auto indices = cycle(rows, kDistinctRows);
     EXPECT_TRUE(is_close(get(device().multiply(put_activations(input.pick(indices)), matrix)),
-                         expected.pick(indices), 1e-2))
+                         expected.pick(indices), gpu_tolerance(rows)))
         << rows << " rows";
+  }
+}
+
+// Wide enough not to count as a router, whose scores are never rounded.
+TEST_P(MatrixTest, MultipliesManyRowsByEveryType) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU's kernels are the same at any size";
+  constexpr int kRows = 1700;
+  WorkLimits limits = product_limits(304, 768);
+  limits.tokens = kRows;
+  limits.vocab_size = 64;
+  start(limits);
+  for (const DType type : supported_dtypes()) {
+    const int inputs = round_up(576, column_multiple(type));
+    const Weights weights[] = {random_.weights(type, 280, inputs), random_.weights(DType::kBF16, 24, inputs)};
+    const Matrix& matrix = put_matrix(weights);
+    Table input = random_.normal(kDistinctRows, inputs, 1, 0.5F);
+    for (int row = 0; row < kDistinctRows; row += 2) input.row(row)[7 * row] = 64;  // As trained models have.
+    const Table expected = reference::multiply(input, reference::decode(weights));
+    for (const int rows : {129, kRows}) {
+      const auto indices = cycle(rows, kDistinctRows);
+      EXPECT_TRUE(is_close(get(device().multiply(put_activations(input.pick(indices)), matrix)),
+                           expected.pick(indices), gpu_tolerance(rows)))
+          << rows << " rows of " << info(type).name;
+    }
   }
 }
 

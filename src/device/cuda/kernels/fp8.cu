@@ -51,7 +51,8 @@ __global__ void widen_fp8(Weights weights, __nv_bfloat16* out) {
 #pragma unroll
   for (int i = 0; i < kRunBytes; ++i) {
     const float number = __half2float(__nv_cvt_fp8_to_halfraw(run.at[i], __NV_E4M3));
-    chunks[fp8_input_at(i) / kChunkNumbers].at[fp8_input_at(i) % kChunkNumbers] = __float2bfloat16(number * scale);
+    chunks[fp8_input_at(i) / kChunkNumbers].at[fp8_input_at(i) % kChunkNumbers] =
+        __float2bfloat16(number * scale);
   }
   auto* own = reinterpret_cast<Bf16Chunk*>(out + size_t{blockIdx.x} * weights.inputs + column);
   own[0] = chunks[0];
@@ -64,7 +65,8 @@ struct InputRun {
 
   __device__ InputRun(const Activations& input, int token, int column) {
     if (token >= input.rows || column >= input.columns) return;
-    const auto* chunks = static_cast<const uint4*>(input.data) + (size_t{1} * token * input.columns + column) / 8;
+    const auto* chunks =
+        static_cast<const uint4*>(input.data) + (size_t{1} * token * input.columns + column) / 8;
     *reinterpret_cast<uint4*>(pairs) = chunks[0];
     *reinterpret_cast<uint4*>(pairs + 4) = chunks[1];
   }
@@ -134,7 +136,8 @@ __global__ void scale_fp8_sums(Weights input, Weights weights, __nv_bfloat16* su
   const float of_token = input.scales.at(blockIdx.x, 0);
 #pragma unroll
   for (int i = 0; i < kChunkNumbers; ++i)
-    chunk.at[i] = __float2bfloat16(__bfloat162float(chunk.at[i]) * of_token * weights.scales.at(column + i, 0));
+    chunk.at[i] =
+        __float2bfloat16(__bfloat162float(chunk.at[i]) * of_token * weights.scales.at(column + i, 0));
   place = chunk;
 }
 
@@ -143,9 +146,11 @@ __global__ void scale_fp8_sums(Weights input, Weights weights, __nv_bfloat16* su
 void pack_fp8_rows(const Queue& queue, const PackBatch& batch) {
   const LaunchShape shape = thread_for_each(kRunBytes, batch.shape.rows, batch.shape.inputs);
   if (batch.stored_type == DType::kF8G64) {
-    launch<reorder_fp8<BlockF8G64>>(queue, shape, reinterpret_cast<const BlockF8G64*>(batch.stored), batch.shape);
+    launch<reorder_fp8<BlockF8G64>>(queue, shape, reinterpret_cast<const BlockF8G64*>(batch.stored),
+                                    batch.shape);
   } else {
-    launch<reorder_fp8<BlockF8G32>>(queue, shape, reinterpret_cast<const BlockF8G32*>(batch.stored), batch.shape);
+    launch<reorder_fp8<BlockF8G32>>(queue, shape, reinterpret_cast<const BlockF8G32*>(batch.stored),
+                                    batch.shape);
   }
 }
 

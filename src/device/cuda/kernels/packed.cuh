@@ -1,12 +1,13 @@
 #pragma once
 
+#include "base/arithmetic.h"
 #include "device/cuda/kernels/strip_grids.cuh"
 #include "device/cuda/kernels/strip_integers.cuh"
 #include "device/cuda/kernels/strip_minifloats.cuh"
 #include "device/cuda/kernels/weights.h"
 
-// Weights in panels. A panel is four strips, one for each of four warps, and a strip is of the kind that suits
-// its type.
+// Weights in panels. A panel is four strips, one for each of four warps, and a strip is of the kind that
+// suits its type.
 namespace stoker::cuda {
 
 // BF16 weights, as the fragments themselves: [step][lane].
@@ -63,6 +64,12 @@ __device__ void prepare_table_now() {
     Strip::prepare_table(blockDim.x);
     __syncthreads();
   }
+}
+
+// A block that must first fill a table takes several panels along the inputs.
+template <typename Strip>
+int depth_blocks(const Weights& weights) {
+  return divide_up(weights.inputs, kPanelDepth * (Strip::kHasTable ? 16 : 1));
 }
 
 // Panels follow each other along the inputs, then along the rows.

@@ -160,8 +160,8 @@ __device__ void sum_for_few_tokens(SumFragment& sum, const Stages<Panel, kLeastP
 #pragma unroll 1
   for (int i = 0; i < depth; ++i, place = ring.next(place)) {
     ring.await(place);
-    const LoadedStage<Panel> loaded(stages.panel_in(place.stage, warp / kStripsPerPanel), warp % kStripsPerPanel,
-                                    stages.input_in(place.stage));
+    const LoadedStage<Panel> loaded(stages.panel_in(place.stage, warp / kStripsPerPanel),
+                                    warp % kStripsPerPanel, stages.input_in(place.stage));
     ring.release_after_loads(place.stage);
     loaded.multiply(sum, other);
   }

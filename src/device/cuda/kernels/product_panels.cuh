@@ -128,7 +128,8 @@ struct Fp8Panel : PlainStrip {
 #pragma unroll
     for (int i = 0; i < kStepsPerPanel / 2; ++i)
       words[i] = load_matrices(tile.chunk(strip * kStripRows + lane % 16, 2 * i + lane / 16));
-    const float* own = reinterpret_cast<const float*>(panel + Codes::kSlabBytes) + strip * kStripRows + lane / 4;
+    const float* own =
+        reinterpret_cast<const float*>(panel + Codes::kSlabBytes) + strip * kStripRows + lane / 4;
     scales = bf16_pair(own[0] * Minifloats<8>::kRaise, own[8] * Minifloats<8>::kRaise);
   }
 

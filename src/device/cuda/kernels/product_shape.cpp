@@ -43,9 +43,10 @@ struct Product {
     int panels = most_product_panels(tile);
     for (const Weights& segment : segments) {
       // In shared memory, row-major FP8 with its scales takes nine bits a weight.
-      const int panel_bytes =
-          segment.is_fp8_table() ? kPanelRows * kPanelDepth * 9 / 8 : kStripsPerPanel * strip_bytes(segment.type);
-      const int room = (queue.shared_bytes_per_block - table_bytes(segment.type)) / 3 - tile * kPanelDepth * 2;
+      const int panel_bytes = segment.is_fp8_table() ? kPanelRows * kPanelDepth * 9 / 8
+                                                     : kStripsPerPanel * strip_bytes(segment.type);
+      const int room =
+          (queue.shared_bytes_per_block - table_bytes(segment.type)) / 3 - tile * kPanelDepth * 2;
       panels = std::min(panels, room / panel_bytes);
     }
     return std::max(panels, 2);

@@ -5,7 +5,8 @@
 #include "formats/blocks.h"
 
 // What the layouts of all strips share. A strip is 16 rows by 128 inputs, which one warp multiplies in eight
-// steps. Four neighbouring lanes, a quad, hold an upper row and the one eight below it. Each kind of strip has
+// steps. Four neighbouring lanes, a quad, hold an upper row and the one eight below it. Each kind of strip
+// has
 //
 //   pack(stored, strip, lane)   which writes it from a file's blocks;
 //   a constructor               which takes a lane's share of it into registers;
@@ -97,7 +98,9 @@ struct LaneWords {
   }
 };
 
-__device__ inline uint32_t bf16_pair(float low, float high) { return bits_of(__floats2bfloat162_rn(low, high)); }
+__device__ inline uint32_t bf16_pair(float low, float high) {
+  return bits_of(__floats2bfloat162_rn(low, high));
+}
 __device__ inline float from_half(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 
 // Both halves become the low one, or the high one. That costs no instruction.
@@ -116,7 +119,8 @@ __device__ inline Fragment scale_rows(Fragment numbers, uint32_t scales) {
 
 // The defaults of a strip's interface.
 struct PlainStrip {
-  static constexpr bool kIsInRegisters = true;  // Once it is constructed, it reads nothing more of its memory.
+  static constexpr bool kIsInRegisters =
+      true;  // Once it is constructed, it reads nothing more of its memory.
 
   // If so, the block's first threads call prepare_table(how many they are), and then wait for each other.
   static constexpr bool kHasTable = false;

@@ -7,8 +7,8 @@
 
 // Strips of the types whose weights are points of a grid. They keep the points' numbers, as the file does.
 //
-// The grid lies in shared memory, as rows of eight BF16 numbers. ldmatrix takes the address of such a row from
-// each lane and deals its numbers out to a quad, so one instruction looks up all that a step needs.
+// The grid lies in shared memory, as rows of eight BF16 numbers. ldmatrix takes the address of such a row
+// from each lane and deals its numbers out to a quad, so one instruction looks up all that a step needs.
 namespace stoker::cuda {
 
 template <typename Block>
@@ -89,7 +89,8 @@ struct GridPoints {
       : copy_offset(lane % GridTable<Block>::kCopies * kChunkBytes) {
     words.load(from, lane);
     if (kTwoBytes != 0) rest = reinterpret_cast<const uint16_t*>(from + Words::kBytes)[lane];
-    if (kLaneBytes % 2 != 0) rest |= reinterpret_cast<const uint8_t*>(from + kOddOffset)[lane] << 8 * kTwoBytes;
+    if (kLaneBytes % 2 != 0)
+      rest |= reinterpret_cast<const uint8_t*>(from + kOddOffset)[lane] << 8 * kTwoBytes;
   }
 
   __device__ Fragment look_up(int index) const {
@@ -155,8 +156,8 @@ struct GridSigns {
     uint2 stored = reinterpret_cast<const uint2*>(from)[lane];
     if constexpr (kHasParity) {
       const bool is_last = lane % 4 == 3;
-      const uint32_t parity =
-          reduce_lanes<4>(is_last ? stored.x : stored.x ^ stored.y, [](uint32_t a, uint32_t b) { return a ^ b; });
+      const uint32_t parity = reduce_lanes<4>(is_last ? stored.x : stored.x ^ stored.y,
+                                              [](uint32_t a, uint32_t b) { return a ^ b; });
       if (is_last) stored.y = parity;
     }
     signs[0] = __byte_perm(stored.x, stored.y, 0x5410);
@@ -204,7 +205,8 @@ struct GridShifts {
   __device__ Fragment weigh(Fragment points, uint32_t scales, int step) const {
     const auto weights = [&](uint32_t pair, int slot) {
       const uint32_t shifts = scales ^ (lowered << (2 * step + slot / 2) * kPerRow / 16 & kBothSigns);
-      return bits_of(__hfma2(pair_of<__nv_bfloat162>(pair), spread(scales, slot % 2), spread(shifts, slot % 2)));
+      return bits_of(
+          __hfma2(pair_of<__nv_bfloat162>(pair), spread(scales, slot % 2), spread(shifts, slot % 2)));
     };
     return {weights(points.x, 0), weights(points.y, 1), weights(points.z, 2), weights(points.w, 3)};
   }
@@ -243,7 +245,8 @@ class GridStrip {
     reinterpret_cast<Nibbles*>(strip + kNibblesOffset)[lane] = nibbles;
   }
 
-  __device__ GridStrip(const std::byte* strip, int lane) : points_(strip, lane), rest_(strip + Points::kBytes, lane) {
+  __device__ GridStrip(const std::byte* strip, int lane)
+      : points_(strip, lane), rest_(strip + Points::kBytes, lane) {
     const uint32_t nibbles = reinterpret_cast<const Nibbles*>(strip + kNibblesOffset)[lane];
     const float2 supers = __half22float2(pair_of<__half2>(rest_.supers));
     const auto scale = [&](float super, int i) {

@@ -45,7 +45,7 @@ struct IntegerCodes {
         words.at[word_of(run, kLowBits)] |= (code & ((1 << kLowBits) - 1)) << shift_of(run, kLowBits, member);
         if constexpr (kHighBits > 0) {
           words.at[2 * kLowBits + word_of(run, kHighBits)] |= code >> kLowBits
-                                                              << shift_of(run, kHighBits, member);
+                                                                          << shift_of(run, kHighBits, member);
         }
       }
     }
@@ -73,7 +73,8 @@ struct IntegerCodes {
     if constexpr (kHighBits > 0) {
       const uint32_t high = words.at[2 * kLowBits + word_of(run, kHighBits)];
       const int move = kLowBits - shift_of(run, kHighBits);
-      codes |= (move >= 0 ? high << move : high >> -move) & (0x01010101U * ((1U << kHighBits) - 1) << kLowBits);
+      codes |=
+          (move >= 0 ? high << move : high >> -move) & (0x01010101U * ((1U << kHighBits) - 1) << kLowBits);
     }
     return codes;
   }

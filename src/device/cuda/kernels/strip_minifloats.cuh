@@ -21,7 +21,8 @@ struct Minifloats {
   static constexpr int magnitude_at(int slot) { return Bits == 8 ? 8 * slot : 0x9036 >> 4 * slot & 15; }
 
   static constexpr uint32_t put(uint32_t code, int slot, int member) {
-    return (code >> (Bits - 1) << sign_at(slot) | (code & kMagnitudeMask) << magnitude_at(slot)) << 16 * member;
+    return (code >> (Bits - 1) << sign_at(slot) | (code & kMagnitudeMask) << magnitude_at(slot))
+           << 16 * member;
   }
 
   __device__ static uint32_t pair(uint32_t word, int slot) {
@@ -33,7 +34,8 @@ struct Minifloats {
 
   // From a word for each row of FP8, or from one word of FP4, given twice.
   __device__ static Fragment widen(uint32_t upper, uint32_t lower) {
-    return {pair(upper, slot_for(0)), pair(lower, slot_for(1)), pair(upper, slot_for(2)), pair(lower, slot_for(3))};
+    return {pair(upper, slot_for(0)), pair(lower, slot_for(1)), pair(upper, slot_for(2)),
+            pair(lower, slot_for(3))};
   }
 
   static constexpr int slot_for(int fragment_slot) { return Bits == 8 ? fragment_slot / 2 : fragment_slot; }
@@ -145,6 +147,8 @@ class MinifloatStrip : public PlainStrip {
 
 // Row-major FP8 has its inputs reordered within each 16, so that four neighbouring bytes are the word that a
 // lane widens. Activations in FP8 are reordered alike. This gives the input that a byte belongs to.
-constexpr int fp8_input_at(int byte) { return byte / 16 * 16 + byte % 16 / 4 * 2 + byte % 2 * 8 + byte % 4 / 2; }
+constexpr int fp8_input_at(int byte) {
+  return byte / 16 * 16 + byte % 16 / 4 * 2 + byte % 2 * 8 + byte % 4 / 2;
+}
 
 }  // namespace stoker::cuda

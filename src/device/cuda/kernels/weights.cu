@@ -68,12 +68,6 @@ __global__ void pack_panels(const __grid_constant__ PackBatch batch) {
               strip_of<Strip>(out, strip_row, depth), threadIdx.x % kWarpSize);
 }
 
-// A block that must first fill a table takes several panels along the inputs.
-template <typename Strip>
-int depth_blocks(const Weights& weights) {
-  return divide_up(weights.inputs, kPanelDepth * (Strip::kHasTable ? 16 : 1));
-}
-
 // A strip as row-major BF16. The padding spreads the rows over the banks.
 using UnpackedStrip = uint32_t[kStripRows][kPanelDepth / 2 + 4];
 
@@ -138,9 +132,11 @@ __global__ void embed_packed(Weights table, EmbedArgs args) {
   const TokenId token = await_token(table, args);
   const auto* row = reinterpret_cast<const __nv_bfloat16*>(strip[max(token, 0) % kStripRows]);
   for (int depth = blockIdx.y; depth * kPanelDepth < table.inputs; depth += gridDim.y) {
-    if (token >= 0) unpack_strip<Strip>(strip_of<Strip>(table, token / kStripRows, depth), threadIdx.x, strip);
+    if (token >= 0)
+      unpack_strip<Strip>(strip_of<Strip>(table, token / kStripRows, depth), threadIdx.x, strip);
     for (int i = threadIdx.x; i < min(kPanelDepth, table.inputs - depth * kPanelDepth); i += kWarpSize)
-      args.residual.row(blockIdx.x)[depth * kPanelDepth + i] = token >= 0 ? __bfloat162float(row[i]) * args.scale : 0;
+      args.residual.row(blockIdx.x)[depth * kPanelDepth + i] =
+          token >= 0 ? __bfloat162float(row[i]) * args.scale : 0;
   }
 }
 
@@ -199,9 +195,11 @@ void unpack(const Queue& queue, const Weights& weights, std::byte* out) {
 }
 
 void embed(const Queue& queue, const Weights& table, const EmbedArgs& args) {
-  if (table.is_row_major) return launch<embed_rows>(queue, {dim3(args.residual.rows), kElementThreads}, table, args);
+  if (table.is_row_major)
+    return launch<embed_rows>(queue, {dim3(args.residual.rows), kElementThreads}, table, args);
   visit_strip_type(table.type, [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<embed_packed<Strip>>(queue, {dim3(args.residual.rows, depth_blocks<Strip>(table)), kWarpSize}, table, args);
+    launch<embed_packed<Strip>>(queue, {dim3(args.residual.rows, depth_blocks<Strip>(table)), kWarpSize},
+                                table, args);
   });
 }
 

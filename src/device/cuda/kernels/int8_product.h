@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+
+#include "base/arithmetic.h"
+#include "device/cuda/kernels/weights.h"
+
+// The product for many tokens on cards without Hopper's instructions. A GeForce card multiplies 8-bit
+// integers four times as fast as BF16 numbers with 32-bit sums.
+//
+// Both operands are rounded to 8 bits, with a scale for each 128 inputs. Before that, each such group is
+// turned by the same Hadamard matrix. That leaves the product as it is, and spreads an outlier over its
+// group, where it would otherwise round all the others to zero.
+namespace stoker::cuda {
+
+// Of one operand.
+constexpr size_t int8_operand_bytes(size_t rows, size_t inputs) {
+  return round_up(rows * divide_up(inputs, kPanelDepth) * (kPanelDepth + sizeof(float)), 256);
+}
+
+// Writes BF16 sums, [tokens, outputs], where the outputs are a multiple of 8. `scratch` has room for both
+// operands.
+void int8_product(const Queue& queue, const Activations& input, std::span<const Weights> segments,
+                  std::byte* scratch, std::byte* sums);
+
+}  // namespace stoker::cuda
