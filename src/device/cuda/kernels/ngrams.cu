@@ -1,4 +1,3 @@
-#include "base/error.h"
 #include "device/cuda/kernels/ngrams.h"
 #include "device/cuda/kernels/reduce.cuh"
 #include "device/cuda/kernels/run.cuh"
@@ -71,7 +70,6 @@ __global__ __launch_bounds__(kThreads) void save_convolution_states(
 
 void gate_ngrams(const Queue& queue, const GateNgramsArgs& args) {
   const ResidualStreams& residual = args.residual;
-  STOKER_CHECK(residual.width <= kMaxStreamWidth);
   launch<gate_ngram_rows>(
       queue, {dim3(residual.rows, residual.count), round_up(residual.width / kRun, kWarpSize)}, args);
 }

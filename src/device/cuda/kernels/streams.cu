@@ -1,4 +1,3 @@
-#include "base/error.h"
 #include "device/cuda/kernels/ranking.cuh"
 #include "device/cuda/kernels/run.cuh"
 #include "device/cuda/kernels/streams.h"
@@ -109,7 +108,6 @@ void inject(const Queue& queue, const InjectArgs& args) {
 }
 
 void normalize_streams(const Queue& queue, const MixStreamsArgs& args) {
-  STOKER_CHECK(args.out.columns <= kMaxStreamWidth);
   launch<normalize_stream_rows>(queue, {dim3(args.out.rows), round_up(args.out.columns / kRun, kWarpSize)},
                                 args);
 }

@@ -1,5 +1,4 @@
 #include "base/arithmetic.h"
-#include "base/error.h"
 #include "device/cuda/kernels/fp8.h"
 #include "device/cuda/kernels/packed.cuh"
 
@@ -180,7 +179,6 @@ void pack(const Queue& queue, const PackBatch& batch) {
   if (batch.stored_type == DType::kF16) return pack_floats<__half>(queue, batch);
   if (batch.stored_type == DType::kBF16) return pack_floats<__nv_bfloat16>(queue, batch);
   visit_any_block_type(batch.stored_type, [&]<typename Block>(std::type_identity<Block>) {
-    STOKER_CHECK(StripFor<Block>::kBytes == strip_bytes(batch.shape.type));
     launch<pack_panels<Block>>(queue, panel_launch(batch), batch);
   });
 }
