@@ -172,7 +172,8 @@ struct MiddleBlockStep {
           make_words([](int lane) { return number_at<Block>(First + 4 * lane) / Block::kGroup; });
       const auto of_group = [&](int group) { return splat(kByteScales<Block>[block.scales_e4m3[group]]); };
       Floats result = of_group(First / 32 * 2);
-      STOKER_UNROLL for (int group = First / 32 * 2 + 1; group < divide_up(First + kBytes, 32) * 2; ++group) {
+      constexpr int kEnd = divide_up(First + kBytes, 32) * 2;
+      STOKER_UNROLL for (int group = First / 32 * 2 + 1; group < kEnd; ++group) {
         result = Ints(kGroups) == group ? of_group(group) : result;
       }
       return result;
