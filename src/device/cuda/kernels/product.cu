@@ -45,10 +45,9 @@ __device__ Slice dense_share(const ProductArgs& args) {
 __device__ Slice expert_share(const ProductArgs& args) {
   if (!args.follows_sibling) await_earlier_kernels();
   const ExpertTile tile = args.grouping.tiles[blockIdx.y];
-  const auto& [gate, up, down] = tile.weights;
-  const std::byte* weights = args.matrix == ExpertMatrix::kGate ? gate
-                             : args.matrix == ExpertMatrix::kUp ? up
-                                                                : down;
+  const std::byte* weights = args.matrix == ExpertMatrix::kGate ? tile.weights.gate
+                             : args.matrix == ExpertMatrix::kUp ? tile.weights.up
+                                                                : tile.weights.down;
   return {const_cast<std::byte*>(weights),
           tile.first_row,
           tile.first_row + tile.rows,

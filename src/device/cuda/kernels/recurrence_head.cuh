@@ -15,7 +15,7 @@ __device__ void load_column(float (&out)[Rows], const PartialSums& sums, int fir
                             int column) {
   const auto add_parts = [&](const auto* numbers) {
     numbers += ptrdiff_t{first_row} * sums.columns + column;
-#pragma unroll(Rows == 1 ? 4 : 1)
+#pragma unroll 1
     for (int part = 0; part < sums.parts; ++part, numbers += ptrdiff_t{sums.rows} * sums.columns) {
 #pragma unroll
       for (int i = 0; i < Rows; ++i) out[i] += i < count ? static_cast<float>(numbers[i * sums.columns]) : 0;
@@ -27,10 +27,19 @@ __device__ void load_column(float (&out)[Rows], const PartialSums& sums, int fir
   add_parts(static_cast<const __nv_bfloat16*>(sums.data));
 }
 
+// The loads of the first parts, which are nearly always all, need no branch and so overlap.
 __device__ inline float load_number(const PartialSums& sums, int row, int column) {
-  float number[1];
-  load_column(number, sums, row, 1, column);
-  return number[0];
+  constexpr int kAtOnce = 4;
+  if (sums.type != DType::kF32 || sums.parts > kAtOnce) {
+    float number[1];
+    load_column(number, sums, row, 1, column);
+    return number[0];
+  }
+  const float* first = static_cast<const float*>(sums.data) + ptrdiff_t{row} * sums.columns + column;
+  float parts[kAtOnce];
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) parts[i] = i < sums.parts ? first[i * sums.rows * sums.columns] : 0;
+  return parts[0] + parts[1] + parts[2] + parts[3];
 }
 
 // The last inputs to one channel's convolution, oldest first.

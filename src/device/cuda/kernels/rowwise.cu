@@ -1,5 +1,6 @@
 #include "base/arithmetic.h"
 #include "device/cuda/kernels/activation.cuh"
+#include "device/cuda/kernels/few_rows.h"
 #include "device/cuda/kernels/kv_layout.cuh"
 #include "device/cuda/kernels/mma.cuh"
 #include "device/cuda/kernels/ranking.cuh"
@@ -292,6 +293,7 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
 }  // namespace
 
 void normalize(const Queue& queue, const NormalizeArgs& args) {
+  if (normalize_few_rows(queue, args)) return;
   const int width = args.out.columns;
   // Few rows want all of their loads under way at once; many rows want several blocks to a multiprocessor.
   const int most_threads = kMaxNormalizeThreads / (args.out.rows <= queue.multiprocessors ? 1 : 2);
@@ -318,6 +320,7 @@ void copy_rows(const Queue& queue, const CopyRowsArgs& args) {
 }
 
 void gate(const Queue& queue, const GateArgs& args) {
+  if (gate_few_rows(queue, args)) return;
   launch<gate_rows>(queue, {dim3(args.out.rows, divide_up(args.out.columns, kThreads * kRun)), kThreads},
                     args);
 }

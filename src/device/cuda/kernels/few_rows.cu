@@ -1,0 +1,199 @@
+#include <cooperative_groups.h>
+
+#include "base/arithmetic.h"
+#include "device/cuda/kernels/activation.cuh"
+#include "device/cuda/kernels/few_rows.h"
+#include "device/cuda/kernels/mma.cuh"
+#include "device/cuda/kernels/reduce.cuh"
+#include "device/cuda/kernels/ring.cuh"
+
+namespace stoker::cuda {
+namespace {
+
+constexpr int kFewRows = 16;
+constexpr int kMostParts = 10;
+constexpr int kOwnColumns = 4;  // Of a thread.
+constexpr int kClusterBlocks = 8;
+constexpr int kMostWarps = 8;  // Of a block in a cluster.
+constexpr int kGateThreads = 256;
+constexpr int kScaleTurns = 4;  // In which those threads read the input of a shared expert.
+
+__device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+__device__ float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
+__device__ float total(float4 a) { return a.x + a.y + a.z + a.w; }
+
+__device__ float4 widen(float4 numbers) { return numbers; }
+
+__device__ float4 widen(uint2 bits) {
+  return {__uint_as_float(bits.x << 16), __uint_as_float(bits.x & 0xffff0000), __uint_as_float(bits.y << 16),
+          __uint_as_float(bits.y & 0xffff0000)};
+}
+
+// Zeros if there is no such vector.
+__device__ float4 load_own(const float* numbers, int column, bool is_present = true) {
+  return numbers != nullptr && is_present ? __ldcg(reinterpret_cast<const float4*>(numbers + column))
+                                          : float4{};
+}
+
+// `Four` is float4 for sums in F32, and uint2 for BF16.
+template <typename Four>
+__device__ float4 add_parts(const PartialSums& sums, int row, int column, bool is_present) {
+  const Four* first = static_cast<const Four*>(sums.data) + (row * sums.columns + column) / kOwnColumns;
+  const int parts = is_present && sums.data != nullptr ? sums.parts : 0;
+  Four loaded[kMostParts];
+#pragma unroll
+  for (int i = 0; i < kMostParts; ++i)
+    loaded[i] = i < parts ? first[i * sums.rows * sums.columns / kOwnColumns] : Four{};
+  float4 sum{};
+#pragma unroll
+  for (const Four& part : loaded) sum = sum + widen(part);
+  return sum;
+}
+
+__device__ void store_own(const Activations& out, int row, int column, float4 numbers) {
+  static_cast<uint2*>(out.data)[(row * out.columns + column) / kOwnColumns] = {
+      bits_of(__floats2bfloat162_rn(numbers.x, numbers.y)),
+      bits_of(__floats2bfloat162_rn(numbers.z, numbers.w))};
+}
+
+#if __CUDA_ARCH__ >= 900
+#define STOKER_CLUSTER __cluster_dims__(kClusterBlocks)
+
+// A sum over all threads of a cluster, in shared memory. Each warp sends its part to every block, whose
+// barrier counts the bytes as they arrive. The cluster's own barrier would take a microsecond longer.
+struct ClusterSum {
+  uint64_t barrier;
+  float of_warp[kClusterBlocks * kMostWarps];
+
+  // By one thread. The cluster must then synchronise.
+  __device__ void prepare() {
+    Barrier{shared_address(&barrier)}.init(1);
+    const int bytes = kClusterBlocks * blockDim.x / kWarpSize * sizeof(float);
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ float add(float own) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int warps = blockDim.x / kWarpSize;
+    own = reduce_lanes(own, Add{});
+    if (lane < kClusterBlocks) {
+      const auto in_block = [&](const void* place) {
+        uint32_t address;
+        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(place)), "r"(lane));
+        return address;
+      };
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                       in_block(of_warp + blockIdx.x * warps + threadIdx.x / kWarpSize)),
+                   "f"(own), "r"(in_block(&barrier))
+                   : "memory");
+    }
+    Barrier{shared_address(&barrier)}.await(0);
+    const auto at = [&](int i) { return i < kClusterBlocks * warps ? of_warp[i] : 0; };
+    return reduce_lanes(at(lane) + at(lane + kWarpSize), Add{});
+  }
+};
+#else
+#define STOKER_CLUSTER
+#endif
+
+// A cluster of blocks for each row.
+template <typename Four>
+__global__ __launch_bounds__(kMostWarps* kWarpSize, 1) STOKER_CLUSTER
+    void normalize_in_cluster(NormalizeArgs args) {
+#if __CUDA_ARCH__ >= 900
+  __shared__ ClusterSum sums[2];
+  admit_next_kernel();
+  if (threadIdx.x < 2) sums[threadIdx.x].prepare();
+  const Epilogue& epilogue = args.epilogue;
+  const int width = args.out.columns;
+  const int column = (blockIdx.x * blockDim.x + threadIdx.x) * kOwnColumns;
+  const bool is_active = column < width;
+  const int row = args.picked_rows != nullptr ? args.picked_rows[blockIdx.y] : blockIdx.y;
+  const float4 weight = load_own(args.weight, column, is_active);
+  const float4 bias = load_own(epilogue.bias, column, is_active);
+  const float4 addend_weight = load_own(epilogue.norm, column, is_active);
+  const float sum_scale = epilogue.scale != nullptr ? *epilogue.scale : 1;
+  cooperative_groups::this_cluster().sync();
+  await_earlier_kernels();
+
+  float* residual = args.residual.data != nullptr ? args.residual.row(row) : nullptr;
+  float4 numbers = load_own(residual, column, is_active);
+  float4 addend = add_parts<Four>(args.addend, row, column, is_active) + bias;
+  if (epilogue.norm != nullptr) {
+    const float squares = sums[0].add(total(addend * addend));
+    addend = addend * addend_weight * rsqrtf(squares / width + epilogue.epsilon);
+  }
+  numbers = (numbers + addend) * sum_scale;
+  const float squares = sums[1].add(total(numbers * numbers));
+  if (!is_active) return;
+  store_own(args.out, blockIdx.y, column, numbers * weight * rsqrtf(squares / width + args.epsilon));
+  if (residual != nullptr && args.picked_rows == nullptr)
+    *reinterpret_cast<float4*>(residual + column) = numbers;
+#endif
+}
+
+// Of two neighbouring threads, one adds up the gate's parts and the other those of `up`. Every block of a row
+// works out its scale.
+__global__ __launch_bounds__(kGateThreads, 1) void gate_in_pairs(GateArgs args) {
+  admit_next_kernel();
+  const int row = blockIdx.y;
+  const auto scale_column = [](int turn) { return (turn * kGateThreads + threadIdx.x) * kOwnColumns; };
+  const int scale_columns = args.scale != nullptr ? args.input.columns : 0;
+  float4 scales[kScaleTurns];
+#pragma unroll
+  for (int i = 0; i < kScaleTurns; ++i)
+    scales[i] = load_own(args.scale, scale_column(i), scale_column(i) < scale_columns);
+  await_earlier_kernels();
+
+  uint2 inputs[kScaleTurns];
+#pragma unroll
+  for (int i = 0; i < kScaleTurns; ++i) {
+    const auto* input = static_cast<const uint2*>(args.input.data) + row * scale_columns / kOwnColumns;
+    inputs[i] = scale_column(i) < scale_columns ? input[scale_column(i) / kOwnColumns] : uint2{};
+  }
+  const int column = (blockIdx.x * kGateThreads + threadIdx.x) / 2 * kOwnColumns;
+  const bool is_active = column < args.out.columns;
+  const bool is_up = threadIdx.x % 2 == 1;
+  const float4 gate =
+      add_parts<float4>(args.gate_and_up, row, column + (is_up ? args.out.columns : 0), is_active);
+  float scale_sum = 0;
+#pragma unroll
+  for (int i = 0; i < kScaleTurns; ++i) scale_sum += total(scales[i] * widen(inputs[i]));
+  const float scale = args.scale != nullptr ? sigmoid(reduce_block(scale_sum, Add{})) : 1;
+  const auto result = [&](float own) {
+    return gated(args.activation, own, __shfl_xor_sync(kAllLanes, own, 1));
+  };
+  const float4 results{result(gate.x), result(gate.y), result(gate.z), result(gate.w)};
+  if (is_active && !is_up) store_own(args.out, row, column, results * scale);
+}
+
+}  // namespace
+
+bool normalize_few_rows(const Queue& queue, const NormalizeArgs& args) {
+  const int rows = args.out.rows;
+  const int warps = divide_up(args.out.columns, kClusterBlocks * kWarpSize * kOwnColumns);
+  if (!queue.is_hopper || rows * kClusterBlocks > queue.multiprocessors - kClusterBlocks ||
+      warps > kMostWarps || args.addend.data == nullptr || args.addend.parts > kMostParts ||
+      args.out.data == nullptr)
+    return false;
+  const LaunchShape shape{dim3(kClusterBlocks, rows), warps * kWarpSize};
+  args.addend.type == DType::kF32 ? launch<normalize_in_cluster<float4>>(queue, shape, args)
+                                  : launch<normalize_in_cluster<uint2>>(queue, shape, args);
+  return true;
+}
+
+bool gate_few_rows(const Queue& queue, const GateArgs& args) {
+  const PartialSums& sums = args.gate_and_up;
+  if (args.out.rows > kFewRows || sums.parts == 1 || sums.parts > kMostParts || sums.type != DType::kF32 ||
+      args.up.data != nullptr ||
+      (args.scale != nullptr && args.input.columns > kScaleTurns * kGateThreads * kOwnColumns))
+    return false;
+  const dim3 grid(divide_up(2 * args.out.columns, kGateThreads * kOwnColumns), args.out.rows);
+  launch<gate_in_pairs>(queue, {grid, kGateThreads}, args);
+  return true;
+}
+
+}  // namespace stoker::cuda
