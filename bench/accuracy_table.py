@@ -2,7 +2,8 @@
 """Compare the accuracy of Stoker and llama.cpp on the same GGUF files, and print a Markdown table.
 
 The reference is llama.cpp on the unquantised model. The text is cut into sequences of 512 tokens, and
-the second half of each is scored, as llama-perplexity does. Runs on the CPU.
+the second half of each is scored, as llama-perplexity does. --device and --kv-cache-dtype are for Stoker,
+and llama.cpp gets the matching type of cache.
 
     accuracy_table.py --llama PATH/llama-perplexity --text FILE --reference BF16.gguf MODEL.gguf...
 """
@@ -47,8 +48,10 @@ class Reference:
         return np.asarray(rows["levels"][:, : self.vocab] * rows["step"][:, None] + rows["least"][:, None])
 
 
-def measure_llama(program: Path, model: Path, reference: Reference) -> Accuracy:
+def measure_llama(program: Path, model: Path, reference: Reference, kv_type: str) -> Accuracy:
     flags = ["-c", LENGTH, "-b", LENGTH, "--kl-divergence", "--kl-divergence-base", reference.path]
+    if kv_type != "auto":
+        flags += ["-fa", "on", "-ctk", f"{kv_type}_0", "-ctv", f"{kv_type}_0"]
     report = output_of(program, "-m", model, *flags).decode()
     found = [re.search(rf"Mean +{name} *: *(\S+)", report) for name in (r"PPL\(Q\)", "KLD")]
     figures = [float(match[1]) for match in found if match]
@@ -57,12 +60,12 @@ def measure_llama(program: Path, model: Path, reference: Reference) -> Accuracy:
     return Accuracy(*figures)
 
 
-def measure_stoker(program: Path, model: Path, reference: Reference) -> Accuracy:
+def measure_stoker(program: Path, model: Path, reference: Reference, device: str, kv_type: str) -> Accuracy:
     inputs = reference.tokens[:, :-1].copy()
     fields = gguf.GGUFReader(model).fields
     if (adds := fields.get("tokenizer.ggml.add_bos_token")) and adds.contents():
         inputs[:, 0] = fields["tokenizer.ggml.bos_token_id"].contents()
-    output = output_of(program, model, LENGTH - 1, SCORED, given=inputs.tobytes())
+    output = output_of(program, model, LENGTH - 1, SCORED, device, kv_type, given=inputs.tobytes())
     losses, divergences = [], []
     for sequence, logits in enumerate(np.frombuffer(output, np.float32).reshape(-1, SCORED, reference.vocab)):
         ours = logits - logits.max(axis=1, keepdims=True)
@@ -80,6 +83,8 @@ def main() -> None:
     parser.add_argument("--stoker", type=Path, default=Path(__file__).parents[1] / "build/logits_probe")
     parser.add_argument("--reference", type=Path, required=True, help="the unquantised GGUF")
     parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "q8", "q4"], default="auto")
     parser.add_argument("--sequences", type=int, default=8)
     parser.add_argument(
         "--keep", type=Path, help="a file for the reference's results, used again if it exists"
@@ -94,8 +99,8 @@ def main() -> None:
         reference = Reference(path)
         print_header("Model", "Perplexity, llama.cpp", "Stoker", "Ratio", "KL, llama.cpp", "Stoker", "Ratio")
         for model in args.models:
-            theirs = measure_llama(args.llama, model, reference)
-            ours = measure_stoker(args.stoker, model, reference)
+            theirs = measure_llama(args.llama, model, reference, args.kv_cache_dtype)
+            ours = measure_stoker(args.stoker, model, reference, args.device, args.kv_cache_dtype)
             print_row(
                 model.stem,
                 *(

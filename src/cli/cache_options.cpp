@@ -10,13 +10,14 @@ namespace {
 
 constexpr uint64_t kDefaultDiskBytes = 16 * kGiB;
 
-// Takes llama.cpp's and vLLM's names for 16 and for 8 bits too.
+// Takes llama.cpp's and vLLM's names for these too.
 std::string parse_kv_type(const std::string& text) {
   const std::string name = lower_case(text);
   if (name == "q8" || name == "q8_0" || name.starts_with("fp8")) return "q8";
+  if (name == "q4" || name == "q4_0") return "q4";
   if (name == "auto" || name == "f16" || name == "bf16" || name == "float16" || name == "bfloat16")
     return "auto";
-  fail("'{}' is not one of auto, q8.", text);
+  fail("'{}' is not one of auto, q8, q4.", text);
 }
 
 std::string parse_cache_folder(const std::string& text) {
@@ -28,8 +29,8 @@ std::string parse_cache_folder(const std::string& text) {
 
 void CacheOptions::declare(Options& options) {
   options.begin_topic("KV cache and prefix cache");
-  options.add({"--kv-cache-dtype", "auto|q8",
-               "auto keeps keys and values in 16 bits; q8 holds 1.88 times as many",
+  options.add({"--kv-cache-dtype", "auto|q8|q4",
+               "auto keeps keys and values in 16 bits; q8 holds 1.88 times as many, and q4 3.56",
                [this](const std::string& value) { kv_type = parse_kv_type(value); }, kv_type});
   options.optional(
       "--cache-ram", "SIZE", ram_bytes, parse_size,
@@ -43,7 +44,7 @@ void CacheOptions::declare(Options& options) {
 
 PlanOptions CacheOptions::added_to(PlanOptions plan) const {
   if (disk_bytes > 0 && !folder) throw UsageError("--cache-disk needs a folder. Name one with --cache-dir.");
-  plan.kv_type = kv_type == "q8" ? KvType::kQ8 : KvType::kHalf;
+  plan.kv_type = kv_type == "q8" ? KvType::kQ8 : kv_type == "q4" ? KvType::kQ4 : KvType::kHalf;
   plan.cache_ram_bytes = ram_bytes;
   plan.cache_disk_bytes = folder ? disk_bytes.value_or(kDefaultDiskBytes) : 0;
   return plan;

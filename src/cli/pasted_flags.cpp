@@ -274,15 +274,18 @@ class Translator {
     const auto is_quantised = [](const std::string& type) {
       return type.starts_with('q') || type.starts_with("iq");
     };
-    const bool both_are = is_quantised(find("--cache-type-k").value_or("")) &&
-                          is_quantised(find("--cache-type-v").value_or(""));
+    const std::string keys = find("--cache-type-k").value_or("");
+    const std::string values = find("--cache-type-v").value_or("");
+    const bool both_are = is_quantised(keys) && is_quantised(values);
+    const bool has_four_bits = keys.find("q4") != std::string::npos && values.find("q4") != std::string::npos;
     if (!is_quantised(value) && value != "f16" && value != "bf16" && value != "f32")
       fail("'{}' is not a cache type", value);
     if (is_quantised(value) && !both_are)
       note(flag, "keys and values have one type here, so both keep 16 bits");
-    if (both_are && value != "q8_0") note(flag, "Stoker's smallest KV type has 8 bits, so it takes that");
+    if (both_are && !has_four_bits && value != "q8_0")
+      note(flag, "keys and values both have 8 bits here, or both 4, so it takes 8");
     if (value == "f32") note(flag, "Stoker keeps keys and values in 16 bits");
-    emit("--kv-cache-dtype", both_are ? "q8" : "auto");
+    emit("--kv-cache-dtype", has_four_bits ? "q4" : both_are ? "q8" : "auto");
   }
 
   void translate_load_mode(const PastedFlag& flag, const std::string&) {

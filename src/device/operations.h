@@ -255,7 +255,7 @@ struct KvPages {
 
 constexpr size_t kv_page_bytes(int kv_heads, int head_dim, KvType type = KvType::kHalf) {
   const size_t numbers = size_t{2} * kPageTokens * kv_heads * head_dim;
-  return type == KvType::kQ8 ? numbers + numbers / kKvGroup * sizeof(uint16_t) : numbers * sizeof(uint16_t);
+  return numbers * kv_bits(type) / 8 + (type == KvType::kHalf ? 0 : numbers / kKvGroup * sizeof(uint16_t));
 }
 
 struct TokenPlace {

@@ -95,10 +95,11 @@ WorkLimits DeclaredShard::work_limits(const StepLimits& limits) const {
 }
 
 size_t page_bytes(const KvState& kv, KvType type) {
-  if (type == KvType::kQ8 && kv.shape.head_dim % kKvGroup != 0) {
+  if (type != KvType::kHalf && kv.shape.head_dim % kKvGroup != 0) {
     fail(
-        "--kv-cache-dtype q8 needs heads of a multiple of {} dimensions, and this model's have {}. Use auto.",
-        kKvGroup, kv.shape.head_dim);
+        "--kv-cache-dtype q{} needs heads of a multiple of {} dimensions, and this model's have {}. Use "
+        "auto.",
+        kv_bits(type), kKvGroup, kv.shape.head_dim);
   }
   return kv_page_bytes(kv.shape.kv_heads, kv.shape.head_dim, type) +
          (kv.index ? IndexPages::page_bytes(*kv.index) : 0);

@@ -68,7 +68,7 @@ def filled(original, tmp_path):
     return Path(shutil.copytree(original, tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("kv_type", ["auto", "q8"])
+@pytest.mark.parametrize("kv_type", ["auto", "q8", "q4"])
 @pytest.mark.parametrize("tier", ["ram", "disk"])
 def test_a_restore_gives_the_output_of_a_cold_run(tiny_model, tmp_path, tier, kv_type):
     flags = (

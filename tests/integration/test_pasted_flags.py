@@ -28,6 +28,8 @@ def plan(flags):
         ("--sleep-idle-seconds -1", ""),
         ("-ctk q8_0 -ctv q8_0", "--kv-cache-dtype q8"),
         ("--kv-cache-dtype q8_0", "--kv-cache-dtype q8"),
+        ("-ctk q4_0 -ctv q4_0", "--kv-cache-dtype q4"),
+        ("-ctk q8_0 -ctv q4_0", "--kv-cache-dtype q8"),
         ("-ctk q8_0", ""),
         ("--mlock --no-mmap", "--load-mode mlock"),
         ("-lm none -fa on", "--load-mode read"),

@@ -124,14 +124,18 @@ class AttentionTest : public DeviceTest {
     return outputs;
   }
 
+  // Sixteen levels leave an error of a tenth in each key and value. A wrong place or scale gives more than 1.
+  double tolerance_for(KvType type) const {
+    return type == KvType::kQ4 ? 0.4 : type == KvType::kQ8 ? 2.5e-2 : tolerance(2e-3, 2e-2);
+  }
+
   void check(const Layer& layer, const std::vector<Chunk>& chunks) {
     prepare(layer, chunks);
     store_cached(chunks);
     const std::vector<Table> outputs = step(chunks);
     for (size_t i = 0; i < chunks.size(); ++i) {
       const Table expected = expected_output(sequences_[i].qkv, chunks[i].rows);
-      EXPECT_TRUE(
-          is_close(outputs[i], expected, layer.kv_type == KvType::kQ8 ? 2.5e-2 : tolerance(2e-3, 2e-2)))
+      EXPECT_TRUE(is_close(outputs[i], expected, tolerance_for(layer.kv_type)))
           << fmt::format(
                  "sequence {} of {}: {} rows after {}; {} heads, {} KV heads of {}; window {}; adjacent "
                  "pairs {}, "
@@ -277,7 +281,7 @@ TEST_P(AttentionTest, ReadsLongContexts) {
   check({{2, 2, 64}}, {{3, 1}, {2047, 1}, {3000, 21}});
   if (on_cpu()) return;
   check({{32, 8, 128}}, {{9000, 1}, {100, 1}});
-  for (const KvType type : {KvType::kHalf, KvType::kQ8}) {
+  for (const KvType type : {KvType::kHalf, KvType::kQ8, KvType::kQ4}) {
     check({.shape = {4, 1, 128}, .kv_type = type}, {{4000, 100}});
     check({.shape = {6, 1, 256}, .kv_type = type, .is_gated = true}, {{3001, 1}, {2500, 50}, {9, 3}});
   }
@@ -343,7 +347,7 @@ TEST_P(AttentionTest, RotatesQueriesAlone) {
 }
 
 TEST_P(AttentionTest, TakesHeadsOf512) {
-  for (const KvType type : {KvType::kHalf, KvType::kQ8}) {
+  for (const KvType type : {KvType::kHalf, KvType::kQ8, KvType::kQ4}) {
     check({.shape = {4, 2, 512}, .kv_type = type}, {{0, 1}, {100, 1}, {0, 0}, {0, 2}, {30, 41}});
     if (on_cpu()) continue;
     check({.shape = {8, 1, 512}, .kv_type = type}, {{1500, 1}, {1200, 30}});
@@ -352,27 +356,25 @@ TEST_P(AttentionTest, TakesHeadsOf512) {
   }
 }
 
-TEST_P(AttentionTest, KeepsKeysAndValuesInEightBits) {
-  for (const HeadShape shape : kHeadShapes) {
-    check({.shape = shape, .kv_type = KvType::kQ8}, {{0, 1}, {300, 1}, {63, 1}, {0, 0}});
-    check({.shape = shape, .kv_type = KvType::kQ8}, {{40, 1}, {250, 19}, {0, 70}});
-  }
-  check({.shape = {4, 1, 128}, .kv_type = KvType::kQ8}, {{3000, 1}});
-  check({.shape = {4, 2, 64},
-         .window = 40,
-         .pairing = RopePairing::kAdjacent,
-         .bias = true,
-         .kv_type = KvType::kQ8},
+TEST_P(AttentionTest, KeepsKeysAndValuesInEightOrFourBits) {
+  for (const KvType type : {KvType::kQ8, KvType::kQ4}) {
+    for (const HeadShape shape : kHeadShapes) {
+      check({.shape = shape, .kv_type = type}, {{0, 1}, {300, 1}, {63, 1}, {0, 0}});
+      check({.shape = shape, .kv_type = type}, {{40, 1}, {250, 19}, {0, 70}});
+    }
+    check({.shape = {4, 1, 128}, .kv_type = type}, {{3000, 1}});
+    check(
+        {.shape = {4, 2, 64}, .window = 40, .pairing = RopePairing::kAdjacent, .bias = true, .kv_type = type},
         {{100, 1}, {30, 50}});
-  for (const int dim : {32, 96, 160})
-    check({.shape = {2, 2, dim}, .kv_type = KvType::kQ8}, {{100, 1}, {30, 50}});
+    for (const int dim : {32, 96, 160}) check({.shape = {2, 2, dim}, .kv_type = type}, {{100, 1}, {30, 50}});
+  }
 }
 
 // Or broken weights would give wrong text, and no error.
 TEST_P(AttentionTest, PassesOnNansInKeysAndValues) {
   if (on_cpu()) GTEST_SKIP() << "promised on CUDA only";
   const std::vector<Chunk> chunks = {{20, 1}, {20, 5}};
-  for (const KvType type : {KvType::kHalf, KvType::kQ8}) {
+  for (const KvType type : {KvType::kHalf, KvType::kQ8, KvType::kQ4}) {
     for (const int column : {64 + 3, 128 + 3}) {
       prepare({.shape = {1, 1, 64}, .kv_type = type}, chunks);
       for (const int sequence : {0, 1}) projected(sequence).row(7)[column] = NAN;
@@ -392,7 +394,8 @@ TEST_P(AttentionTest, TakesAnyEvenHeadSize) {
 TEST_P(AttentionTest, GivesEachTokenTheSameBitsInAnyChunking) {
   if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
   for (const Layer& layer : {Layer{.shape = {3, 1, 80}}, Layer{.shape = {3, 1, 80}, .window = 270},
-                             Layer{.shape = {3, 1, 96}, .kv_type = KvType::kQ8}}) {
+                             Layer{.shape = {3, 1, 96}, .kv_type = KvType::kQ8},
+                             Layer{.shape = {3, 1, 96}, .kv_type = KvType::kQ4}}) {
     const Chunk all = {400, 200};
     prepare(layer, {all}, 1);
     store_cached({all});

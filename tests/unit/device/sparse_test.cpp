@@ -70,7 +70,9 @@ class SparseTest : public DeviceTest {
                                std::min(layer.index.budget_groups, length / layer.index.group_tokens));
         ASSERT_TRUE(are_best(groups, scores(sequences_[i].projected, keys, length)));
         ASSERT_TRUE(is_close(out.slice(row, 1), attend_to(rotated, groups, length),
-                             layer.kv_type == KvType::kQ8 ? 3e-2 : tolerance(2e-3, 1e-2)));
+                             layer.kv_type == KvType::kQ4   ? 0.4
+                             : layer.kv_type == KvType::kQ8 ? 3e-2
+                                                            : tolerance(2e-3, 1e-2)));
       }
     }
   }
@@ -285,6 +287,7 @@ TEST_P(SparseTest, DecodesAndPromptsAttendToTheirBestGroups) {
 TEST_P(SparseTest, BudgetsOfSeveralSegments) {
   check({{2, 1, 32}, {4, 16, 4, 70}}, {{602, 1}, {250, 150}});
   check({{2, 1, 32}, {4, 16, 4, 70}, KvType::kQ8}, {{517, 3}});
+  check({{2, 1, 64}, {4, 16, 4, 70}, KvType::kQ4}, {{517, 3}});
 }
 
 TEST_P(SparseTest, TiesGoToEarlierGroups) {

@@ -164,8 +164,7 @@ template <KvType Type, int Queries = kBatchQueries>
 }
 
 void attend_segment(const QueryGroup& group, int segment, float* partials) {
-  const auto attend =
-      group.pages.type == KvType::kQ8 ? attend_batch<KvType::kQ8> : attend_batch<KvType::kHalf>;
+  const auto attend = visit_kv_type(group.pages.type, [](auto type) { return &attend_batch<type()>; });
   const int batches = divide_up(group.count, kBatchQueries);
   for (int batch = 0; batch < batches; ++batch) {
     const int first = group.count * batch / batches;

@@ -120,6 +120,21 @@ class Rotation {
   float* sines_;
 };
 
+void apply_hadamard(float* head, int dim) {
+  const int length = hadamard_length(dim);
+  for (int distance = 1; distance < length; distance *= 2) {
+    for (int first = 0; first < dim; first += 2 * distance) {
+      for (int i = first; i < first + distance; ++i) {
+        const float difference = head[i] - head[i + distance];
+        head[i] += head[i + distance];
+        head[i + distance] = difference;
+      }
+    }
+  }
+  const float scale = 1 / std::sqrt(static_cast<float>(length));
+  for (int i = 0; i < dim; i += kLanes) store(head + i, load(head + i) * scale);
+}
+
 template <KvType Type>
 [[gnu::flatten]] void rotate_and_store_as(const RotateAndStoreArgs& args, int row, float* scratch) {
   const int dim = args.shape.head_dim;
@@ -138,6 +153,7 @@ template <KvType Type>
     float* query = row_of(args.query, row) + head * dim;
     read_head(args.column_of(head), args.query_norm, query);
     rotation.apply(query);
+    if (Type == KvType::kQ4) apply_hadamard(query, dim);
     if (!args.gate.data) continue;
     float* gate = row_of(args.gate, row) + head * dim;
     read_head(args.column_of_gate(head), nullptr, gate);
@@ -151,6 +167,7 @@ template <KvType Type>
     const HeadPage<Type> page(args.pages, place.page, head, dim);
     read_head(args.column_of(first_key + head), args.key_norm, scratch);
     rotation.apply(scratch);
+    if (Type == KvType::kQ4) apply_hadamard(scratch, dim);
     page.store_key(slot, scratch);
     read_head(args.column_of(first_key + args.shape.kv_heads + head), nullptr, scratch);
     if (args.normalizes_values) rms_normalize(scratch, dim, nullptr, args.epsilon, scratch);
@@ -159,8 +176,7 @@ template <KvType Type>
 }
 
 void rotate_and_store_row(const RotateAndStoreArgs& args, int row, float* scratch) {
-  if (args.pages.type == KvType::kQ8) return rotate_and_store_as<KvType::kQ8>(args, row, scratch);
-  rotate_and_store_as<KvType::kHalf>(args, row, scratch);
+  visit_kv_type(args.pages.type, [&](auto type) { rotate_and_store_as<type()>(args, row, scratch); });
 }
 
 }  // namespace

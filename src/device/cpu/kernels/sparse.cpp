@@ -106,8 +106,7 @@ template <KvType Type>
 }
 
 void gather_segment(const QueryGroup& from, const SelectedTokens& tokens, int segment, const KvPages& to) {
-  if (to.type == KvType::kQ8) return gather_as<KvType::kQ8>(from, tokens, segment, to);
-  gather_as<KvType::kHalf>(from, tokens, segment, to);
+  visit_kv_type(to.type, [&](auto type) { gather_as<type()>(from, tokens, segment, to); });
 }
 
 }  // namespace

@@ -257,10 +257,10 @@ void join(const Queue& queue, const AttendArgs& args, const Partials& partials, 
   launch_join<1, 8>(queue, args, partials, rows);
 }
 
-// Sequences with one row are bound by memory: lone warps, several to a multiprocessor. Pages of bytes are
-// half as large and need twice the instructions, so they take more warps.
+// Sequences with one row are bound by memory: lone warps, several to a multiprocessor. Pages of codes are
+// smaller and need twice the instructions, so they take more warps.
 int decode_blocks(const Queue& queue, const HeadShape& shape, KvType type) {
-  const int per_multiprocessor = type == KvType::kQ8 ? 6 : 3;
+  const int per_multiprocessor = type == KvType::kHalf ? 3 : 6;
   return std::max(1, per_multiprocessor * queue.multiprocessors / shape.kv_heads);
 }
 
@@ -366,9 +366,11 @@ void launch_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, c
 template <int Dim, bool IsHopper>
 void launch_chunks(const Queue& queue, const AttendArgs& args, const Pass& pass, const Partials& partials) {
   constexpr int kKeys = chunk_keys(IsHopper, Dim);
-  if (args.pages.type == KvType::kQ8)
-    return launch_pass<WidenedPages<Dim, kKeys, kChunkWarps, IsHopper>>(queue, args, pass, partials);
-  launch_pass<HalfPages<Dim, kKeys, kChunkWarps, IsHopper>>(queue, args, pass, partials);
+  visit_kv_type(args.pages.type, [&]<KvType Type>(std::integral_constant<KvType, Type>) {
+    using Pages = std::conditional_t<Type == KvType::kHalf, HalfPages<Dim, kKeys, kChunkWarps, IsHopper>,
+                                     WidenedPages<Dim, kKeys, kChunkWarps, IsHopper, Type>>;
+    launch_pass<Pages>(queue, args, pass, partials);
+  });
 }
 
 template <int Dim = 64>
@@ -380,8 +382,12 @@ void run_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, cons
     return queue.is_hopper ? launch_chunks<Dim, true>(queue, args, pass, partials)
                            : launch_chunks<Dim, false>(queue, args, pass, partials);
   }
-  if (args.pages.type == KvType::kQ8) return launch_pass<BytePages<Dim>>(queue, args, pass, partials);
-  launch_pass<HalfPages<Dim, kPageTokens, slices_of(Dim), false>>(queue, args, pass, partials);
+  visit_kv_type(args.pages.type, [&]<KvType Type>(std::integral_constant<KvType, Type>) {
+    using Pages =
+        std::conditional_t<Type == KvType::kHalf, HalfPages<Dim, kPageTokens, slices_of(Dim), false>,
+                           CodedPages<Dim, Type>>;
+    launch_pass<Pages>(queue, args, pass, partials);
+  });
 }
 
 }  // namespace

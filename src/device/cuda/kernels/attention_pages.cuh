@@ -174,38 +174,42 @@ class HalfPages {
   RingPlace fill_place_;
 };
 
-// Where a head's bytes start in a page of KvType::kQ8.
-__device__ inline const std::byte* byte_head_in(const KvRange& range, PageId page) {
+// Where a head starts in a page of codes.
+template <typename Head>
+__device__ const std::byte* coded_head_in(const KvRange& range, PageId page, Head layout) {
   return static_cast<const std::byte*>(range.table.data) + page * range.table.page_stride +
-         range.kv_head * ByteHead{range.head_dim}.bytes();
+         range.kv_head * layout.bytes();
 }
 
-// For a lone warp in each slice, pages of bytes go into tiles as they are, with two codes to a column.
-template <int Dim>
-class BytePages {
+// For a lone warp in each slice, pages of codes go into tiles as they are, with several codes to a column.
+template <int Dim, KvType Type>
+class CodedPages {
  public:
   static constexpr int kWarps = slices_of(Dim);
   using Slices = HeadSlices<Dim, kPageTokens, kWarps>;
 
  private:
-  static constexpr int kColumns = std::max(Dim / 2, kSlabColumns);
+  using Head = CodedHead<Type>;
+  static constexpr int kCodesPerColumn = 16 / Head::kBits;
+  static constexpr int kColumns = std::max(Dim / kCodesPerColumn, kSlabColumns);
   using Tiles = KvTiles<kColumns, kPageTokens>;
   using Share = WarpShare<kPageTokens, kWarps, 1>;
   static constexpr int kStages = 3;
-  static constexpr int kHeadRows = ByteHead{Dim}.bytes() / Dim;  // The scales fill the last two.
+  static constexpr int kHeadRows =
+      Head{Dim}.bytes() / Head{Dim}.code_offset(1, 0);  // The scales fill the last.
   static constexpr int kTilesBytes = kStages * Tiles::kStageBytes;
-  static constexpr int kRingOffset = kTilesBytes + kStages * ByteHead{Dim}.scale_bytes(2 * kPageTokens);
+  static constexpr int kRingOffset = kTilesBytes + kStages * Head{Dim}.scale_bytes(2 * kPageTokens);
 
  public:
-  using Rows = ByteRows<Slices::kDim>;
+  using Rows = std::conditional_t<Type == KvType::kQ8, ByteRows<Slices::kDim>, NibbleRows<Slices::kDim>>;
   static constexpr int kSharedBytes = kRingOffset + kStages * Ring::kBytesPerStage;
 
   static Table table_of(const Queue& queue, const KvPages& pages, const HeadShape& shape) {
-    return make_table(queue, pages.data, shape.kv_heads * kHeadRows, shape.head_dim / 2, kPageTokens,
-                      pages.page_stride);
+    return make_table(queue, pages.data, shape.kv_heads * kHeadRows, shape.head_dim / kCodesPerColumn,
+                      kPageTokens, pages.page_stride);
   }
 
-  __device__ explicit BytePages(const KvRange& range)
+  __device__ explicit CodedPages(const KvRange& range)
       : range_(range),
         share_(range),
         ring_(shared_address(shared_memory) + kRingOffset, kStages, kWarps, kWarps) {
@@ -234,19 +238,20 @@ class BytePages {
  private:
   __device__ static __half* scales_in(int stage) {
     return reinterpret_cast<__half*>(shared_memory + kTilesBytes +
-                                     stage * ByteHead{Dim}.scale_bytes(2 * kPageTokens));
+                                     stage * Head{Dim}.scale_bytes(2 * kPageTokens));
   }
 
   __device__ Rows rows(int round, bool is_values) const {
     const int groups = range_.head_dim / kKvGroup;
-    return {Slices::template cut<Slices::kDim / 2>(Tiles::in(place_.stage, is_values), Slices::own()),
-            scales_in(place_.stage) + (is_values ? kPageTokens * groups : 0), groups,
-            range_.length - round * kPageTokens, Slices::first_dim() / kKvGroup};
+    return {{Slices::template cut<Slices::kDim / kCodesPerColumn>(Tiles::in(place_.stage, is_values),
+                                                                  Slices::own()),
+             scales_in(place_.stage) + (is_values ? kPageTokens * groups : 0), groups,
+             range_.length - round * kPageTokens, Slices::first_dim() / kKvGroup}};
   }
 
   __device__ void fetch(int round) {
     if (round >= range_.end) return;
-    const ByteHead layout{range_.head_dim};
+    const Head layout{range_.head_dim};
     const PageId page = share_.page(0);
     const Fill fill = ring_.fill(fill_place_);
 #pragma unroll
@@ -257,8 +262,8 @@ class BytePages {
     }
     if (share_.warp() == 0) {
       fill.bytes(shared_address(scales_in(fill_place_.stage)),
-                 byte_head_in(range_, page) + layout.scale_offset(0, 0), layout.scale_bytes(2 * kPageTokens),
-                 Share::kReuse);
+                 coded_head_in(range_, page, layout) + layout.scale_offset(0, 0),
+                 layout.scale_bytes(2 * kPageTokens), Share::kReuse);
     }
     fill.close();
     fill_place_ = ring_.next(fill_place_);
@@ -272,9 +277,9 @@ class BytePages {
   RingPlace fill_place_;
 };
 
-// Where many warps read the same pages of bytes, each widens a share of the next round for all. Half of the
+// Where many warps read the same pages of codes, each widens a share of the next round for all. Half of the
 // warps have keys and half values, with a ring for each, so the first half can stay half a round ahead.
-template <int Dim, int Keys, int Warps, bool Asynchronous>
+template <int Dim, int Keys, int Warps, bool Asynchronous, KvType Type>
 class WidenedPages {
  public:
   using Slices = HeadSlices<Dim, Keys, Warps>;
@@ -284,8 +289,9 @@ class WidenedPages {
   using Share = WarpShare<Keys, Warps, Slices::kWarpsEach>;
   static constexpr int kStages = 2;
   static constexpr int kTilesBytes = kStages * Tiles::kStageBytes;
-  static constexpr int kCodeBytes = Share::kRows * Dim;
-  static constexpr int kStagingBytes = kCodeBytes + ByteHead{Dim}.scale_bytes(Share::kRows);  // Of a warp.
+  using Head = CodedHead<Type>;
+  static constexpr int kCodeBytes = Head{Dim}.code_offset(Share::kRows, 0);
+  static constexpr int kStagingBytes = kCodeBytes + Head{Dim}.scale_bytes(Share::kRows);  // Of a warp.
   static constexpr int kRingOffset = kTilesBytes + Warps * kStagingBytes;
 
  public:
@@ -340,13 +346,13 @@ class WidenedPages {
 
   __device__ void fetch(int round) {
     if (round >= range_.end) return;
-    const ByteHead layout{range_.head_dim};
+    const Head layout{range_.head_dim};
     const int code_bytes = layout.code_offset(Share::kRunRows, 0);
     const int scale_bytes = layout.scale_bytes(Share::kRunRows);
     const Fill fill = staging_.fill(staging_place(round));
 #pragma unroll
     for (int i = 0; i < Share::kRuns; ++i) {
-      const std::byte* head = byte_head_in(range_, share_.page(i));
+      const std::byte* head = coded_head_in(range_, share_.page(i), layout);
       const int row = share_.run(i).row_in_head();
       fill.bytes(shared_address(staged()) + i * code_bytes, head + layout.code_offset(row, 0), code_bytes,
                  Share::kReuse);
@@ -377,29 +383,29 @@ class WidenedPages {
     constexpr int kChunks = Slices::kDim / kChunkNumbers;
     constexpr int kRowsAtOnce = kWarpSize / kChunks;
     constexpr int kInFlight = 4;
+    using Chunk = typename Head::Chunk;
     const int chunk = slice * kChunks + threadIdx.x % kChunks;
     const int own_row = threadIdx.x % kWarpSize / kChunks;
     const int groups = range_.head_dim / kKvGroup;
-    const auto* codes = reinterpret_cast<const uint2*>(staged() + own_row * range_.head_dim) + chunk;
+    const auto* codes =
+        reinterpret_cast<const Chunk*>(staged()) + own_row * range_.head_dim / kChunkNumbers + chunk;
     const auto* scales = reinterpret_cast<const __half*>(staged() + kCodeBytes) + own_row * groups +
                          chunk * kChunkNumbers / kKvGroup;
     if (chunk * kChunkNumbers >= range_.head_dim) rows_present = 0;
 #pragma unroll 1
     for (int first = own_row; first < Share::kRows; first += kInFlight * kRowsAtOnce) {
-      uint2 bytes[kInFlight];
+      Chunk loaded[kInFlight];
       __half2 scale[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        bytes[i] = *codes;
+        loaded[i] = *codes;
         scale[i] = __half2half2(first + i * kRowsAtOnce < rows_present ? *scales : __half{});
-        codes += kRowsAtOnce * range_.head_dim / sizeof(uint2);
+        codes += kRowsAtOnce * range_.head_dim / kChunkNumbers;
         scales += kRowsAtOnce * groups;
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        store_chunk(tile.chunk(first_key + first + i * kRowsAtOnce, chunk),
-                    {widen_pair(bytes[i].x, 0x4140, scale[i]), widen_pair(bytes[i].x, 0x4342, scale[i]),
-                     widen_pair(bytes[i].y, 0x4140, scale[i]), widen_pair(bytes[i].y, 0x4342, scale[i])});
+        store_chunk(tile.chunk(first_key + first + i * kRowsAtOnce, chunk), widen_chunk(loaded[i], scale[i]));
       }
     }
     static_assert(Share::kRows % (kInFlight * kRowsAtOnce) == 0);

@@ -8,13 +8,6 @@
 // operand is always a warp's 16 queries, or their probabilities.
 namespace stoker::cuda {
 
-// Two 8-bit codes, picked by `selector`, as levels times their scales. Under the byte 0x64, a byte c reads as
-// 1024 + c.
-__device__ inline uint32_t widen_pair(uint32_t codes, int selector, __half2 scales) {
-  const __half2 raised = pair_of<__half2>(__byte_perm(codes, 0x64, selector));
-  return bits_of((raised - __float2half2_rn(1024 + ByteHead::kZero)) * scales);
-}
-
 // Rows in FP16 or BF16. With Asynchronous, four warps multiply together, and the products with values are
 // still under way on return.
 template <int Dim, int Keys, bool Asynchronous, typename Half = __half>
@@ -84,13 +77,9 @@ struct HalfRows {
   }
 };
 
-// One page's rows of 8-bit codes, widened in registers on their way to the tensor cores. ldmatrix moves
-// 16-bit numbers, so it gives a lane four neighbouring dimensions of every 16, and queries and outputs follow
-// suit.
-template <int Dim>
-struct ByteRows {
+// One page's rows of codes, with their scales.
+struct CodedRows {
   using Number = __half;
-  static constexpr int kDim = Dim;
   static constexpr int kKeys = kPageTokens;
   static constexpr bool kAsynchronous = false;
 
@@ -99,6 +88,20 @@ struct ByteRows {
   int groups;
   int keys_present;
   int first_group;  // Of the head, where these dimensions start.
+
+  // Zero where nothing has been stored, since a NaN there would survive its probability of zero.
+  __device__ __half scale_of(int key, int group) const {
+    group += first_group;
+    return key < keys_present && group < groups ? scales[key * groups + group] : __half{};
+  }
+};
+
+// Of 8-bit codes, widened in registers on their way to the tensor cores. ldmatrix moves
+// 16-bit numbers, so it gives a lane four neighbouring dimensions of every 16, and queries and outputs follow
+// suit.
+template <int Dim>
+struct ByteRows : CodedRows {
+  static constexpr int kDim = Dim;
 
   __device__ static int dim_of_pair(int pair) { return 16 * (pair / 2) + threadIdx.x % 4 * 4 + pair % 2 * 2; }
 
@@ -120,8 +123,8 @@ struct ByteRows {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const __half2 scale = __half2half2(scale_of(8 * i + lane / 4, 16 * (first + j) / kKvGroup));
-          multiply_add<__half>(scores[i], queries[first + j], widen_pair(codes[j], 0x4140, scale),
-                               widen_pair(codes[j], 0x4342, scale));
+          multiply_add<__half>(scores[i], queries[first + j], widen_bytes(codes[j], 0x4140, scale),
+                               widen_bytes(codes[j], 0x4342, scale));
         }
       }
     }
@@ -140,17 +143,62 @@ struct ByteRows {
       for (int i = 0; i < 4; ++i) {
         const int selector = i % 2 == 0 ? 0x4240 : 0x4341;
         multiply_add<__half>(out[4 * group + i], probabilities[0],
-                             widen_pair(i < 2 ? codes.x : codes.z, selector, early),
-                             widen_pair(i < 2 ? codes.y : codes.w, selector, late));
+                             widen_bytes(i < 2 ? codes.x : codes.z, selector, early),
+                             widen_bytes(i < 2 ? codes.y : codes.w, selector, late));
+      }
+    }
+  }
+};
+
+// Likewise of 4-bit codes. A chunk is one group, of which a lane gets eight neighbouring dimensions.
+template <int Dim>
+struct NibbleRows : CodedRows {
+  static constexpr int kDim = Dim;
+
+  __device__ static int dim_of_pair(int pair) {
+    return kKvGroup * (pair / 4) + threadIdx.x % 4 * 8 + pair % 4 * 2;
+  }
+
+  __device__ static float2 output_pair(const SumFragment (&out)[Dim / 8], int pair, int query) {
+    return {out[pair][2 * query], out[pair][2 * query + 1]};
+  }
+
+  __device__ void score(SumFragment (&scores)[2], const Fragment (&queries)[Dim / 16]) const {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (auto& sum : scores) sum[0] = sum[1] = sum[2] = sum[3] = 0;
+#pragma unroll
+    for (int first = 0; first < Dim / kKvGroup; first += 2) {
+      const uint4 loaded = load_matrices(tile.chunk(lane % 16, first + lane / 16));
+      const uint32_t codes[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int group = first + i / 2;
+        const uint4 key = widen_chunk(codes[i], __half2half2(scale_of(i % 2 * 8 + lane / 4, group)));
+        multiply_add<__half>(scores[i % 2], queries[2 * group], key.x, key.y);
+        multiply_add<__half>(scores[i % 2], queries[2 * group + 1], key.z, key.w);
       }
     }
   }
 
- private:
-  // Zero where nothing has been stored, since a NaN there would survive its probability of zero.
-  __device__ __half scale_of(int key, int group) const {
-    group += first_group;
-    return key < keys_present && group < groups ? scales[key * groups + group] : __half{};
+  __device__ void gather(SumFragment (&out)[Dim / 8], const Fragment (&probabilities)[1]) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const int key = lane % 4 * 2;
+#pragma unroll
+    for (int first = 0; first < Dim / kKvGroup; first += 2) {
+      const uint4 codes = load_matrices_transposed(tile.chunk(lane % 16, first + lane / 16));
+#pragma unroll
+      for (int group = first; group < first + 2; ++group) {
+        const uint4 early =
+            widen_chunk(group == first ? codes.x : codes.z, {scale_of(key, group), scale_of(key + 1, group)});
+        const uint4 late = widen_chunk(group == first ? codes.y : codes.w,
+                                       {scale_of(key + 8, group), scale_of(key + 9, group)});
+        multiply_add<__half>(out[4 * group], probabilities[0], early.x, late.x);
+        multiply_add<__half>(out[4 * group + 1], probabilities[0], early.y, late.y);
+        multiply_add<__half>(out[4 * group + 2], probabilities[0], early.z, late.z);
+        multiply_add<__half>(out[4 * group + 3], probabilities[0], early.w, late.w);
+      }
+    }
   }
 };
 

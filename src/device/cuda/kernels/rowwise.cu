@@ -201,7 +201,8 @@ __device__ Rotation rotation_of(const RotateAndStoreArgs& args, int dim, const T
 }
 
 // By the four lanes that hold one group.
-__device__ void store_bytes(std::byte* head, ByteHead layout, int row, int dim, const Run& run) {
+__device__ void store_bytes(std::byte* head, CodedHead<KvType::kQ8> layout, int row, int dim,
+                            const Run& run) {
   static_assert(kKvGroup == 4 * kRun);
   constexpr float kTopLevel = 127;
   constexpr float kLargestScale = 512;  // Keeps the top level finite in half precision.
@@ -217,10 +218,48 @@ __device__ void store_bytes(std::byte* head, ByteHead layout, int row, int dim, 
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
     const int level = __float2int_rn(fminf(fmaxf(run.at[i] * inverse, -kTopLevel), kTopLevel));
-    codes |= static_cast<uint64_t>(level + ByteHead::kZero) << (8 * i);
+    codes |= static_cast<uint64_t>(level + layout.kZero) << (8 * i);
   }
   *reinterpret_cast<uint64_t*>(head + layout.code_offset(row, dim)) = codes;
   if (dim % kKvGroup == 0) *reinterpret_cast<__half*>(head + layout.scale_offset(row, dim)) = scale;
+}
+
+__device__ void store_nibbles(std::byte* head, CodedHead<KvType::kQ4> layout, int row, int dim,
+                              const Run& run) {
+  constexpr float kLargestScale = 8188;  // Keeps the lowest level finite in half precision.
+  // With the sign as the lowest bit, numbers are in the order of their magnitudes, and NaN is on top.
+  uint32_t largest = 0;
+  for (const float number : run.at)
+    largest = max(largest, __funnelshift_l(bits_of(number), bits_of(number), 1));
+  const unsigned group = 0xfU << (threadIdx.x % kWarpSize / 4 * 4);
+  for (int distance = 1; distance < 4; distance *= 2)
+    largest = max(largest, __shfl_xor_sync(group, largest, distance));
+  const float step = __uint_as_float(__funnelshift_r(largest, largest, 1)) / -layout.kZero;
+  const __half scale = __float2half(fabsf(step) > kLargestScale ? copysignf(kLargestScale, step) : step);
+  const float inverse = __half2float(scale) != 0 ? 1 / __half2float(scale) : 0;
+  uint32_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const int code = __float2int_rn(fminf(fmaxf(run.at[i] * inverse + layout.kZero, 0), 15));
+    codes |= static_cast<uint32_t>(code) << (i % 2 * 16 + i / 2 * 4);
+  }
+  *reinterpret_cast<uint32_t*>(head + layout.code_offset(row, dim)) = codes;
+  if (dim % kKvGroup == 0) *reinterpret_cast<__half*>(head + layout.scale_offset(row, dim)) = scale;
+}
+
+// By the neighbouring lanes that hold `length` dimensions.
+__device__ Run apply_hadamard(Run run, int length) {
+#pragma unroll
+  for (int distance = 1; distance < kRun; distance *= 2)
+    run =
+        Run::of([&](int i) { return run.at[i ^ distance] + ((i & distance) != 0 ? -run.at[i] : run.at[i]); });
+  const int lanes = length / kRun;
+  const unsigned group = kAllLanes >> (kWarpSize - lanes) << (threadIdx.x % kWarpSize & -lanes);
+  for (int distance = 1; distance < lanes; distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+    run = Run::of([&](int i) { return __shfl_xor_sync(group, run.at[i], distance) + sign * run.at[i]; });
+  }
+  return run * rsqrtf(length);
 }
 
 // A block takes as many whole heads of one token as it has threads for.
@@ -274,6 +313,7 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
     run = Run::of([&](int i) {
       return rotations[i].own * run.at[i] + rotations[i].other * whole[rotations[i].partner];
     });
+    if (args.pages.type == KvType::kQ4) run = apply_hadamard(run, hadamard_length(head_dim));
   }
   if (is_query) {
     store(place_in<__half>(args.query, blockIdx.x, head * head_dim + dim), run);
@@ -282,8 +322,11 @@ __global__ __launch_bounds__(kThreads) void rotate_heads(RotateAndStoreArgs args
     const int kv_head = (head - heads) % kv_heads;
     const int row = (is_value ? kPageTokens : 0) + place.position % kPageTokens;
     if (args.pages.type == KvType::kQ8) {
-      const ByteHead layout{head_dim};
+      const CodedHead<KvType::kQ8> layout{head_dim};
       store_bytes(page + kv_head * layout.bytes(), layout, row, dim, run);
+    } else if (args.pages.type == KvType::kQ4) {
+      const CodedHead<KvType::kQ4> layout{head_dim};
+      store_nibbles(page + kv_head * layout.bytes(), layout, row, dim, run);
     } else {
       store(reinterpret_cast<__half*>(page) + (first_row_of_head(kv_head) + row) * head_dim + dim, run);
     }

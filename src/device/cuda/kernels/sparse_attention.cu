@@ -38,16 +38,6 @@ __device__ void await_all_but_last_copy_group() {
   __syncwarp();
 }
 
-__device__ uint4 widen_codes(uint2 codes, __half scale) {
-  // A byte in the low bits of 1024 in half precision reads as 1024 more than it is.
-  const __half2 zero = __float2half2_rn(1024 + ByteHead::kZero);
-  const auto pair = [&](uint32_t bytes, uint32_t order) {
-    return bits_of(
-        __hmul2(__hsub2(pair_of<__half2>(__byte_perm(bytes, 0x64, order)), zero), __half2half2(scale)));
-  };
-  return {pair(codes.x, 0x4140), pair(codes.x, 0x4342), pair(codes.y, 0x4140), pair(codes.y, 0x4342)};
-}
-
 // Starts to copy the keys of a step's tokens, or from `first_row` kPageTokens on, their values. Lane i knows
 // the slot of token i: its page times kPageTokens plus its place there, or -1.
 template <int Dim, KvType Type>
@@ -58,7 +48,7 @@ __device__ void gather_rows(const AttendArgs& args, int kv_head, int first_row, 
   const int head_dim = args.shape.head_dim;
   const int dim = min(lane % kChunks * kChunkNumbers, head_dim - kChunkNumbers);
   __syncwarp();
-#pragma unroll(Type == KvType::kQ8 ? 4 : 16)
+#pragma unroll(Type == KvType::kHalf ? 16 : 4)
   for (int first = 0; first < kStepTokens; first += kWarpSize / kChunks) {
     const int token = first + lane / kChunks;
     const int slot = __shfl_sync(kAllLanes, own_slot, token);
@@ -67,11 +57,12 @@ __device__ void gather_rows(const AttendArgs& args, int kv_head, int first_row, 
     const std::byte* page = args.pages.data + safe_slot / kPageTokens * args.pages.page_stride;
     const int row = first_row + safe_slot % kPageTokens;
     const uint32_t to = tile.chunk(token, lane % kChunks);
-    if constexpr (Type == KvType::kQ8) {
-      const ByteHead layout{head_dim};
+    if constexpr (Type != KvType::kHalf) {
+      const CodedHead<Type> layout{head_dim};
       const std::byte* head = page + kv_head * layout.bytes();
-      const uint4 chunk = widen_codes(*reinterpret_cast<const uint2*>(head + layout.code_offset(row, dim)),
-                                      *reinterpret_cast<const __half*>(head + layout.scale_offset(row, dim)));
+      const uint4 chunk = widen_chunk(
+          *reinterpret_cast<const typename CodedHead<Type>::Chunk*>(head + layout.code_offset(row, dim)),
+          __half2half2(*reinterpret_cast<const __half*>(head + layout.scale_offset(row, dim))));
       *reinterpret_cast<uint4*>(shared_memory + (to - shared_address(shared_memory))) =
           is_present ? chunk : uint4{};
     } else {
@@ -291,9 +282,9 @@ __global__ __launch_bounds__(kWarpSize) void join_pieces(const __grid_constant__
 template <int Dim>
 void launch_gather(const Queue& queue, const GatherArgs& args, dim3 grid) {
   const LaunchShape shape{grid, kThreads, kWarps * kHeads * Dim * int{sizeof(float)}};
-  if (args.sparse.dense.pages.type == KvType::kQ8)
-    return launch<attend_selected<Dim, KvType::kQ8>>(queue, shape, args);
-  launch<attend_selected<Dim, KvType::kHalf>>(queue, shape, args);
+  visit_kv_type(args.sparse.dense.pages.type, [&]<KvType Type>(std::integral_constant<KvType, Type>) {
+    launch<attend_selected<Dim, Type>>(queue, shape, args);
+  });
 }
 
 }  // namespace
