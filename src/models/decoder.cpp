@@ -18,6 +18,10 @@ constexpr Spelling kEmbedding{"model.embed_tokens.weight", "token_embd.weight"};
 constexpr Spelling kFeedForwardWidth{"intermediate_size", "feed_forward_length"};
 constexpr Spelling kNormEpsilon{"rms_norm_eps", "attention.layer_norm_rms_epsilon"};
 constexpr Spelling kWindowPattern{"sliding_window_pattern", "attention.sliding_window_pattern"};
+constexpr Spelling kQueries{"self_attn.q_proj.weight", "attn_q.weight"};
+constexpr Spelling kKeys{"self_attn.k_proj.weight", "attn_k.weight"};
+constexpr Spelling kValues{"self_attn.v_proj.weight", "attn_v.weight"};
+constexpr Spelling kKeyNorm{"self_attn.k_norm.weight", "attn_k_norm.weight"};
 constexpr Spelling kOutput{"lm_head.weight", "output.weight"};
 
 void refuse_other_mathematics(ModelSource& source, Activation activation) {
@@ -30,7 +34,7 @@ void refuse_other_mathematics(ModelSource& source, Activation activation) {
   for (const char* key : {"mlp_bias", "dual_chunk_attention_config", "per_layer_config",
                           "attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping",
                           "clip_qkv", "scale_depth", "use_bidirectional_attention"}) {
-    settings.refuse_if_on(key);
+    if (!settings.was_read(key)) settings.refuse_if_on(key);
   }
   // Derived models keep their parent's model_type, and leave these to their own code or to vLLM.
   for (const char* key :
@@ -38,6 +42,9 @@ void refuse_other_mathematics(ModelSource& source, Activation activation) {
     if (settings.find_number(key).value_or(1) != 1) settings.refuse(key);
   }
 }
+
+int64_t query_width(const HeadShape& shape) { return int64_t{shape.heads} * shape.head_dim; }
+int64_t kv_width(const HeadShape& shape) { return int64_t{shape.kv_heads} * shape.head_dim; }
 
 int read_vocab_size(ModelSource& source) {
   if (const auto stated = source.settings().find_count("vocab_size")) return *stated;
@@ -67,7 +74,9 @@ DecoderShape read_decoder_shape(ModelSource& source, const DecoderDefaults& defa
       .heads = settings.count(source.spell({"num_attention_heads", "attention.head_count"}), defaults.heads),
       .defaults = defaults};
   settings.ignore(source.spell(kFeedForwardWidth));  // Only dense layers need it.
-  shape.kv_heads = settings.count(kv_heads, defaults.kv_heads.value_or(shape.heads));
+  shape.kv_heads = defaults.kv_heads.value_or(shape.heads);
+  if (!settings.is_list(kv_heads) || !settings.was_read(kv_heads))
+    shape.kv_heads = settings.count(kv_heads, shape.kv_heads);
   shape.head_dim = settings.count(head_dim, defaults.head_dim.value_or(shape.width / shape.heads));
 
   if (shape.heads % shape.kv_heads != 0)
@@ -145,32 +154,30 @@ PostNorm Decoder::post_norm(int layer, Spelling name) {
 }
 
 Attention Decoder::attention(int layer, const AttentionOptions& options) {
+  const HeadShape heads = shape_.heads_with(options.window);
   const auto head_norm = [&](Spelling name, float scale = 1) {
-    return options.has_head_norms ? norm_weight(source_.layer_weight(layer, name, {shape_.head_dim}), scale)
+    return options.has_head_norms ? norm_weight(source_.layer_weight(layer, name, {heads.head_dim}), scale)
                                   : VectorWeight{};
   };
-  const int64_t query_rows = shape_.query_width() * (options.is_gated ? 2 : 1);
   Attention block{
-      .kv = {.shape = {shape_.heads, shape_.kv_heads, shape_.head_dim}, .window = options.window},
-      .qkv = {fused_rows(layer, {.gguf = "attn_qkv.weight"},
-                         {{{"self_attn.q_proj.weight", "attn_q.weight"}, query_rows},
-                          {{"self_attn.k_proj.weight", "attn_k.weight"}, shape_.kv_width()},
-                          {{"self_attn.v_proj.weight", "attn_v.weight"}, shape_.kv_width()}})},
+      .kv = {.shape = heads, .window = options.window},
+      .qkv = {qkv_rows(layer, options)},
       .output = matrix_of(source_.layer_weight(layer, {"self_attn.o_proj.weight", "attn_output.weight"},
-                                               {shape_.width, shape_.query_width()})),
-      .bias = options.has_bias ? qkv_bias(layer) : VectorWeight{},
+                                               {shape_.width, query_width(heads)})),
+      .bias = options.has_bias ? qkv_bias(layer, heads) : VectorWeight{},
       .query_norm = head_norm({"self_attn.q_norm.weight", "attn_q_norm.weight"}, options.query_scale),
-      .key_norm = head_norm({"self_attn.k_norm.weight", "attn_k_norm.weight"}),
+      .key_norm = options.shares_kv ? VectorWeight{} : head_norm(kKeyNorm),
       .epsilon = epsilon_,
-      .is_gated = options.is_gated};
+      .is_gated = options.is_gated,
+      .values_are_keys = options.values_are_keys,
+      .shares_kv = options.shares_kv};
   // Last, because the weights have now vouched for head_dim, which sizes RoPE's table.
   block.rope.spec = rope(options.window);
   return block;
 }
 
-Mlp Decoder::mlp(int layer) {
-  const int hidden = read_feed_forward_width(source_);
-  const auto view = [&](Spelling name, int outputs, int inputs) {
+Mlp Decoder::mlp(int layer, int64_t hidden) {
+  const auto view = [&](Spelling name, int64_t outputs, int64_t inputs) {
     return WeightView::of(*source_.layer_weight(layer, name, {outputs, inputs}));
   };
   return {.gate_and_up = {{view({"mlp.gate_proj.weight", "ffn_gate.weight"}, hidden, shape_.width),
@@ -193,7 +200,8 @@ ModelSpec Decoder::stack_without_head(const std::function<Layer(int layer)>& rea
 ModelSpec Decoder::stack(const std::function<Layer(int layer)>& read_layer) {
   ModelSpec spec = stack_without_head(read_layer);
   const Spelling output = is_tied(source_, shape_.defaults.ties_embeddings) ? kEmbedding : kOutput;
-  spec.output.emplace_back(LanguageHead{matrix_of(source_.weight(output, {spec.vocab_size, spec.width}))});
+  spec.output.emplace_back(LanguageHead{matrix_of(source_.weight(output, {spec.vocab_size, spec.width})),
+                                        shape_.logit_cap, shape_.logit_scale});
   return spec;
 }
 
@@ -245,15 +253,33 @@ VectorWeight Decoder::norm_weight(Weight weight, float scale) const {
           [offset = shape_.norm_offset, scale](float stored) { return (stored + offset) * scale; }};
 }
 
-VectorWeight Decoder::qkv_bias(int layer) {
+std::vector<WeightView> Decoder::qkv_rows(int layer, const AttentionOptions& options) {
+  constexpr Spelling kFused{.gguf = "attn_qkv.weight"};
+  const HeadShape heads = shape_.heads_with(options.window);
+  const Part queries{kQueries, query_width(heads) * (options.is_gated ? 2 : 1)};
+  const Part keys{kKeys, kv_width(heads)};
+  const Part values{kValues, kv_width(heads)};
+  if (!options.shares_kv) {
+    return options.values_are_keys ? fused_rows(layer, kFused, {queries, keys})
+                                   : fused_rows(layer, kFused, {queries, keys, values});
+  }
+  // The files may hold the weights that such a layer would need to make keys and values of its own.
+  for (const Spelling unused : {kKeys, kValues, kKeyNorm}) source_.skip(layer, unused);
+  const bool is_fused = source_.peek(layer, kFused) != nullptr;
+  return {
+      (is_fused ? fused_rows(layer, kFused, {queries, keys, values}) : fused_rows(layer, kFused, {queries}))
+          .front()};
+}
+
+VectorWeight Decoder::qkv_bias(int layer, const HeadShape& heads) {
   const auto view = [&](Spelling name, int64_t length) {
     return WeightView::of(*source_.layer_weight(layer, name, {length}));
   };
   constexpr Spelling kFused{.gguf = "attn_qkv.bias"};
-  if (source_.peek(layer, kFused)) return {{view(kFused, shape_.query_width() + 2 * shape_.kv_width())}};
-  return {{view({"self_attn.q_proj.bias", "attn_q.bias"}, shape_.query_width()),
-           view({"self_attn.k_proj.bias", "attn_k.bias"}, shape_.kv_width()),
-           view({"self_attn.v_proj.bias", "attn_v.bias"}, shape_.kv_width())}};
+  if (source_.peek(layer, kFused)) return {{view(kFused, query_width(heads) + 2 * kv_width(heads))}};
+  return {{view({"self_attn.q_proj.bias", "attn_q.bias"}, query_width(heads)),
+           view({"self_attn.k_proj.bias", "attn_k.bias"}, kv_width(heads)),
+           view({"self_attn.v_proj.bias", "attn_v.bias"}, kv_width(heads))}};
 }
 
 RopeSpec Decoder::rope(int window) {

@@ -27,6 +27,7 @@ struct DecoderDefaults {
   double rope_theta = 10000;
   std::optional<double> window_rope_theta;  // In a family whose sliding-window layers have their own RoPE.
   std::optional<double> rotated_share;      // Of each head, in a family that can rotate just a part.
+  bool truncates_yarn = true;               // For a GGUF from before the converter said so.
 };
 
 struct DecoderShape {
@@ -39,11 +40,17 @@ struct DecoderShape {
   RopePairing pairing = RopePairing::kHalves;
   float norm_offset = 0;  // Is added to the weights of the norms, other than DeltaNet's own.
   float embedding_scale = 1;
+  std::optional<HeadShape> window_heads;  // In a family whose sliding-window layers have other heads.
+  float logit_cap = 0;                    // As in LanguageHead.
+  float logit_scale = 1;
 
-  int64_t query_width() const { return int64_t{heads} * head_dim; }
-  int64_t kv_width() const { return int64_t{kv_heads} * head_dim; }
+  HeadShape heads_with(int window) const {
+    return window > 0 && window_heads ? *window_heads : HeadShape{heads, kv_heads, head_dim};
+  }
 };
 
+// Refuses settings that change the arithmetic, other than those that the family has read before. If that has
+// read a list of KV heads, the default counts.
 DecoderShape read_decoder_shape(ModelSource& source, const DecoderDefaults& defaults = {});
 
 // Of the dense layers, if there are any.
@@ -93,6 +100,8 @@ struct AttentionOptions {
   bool has_head_norms = false;
   bool is_gated = false;
   float query_scale = 1;  // Beyond the usual 1 / sqrt(head_dim). It needs the head norms.
+  bool values_are_keys = false;
+  bool shares_kv = false;  // As in Attention.
 };
 
 // Reads the blocks of a decoder-only model under their usual names.
@@ -109,7 +118,8 @@ class Decoder {
   PreNorm pre_norm(int layer, Spelling name);
   PostNorm post_norm(int layer, Spelling name);
   Attention attention(int layer, const AttentionOptions& options = {});
-  Mlp mlp(int layer);
+  Mlp mlp(int layer) { return mlp(layer, read_feed_forward_width(source_)); }
+  Mlp mlp(int layer, int64_t hidden);
 
   // The embedding, the layers that `read_layer` gives, the final norm and the output matrix.
   ModelSpec stack(const std::function<Layer(int layer)>& read_layer);
@@ -130,7 +140,8 @@ class Decoder {
 
  private:
   VectorWeight norm_weight(Weight weight, float scale = 1) const;
-  VectorWeight qkv_bias(int layer);
+  std::vector<WeightView> qkv_rows(int layer, const AttentionOptions& options);
+  VectorWeight qkv_bias(int layer, const HeadShape& heads);
   RopeSpec rope(int window);
 
   ModelSource& source_;

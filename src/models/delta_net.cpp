@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <string>
 
 #include <fmt/core.h>
@@ -25,10 +26,11 @@ DeltaNetShape read_delta_net_shape(ModelSource& source) {
     return value / unit;
   };
   const std::string_view key_heads = source.spell({"linear_num_key_heads", "ssm.group_count"});
-  DeltaNetShape shape{.key_heads = bounded(key_heads),
-                      .value_heads = bounded(source.spell({"linear_num_value_heads", "ssm.time_step_rank"})),
-                      .key_dim = bounded(source.spell({"linear_key_head_dim", "ssm.state_size"})),
-                      .order = source.is_gguf() ? HeadOrder::kTiled : HeadOrder::kGrouped};
+  DeltaNetShape shape{
+      .key_heads = bounded(key_heads),
+      .value_heads = bounded(source.spell({"linear_num_value_heads", "ssm.time_step_rank"})),
+      .key_dim = bounded(source.spell({"linear_key_head_dim", "ssm.state_size"})),
+      .order = source.is_gguf() && source.family() != "qwen3next" ? HeadOrder::kTiled : HeadOrder::kGrouped};
   shape.value_dim =
       source.is_gguf() ? bounded("ssm.inner_size", shape.value_heads) : bounded("linear_value_head_dim");
   if (shape.value_heads % shape.key_heads != 0)
@@ -93,18 +95,8 @@ GatedDeltaNet DeltaNetReader::read(int layer) const {
   std::vector<int64_t> taps{convolved, kConvolutionTaps};
   if (!source.is_gguf()) taps.insert(taps.begin() + 1, 1);
 
-  std::vector<WeightView> input =
-      decoder_.fused_rows(layer, {.gguf = "attn_qkv_gate.weight"},
-                          {{{"linear_attn.in_proj_qkv.weight", "attn_qkv.weight"}, convolved},
-                           {{"linear_attn.in_proj_z.weight", "attn_gate.weight"}, shape_.value_width()}});
-  const std::vector<WeightView> betas_and_dts =
-      decoder_.fused_rows(layer, {.gguf = "ssm_beta_alpha.weight"},
-                          {{{"linear_attn.in_proj_b.weight", "ssm_beta.weight"}, heads},
-                           {{"linear_attn.in_proj_a.weight", "ssm_alpha.weight"}, heads}});
-  input.insert(input.end(), betas_and_dts.begin(), betas_and_dts.end());
-
   GatedDeltaNet block{.state = {shape_},
-                      .input = {input},
+                      .input = {read_input(layer)},
                       .output = matrix_of(weight("out_proj.weight", "ssm_out.weight",
                                                  {decoder_.shape().width, shape_.value_width()})),
                       .convolution = vector_of(weight("conv1d.weight", "ssm_conv1d.weight", taps)),
@@ -115,6 +107,46 @@ GatedDeltaNet DeltaNetReader::read(int layer) const {
   // llama.cpp's converter has done this already.
   if (!source.is_gguf()) block.decay_rates.convert = [](float logarithm) { return -std::exp(logarithm); };
   return block;
+}
+
+std::vector<WeightView> DeltaNetReader::read_input(int layer) const {
+  constexpr Spelling kByKeyHead{"linear_attn.in_proj_qkvz.weight", "ssm_in.weight"};
+  constexpr Spelling kRatesByKeyHead{"linear_attn.in_proj_ba.weight", "ssm_ba.weight"};
+  const ModelSource& source = decoder_.source();
+  const int heads = shape_.value_heads;
+  const int group = heads / shape_.key_heads;
+  const int values = group * shape_.value_dim;
+  std::vector<WeightView> input =
+      source.peek(layer, kByKeyHead) != nullptr
+          ? read_by_key_head(layer, kByKeyHead, {shape_.key_dim, shape_.key_dim, values, values})
+          : decoder_.fused_rows(
+                layer, {.gguf = "attn_qkv_gate.weight"},
+                {{{"linear_attn.in_proj_qkv.weight", "attn_qkv.weight"}, shape_.convolved_width()},
+                 {{"linear_attn.in_proj_z.weight", "attn_gate.weight"}, shape_.value_width()}});
+  const std::vector<WeightView> betas_and_dts =
+      source.peek(layer, kRatesByKeyHead) != nullptr
+          ? read_by_key_head(layer, kRatesByKeyHead, {group, group})
+          : decoder_.fused_rows(layer, {.gguf = "ssm_beta_alpha.weight"},
+                                {{{"linear_attn.in_proj_b.weight", "ssm_beta.weight"}, heads},
+                                 {{"linear_attn.in_proj_a.weight", "ssm_alpha.weight"}, heads}});
+  input.insert(input.end(), betas_and_dts.begin(), betas_and_dts.end());
+  return input;
+}
+
+// Qwen3-Next's tensors hold all parts of one key head, then all of the next. This sorts the rows by part.
+std::vector<WeightView> DeltaNetReader::read_by_key_head(int layer, Spelling name,
+                                                         std::initializer_list<int> part_rows) const {
+  const int head_rows = std::reduce(part_rows.begin(), part_rows.end());
+  const WeightView whole = WeightView::of(*decoder_.source().layer_weight(
+      layer, name, {int64_t{head_rows} * shape_.key_heads, decoder_.shape().width}));
+  std::vector<WeightView> views;
+  int first = 0;
+  for (const int rows : part_rows) {
+    for (int head = 0; head < shape_.key_heads; ++head)
+      views.push_back(whole.cut_rows({head * head_rows + first, rows}));
+    first += rows;
+  }
+  return views;
 }
 
 }  // namespace stoker

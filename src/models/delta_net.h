@@ -17,6 +17,10 @@ class DeltaNetReader {
   GatedDeltaNet read(int layer) const;
 
  private:
+  std::vector<WeightView> read_input(int layer) const;
+  std::vector<WeightView> read_by_key_head(int layer, Spelling name,
+                                           std::initializer_list<int> part_rows) const;
+
   Decoder& decoder_;
   DeltaNetShape shape_;
   int attention_interval_ = 0;

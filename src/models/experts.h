@@ -20,11 +20,17 @@ class ExpertsReader {
   ExpertsReader(ModelSource& source, int width, int hidden, bool normalizes, ExpertNames names);
 
   Moe read(int layer) const;
+  // For experts that lie in the layer itself, with no block around them, as Gemma 4's do.
+  Moe read_bare_experts(int layer, std::string_view router) const;
+  // gpt-oss's: in safetensors the rows of gate and up alternate, and everything has a bias.
+  Moe read_with_biases(int layer) const;
   Moe read_with_shared(int layer, int shared_hidden) const;
 
  private:
-  std::vector<StoredExpert> read_stacks(int layer, std::string_view block) const;
-  std::vector<StoredExpert> read_separate(int layer, std::string_view block) const;
+  Moe with_router(int layer, std::string_view router, std::vector<StoredExpert> experts) const;
+  std::vector<StoredExpert> read_stacks(int layer, std::string_view prefix) const;
+  std::vector<StoredExpert> read_alternating(int layer) const;
+  std::vector<StoredExpert> read_separate(int layer, std::string_view prefix) const;
 
   ModelSource& source_;
   int width_;

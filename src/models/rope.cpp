@@ -71,6 +71,11 @@ class RopeBuilder {
     context_ = static_cast<int>(std::clamp<double>(yarn.original_context * yarn.factor, context_, INT_MAX));
   }
 
+  // The slower pairs keep their places in the head, but do not turn.
+  void rotate_only(double share) {
+    std::fill(frequencies_.begin() + static_cast<int>(share * pairs()), frequencies_.end(), 0.0);
+  }
+
   void magnify(double factor) { magnitude_ *= factor; }
 
   int context() const { return context_; }
@@ -163,17 +168,17 @@ std::optional<Settings> find_rope_object_of(Settings& config, std::string_view l
   return parameters->find_object(layer_type);
 }
 
-RopeBuilder read_config_rope(Settings& config, std::optional<Settings> scaling, double theta,
-                             const DecoderShape& shape) {
-  const DecoderDefaults& defaults = shape.defaults;
+RopeBuilder read_config_rope(Settings& config, std::optional<Settings> scaling, double theta, int head_dim,
+                             const DecoderDefaults& defaults) {
   const int context = config.count("max_position_embeddings", defaults.context_length);
   config.refuse_if_on("rope_interleaved");
-  const int rotated = read_rotated_dimensions(config, scaling, shape.head_dim, defaults);
-  if (!scaling) return {rotated, theta, context};
+  if (!scaling) return {read_rotated_dimensions(config, scaling, head_dim, defaults), theta, context};
 
-  RopeBuilder rope(rotated, scaling->find_number("rope_theta").value_or(theta), context);
   const std::string_view kind_key = scaling->mentions("rope_type") ? "rope_type" : "type";
   const std::string kind = scaling->find_text(kind_key).value_or("default");
+  const int rotated =
+      kind == "proportional" ? head_dim : read_rotated_dimensions(config, scaling, head_dim, defaults);
+  RopeBuilder rope(rotated, scaling->find_number("rope_theta").value_or(theta), context);
   constexpr std::string_view kOriginal = "original_max_position_embeddings";
   const int original_context =
       config.find_count(kOriginal).value_or(scaling->find_count(kOriginal).value_or(context));
@@ -184,6 +189,9 @@ RopeBuilder read_config_rope(Settings& config, std::optional<Settings> scaling, 
                          scaling->number("high_freq_factor"));
   } else if (kind == "yarn") {
     rope.scale_as_yarn(read_config_yarn(*scaling, context, original_context));
+  } else if (kind == "proportional") {
+    rope.rotate_only(scaling->find_number("partial_rotary_factor", 0, 1).value_or(1));
+    rope.scale_linearly(scaling->find_number("factor").value_or(1));
   } else if (kind != "default") {
     scaling->refuse(kind_key);
   }
@@ -198,7 +206,7 @@ RopeBuilder read_config_rope(Settings& config, std::optional<Settings> scaling, 
   return rope;
 }
 
-Yarn read_gguf_yarn(Settings& settings, double factor, int original_context) {
+Yarn read_gguf_yarn(Settings& settings, double factor, int original_context, bool truncates) {
   constexpr std::string_view kExtrapolation = "rope.scaling.yarn_ext_factor";
   const double extrapolation = settings.find_number(kExtrapolation, -1, INT_MAX).value_or(1);
   if (extrapolation >= 0 && extrapolation != 1) settings.refuse(kExtrapolation);  // Negative means unset.
@@ -210,7 +218,7 @@ Yarn read_gguf_yarn(Settings& settings, double factor, int original_context) {
           .original_context = original_context,
           .fast_turns = read_turns(settings, "rope.scaling.yarn_beta_fast", kYarnFastTurns),
           .slow_turns = read_turns(settings, "rope.scaling.yarn_beta_slow", kYarnSlowTurns),
-          .whole_pairs = settings.find_flag("rope.scaling.yarn_truncate").value_or(true),
+          .whole_pairs = settings.find_flag("rope.scaling.yarn_truncate").value_or(truncates),
           .magnitude = stated > 1 ? stated : yarn_magnitude(factor)};
 }
 
@@ -235,7 +243,7 @@ RopeBuilder read_gguf_rope(ModelSource& source, int head_dim, const DecoderDefau
   if (kind == "linear") {
     rope.scale_linearly(factor);
   } else if (kind == "yarn") {
-    rope.scale_as_yarn(read_gguf_yarn(settings, factor, original_context));
+    rope.scale_as_yarn(read_gguf_yarn(settings, factor, original_context, defaults.truncates_yarn));
   } else if (kind != "none") {
     settings.refuse("rope.scaling.type");
   }
@@ -255,15 +263,20 @@ RopeBuilder read_rope(ModelSource& source, const DecoderShape& shape) {
   const bool has_two = shape.defaults.window_rope_theta.has_value();
   return read_config_rope(
       config, has_two ? find_rope_object_of(config, kFullLayers) : find_rope_object(config, theta), theta,
-      shape);
+      shape.head_dim, shape.defaults);
 }
 
 RopeBuilder read_window_rope(ModelSource& source, const DecoderShape& shape, double usual_theta) {
   Settings& settings = source.settings();
   const double theta = settings.find_number(source.spell({"rope_local_base_freq", "rope.freq_base_swa"}))
                            .value_or(usual_theta);
-  if (source.is_gguf()) return {shape.head_dim, theta, settings.count("context_length")};
-  return read_config_rope(settings, find_rope_object_of(settings, kWindowLayers), theta, shape);
+  const int head_dim = shape.window_heads ? shape.window_heads->head_dim : shape.head_dim;
+  if (!source.is_gguf())
+    return read_config_rope(settings, find_rope_object_of(settings, kWindowLayers), theta, head_dim,
+                            shape.defaults);
+  constexpr std::string_view kRotated = "rope.dimension_count_swa";
+  if (settings.find_count(kRotated).value_or(head_dim) != head_dim) settings.refuse(kRotated);
+  return {head_dim, theta, settings.count("context_length")};
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 namespace stoker {
 
-// RoPE: plain, or with linear, Llama 3 or YaRN scaling. Throws Error for any other kind.
+// RoPE: plain, or with linear, Llama 3, YaRN or proportional scaling. Throws Error for any other kind.
 Positions read_positions(ModelSource& source, const DecoderShape& shape);
 
 }  // namespace stoker

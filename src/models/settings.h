@@ -18,6 +18,7 @@ class Settings {
   Settings(const nlohmann::json& object, std::string file, std::string prefix = "");
 
   bool mentions(std::string_view key) const;  // Even as null.
+  bool was_read(std::string_view key) const { return read_.contains(key); }
   bool is_list(std::string_view key) const;
 
   // Above zero, as are numbers. Without `if_absent`, the key is required.

@@ -10,12 +10,16 @@ namespace stoker {
 
 ModelSpec read_bert(ModelSource& source);
 ModelSpec read_gemma3(ModelSource& source);
+ModelSpec read_gemma4(ModelSource& source);
+ModelSpec read_gpt_oss(ModelSource& source);
 ModelSpec read_llama(ModelSource& source);
 ModelSpec read_mistral(ModelSource& source);
 ModelSpec read_mixtral(ModelSource& source);
+ModelSpec read_muse_glimmer(ModelSource& source);
 ModelSpec read_qwen2(ModelSource& source);
 ModelSpec read_qwen3(ModelSource& source);
 ModelSpec read_qwen3_moe(ModelSource& source);
+ModelSpec read_qwen3_next(ModelSource& source);
 ModelSpec read_qwen3_5(ModelSource& source);
 ModelSpec read_qwen3_5_moe(ModelSource& source);
 ModelSpec read_xlm_roberta(ModelSource& source);
@@ -31,13 +35,23 @@ struct Family {
 inline constexpr std::array kFamilies = {
     Family{"gemma3", read_gemma3},
     Family{"gemma3_text", read_gemma3},
+    Family{"gemma4", read_gemma4},
+    Family{"gemma4_text", read_gemma4},
+    Family{"gemma4_unified", read_gemma4},
+    Family{"gemma4_unified_text", read_gemma4},
+    Family{"gpt_oss", read_gpt_oss},
+    Family{"gpt-oss", read_gpt_oss},  // In GGUF.
     Family{"llama", read_llama},
     Family{"mistral", read_mistral},
     Family{"mixtral", read_mixtral},
+    Family{"muse_glimmer", read_muse_glimmer},
+    Family{"muse-glimmer", read_muse_glimmer},  // In GGUF.
     Family{"qwen2", read_qwen2},
     Family{"qwen3", read_qwen3},
     Family{"qwen3_moe", read_qwen3_moe},
     Family{"qwen3moe", read_qwen3_moe},  // In GGUF.
+    Family{"qwen3_next", read_qwen3_next, read_qwen3_5_moe_head},
+    Family{"qwen3next", read_qwen3_next, read_qwen3_5_moe_head},  // In GGUF.
     Family{"qwen3_5", read_qwen3_5, read_qwen3_5_head},
     Family{"qwen3_5_text", read_qwen3_5, read_qwen3_5_head},
     Family{"qwen35", read_qwen3_5, read_qwen3_5_head},  // In GGUF.

@@ -1,5 +1,5 @@
-// Qwen3.5 to 3.8, dense or with experts: most layers are gated DeltaNet, and the others gated attention that
-// rotates a part of each head. Only the text model runs.
+// Qwen3-Next and Qwen3.5 to 3.8, dense or with experts: most layers are gated DeltaNet, and the others gated
+// attention that rotates a part of each head. Only the text model runs.
 
 #include "models/decoder.h"
 #include "models/delta_net.h"
@@ -80,6 +80,14 @@ Layer read_head(ModelSource& source, ReadFeedForward (*kind)(Decoder&)) {
 
 ModelSpec read_qwen3_5(ModelSource& source) { return read_hybrid(source, dense); }
 ModelSpec read_qwen3_5_moe(ModelSource& source) { return read_hybrid(source, sparse); }
+
+// Their forerunner differs only in how DeltaNet's input matrices are stored.
+ModelSpec read_qwen3_next(ModelSource& source) {
+  if (!source.settings().find_flag("norm_topk_prob").value_or(true))
+    source.settings().refuse("norm_topk_prob");
+  return read_hybrid(source, sparse);
+}
+
 Layer read_qwen3_5_head(ModelSource& source) { return read_head(source, dense); }
 Layer read_qwen3_5_moe_head(ModelSource& source) { return read_head(source, sparse); }
 
