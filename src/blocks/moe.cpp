@@ -22,7 +22,7 @@ void Moe::run(Device& device, const Batch& batch, Streams& streams) const {
 // The shared expert is small. To compute it on every rank costs less than another sum would.
 void Moe::split(Splitter& splitter) {
   splitter.share_out(experts);
-  splitter.keep(router, router_bias, expert_scales);
+  splitter.keep(router, router_bias, expert_scales, experts.gate_bias, experts.up_bias, experts.down_bias);
   if (shared) splitter.keep(shared->gate_and_up, shared->down, shared->scale);
 }
 
@@ -66,6 +66,12 @@ void MlpBesideMoe::run(Device& device, const Batch& batch, Streams& streams) con
   normalize_output(moe_norm, second);
   streams.output = sums_of(first, device);
   streams.output.parts = 2;
+}
+
+void MlpBesideMoe::split(Splitter& splitter) {
+  mlp.split(splitter);
+  moe.split(splitter);
+  splitter.keep(mlp_norm, router_norm, expert_norm, moe_norm);
 }
 
 }  // namespace stoker

@@ -39,6 +39,7 @@ struct MlpBesideMoe {
 
   void declare(Declarations& declarations);
   void run(Device& device, const Batch& batch, Streams& streams) const;
+  void split(Splitter& splitter);
 };
 
 }  // namespace stoker

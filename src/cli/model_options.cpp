@@ -35,8 +35,7 @@ bool sizes_are_whole_cards(const ModelOptions& options, std::span<const Gpu> car
 }
 
 // Asks the driver, since a CUDA context is slow to make and takes memory from a server that is running.
-std::vector<Gpu> cards_to_plan_for(const ModelOptions& options) {
-  const std::vector<int>& ordinals = options.device.cards;
+std::vector<Gpu> cards_to_plan_for(const ModelOptions& options, const std::vector<int>& ordinals) {
   if (ordinals.empty()) return {};
   const std::vector<Gpu> listed = GpuMonitor().read_cards();
   const std::vector<uint64_t>& budgets = options.plan.gpu_memory;
@@ -100,6 +99,44 @@ DeviceChoice parse_devices(const std::string& text) {
   }
   return DeviceChoice::parse(list == "none" ? "cpu" : list);
 }
+
+// llama-server also has "row", an older way to split tensors, and "none".
+std::optional<SplitMode> parse_split_mode(const std::string& text) {
+  if (text == "layer" || text == "none") return SplitMode::kLayer;
+  if (text == "tensor" || text == "row") return SplitMode::kTensor;
+  if (text != "auto") fail("'{}' is not one of auto, layer, tensor.", text);
+  return std::nullopt;
+}
+
+// Opens the cards while the model's headers are still being read, and more if it turns out to need them.
+class DeviceOpener {
+ public:
+  DeviceOpener(const ModelOptions& options, const PlanOptions& plan) : options_(options), plan_(plan) {
+    coming_ = std::async(std::launch::async, [this] {
+      // Before any is opened, which takes some of its memory.
+      if (options_.device.may_grow(plan_)) listed_ = GpuMonitor().read_cards();
+      return Devices::open(choice_, options_.threads);
+    });
+  }
+
+  Devices& devices_for(const ModelSpec& spec) {
+    if (coming_.valid()) devices_ = coming_.get();
+    const DeviceChoice needed = options_.device.grown_for(spec, listed_, options_.threads, plan_);
+    if (needed.cards != choice_.cards) {
+      devices_ = {};
+      devices_ = Devices::open(choice_ = needed, options_.threads);
+    }
+    return devices_;
+  }
+
+ private:
+  const ModelOptions& options_;
+  const PlanOptions& plan_;
+  DeviceChoice choice_ = options_.device;
+  std::vector<Gpu> listed_;
+  Devices devices_;
+  std::future<Devices> coming_;  // Last, since its task uses the others.
+};
 
 // Takes llama-server's names too.
 std::optional<LoadMode> parse_load_mode(const std::string& text) {
@@ -194,19 +231,36 @@ void ModelOptions::declare_settings(Options& options) {
 void ModelOptions::declare_devices(Options& options) {
   options.begin_topic("Devices");
   options.add({"--device", "DEVICE",
-               "auto (a GPU if there is one), cpu, cuda, cuda:N, or several: cuda:0,cuda:1",
-               [this](const std::string& value) { device = parse_devices(value); }, "auto"});
+               "auto (the GPUs that the model needs, if there are any), cpu, cuda, cuda:N, or several: cuda:0,cuda:1",
+               [this](const std::string& value) { device = parse_devices(value); count_cards(); }, "auto"});
+  options.add({"--tensor-parallel-size", "N", "Split every layer over the first N cards, unless --device names them",
+               [this](const std::string& value) {
+                 tensor_parallel_size = static_cast<int>(integer_between(1, 16)(value));
+                 count_cards();
+               }});
+  options.add({"--split-mode", "auto|layer|tensor", "How several cards share a model; auto takes the faster way",
+               [this](const std::string& value) {
+                 plan.split_mode = parse_split_mode(value);
+                 if (value == "none") tensor_parallel_size = 1;
+                 count_cards();
+               }, "auto"});
   options.add(
       {"--threads", "N", "CPU threads [default: the physical cores that may be used]",
        [this](const std::string& value) { threads = parse_count_or_auto(value, 1, 4096).value_or(0); }});
 }
 
+void ModelOptions::count_cards() {
+  const size_t count = std::max<size_t>(plan.gpu_memory.size(), tensor_parallel_size);
+  if (!device.is_automatic || count == 0) return;
+  device.is_counted = true;
+  device.cards.resize(count);
+  std::iota(device.cards.begin(), device.cards.end(), 0);
+}
+
 void ModelOptions::declare_placement(Options& options) {
   const auto add_budgets = [this](const std::string& list) {
     for (const uint64_t bytes : parse_memory_sizes(list)) plan.gpu_memory.push_back(bytes);
-    if (!device.is_automatic) return;
-    device.cards.resize(plan.gpu_memory.size());
-    std::iota(device.cards.begin(), device.cards.end(), 0);
+    count_cards();
   };
   options.add({.names = "--gpu-memory",
                .value_name = "SIZE[,SIZE]",
@@ -250,6 +304,7 @@ void ModelOptions::apply_log_level() const {
 
 PlanOptions ModelOptions::whole_plan() const {
   PlanOptions whole = cache.added_to(plan);
+  if (tensor_parallel_size > 0 && !whole.split_mode) whole.split_mode = tensor_parallel_size > 1 ? SplitMode::kTensor : SplitMode::kLayer;
   whole.progressive = start.is_progressive();
   whole.speculation = speculation.checked();
   return whole;
@@ -260,12 +315,13 @@ PlanPreview::PlanPreview(const ModelOptions& options)
       spec_(read_model_spec(checkpoint_)),
       draft_head_file_(
           options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kHeaders, spec_)),
-      cards_(cards_to_plan_for(options)),
       machine_{.ram_bytes = read_ram().total},
       threads_(options.threads),
       options_(options.whole_plan()) {
+  const DeviceChoice choice = options.device.may_grow(options_) ? options.device.grown_for(spec_, GpuMonitor().read_cards(), threads_, options_) : options.device;
+  cards_ = cards_to_plan_for(options, choice.cards);
   for (size_t i = 0; i < cards_.size(); ++i) {
-    machine_.gpus.push_back(options.device.describe(options.device.cards[i], cards_[i]));
+    machine_.gpus.push_back(choice.describe(choice.cards[i], cards_[i]));
     if (!options.plan.gpu_memory.empty()) machine_.gpus.back().free_bytes = cards_[i].free_bytes;
   }
   if (sizes_are_whole_cards(options, cards_)) options_.gpu_memory.clear();  // They keep the usual margin.
@@ -337,14 +393,11 @@ std::unique_ptr<ServedModel> start_model(const ModelOptions& options, EngineOpti
   const PlanOptions plan_options = options.whole_plan();
   std::unique_ptr<ServedModel> model;  // Outlives `start`, which reads its files.
   Start start;
-  const std::shared_future coming_devices =
-      std::async(std::launch::async, [&] {
-        return std::make_unique<Devices>(Devices::open(options.device, options.threads));
-      }).share();
+  DeviceOpener opener(options, plan_options);
   model = open_model(options, [&](const Checkpoint& headers) {
-    check_before_download(headers, *coming_devices.get(), options);
+    check_before_download(headers, opener.devices_for(read_model_spec(headers)), options);
   });
-  const auto take_devices = [&](PlanOptions& /*plan*/) { return std::move(*coming_devices.get()); };
+  const auto take_devices = [&](PlanOptions& /*plan*/) { return std::move(opener.devices_for(model->spec)); };
   start_engine(*model, options, plan_options, take_devices, start, std::move(engine_options));
   return model;
 }

@@ -20,6 +20,7 @@ struct ModelOptions {
   std::string alias;        // See OfferedModel.
   DeviceChoice device;
   int threads = 0;  // As many as are usable.
+  int tensor_parallel_size = 0;  // 0 unless given.
   PlanOptions plan;
   CacheOptions cache;
   SpeculationFlags speculation;
@@ -37,6 +38,8 @@ struct ModelOptions {
   void declare_devices(Options& options);
   void declare_placement(Options& options);
   void declare_sizes(Options& options);
+
+  void count_cards();  // By the flags that say how many, unless --device says which.
 };
 
 // Of RAM or of a card. A bare 12 is more likely a forgotten unit than 12 bytes, so it is an Error.

@@ -305,22 +305,22 @@ class Translator {
     const std::string name = name_of(flag);
     if (name == "--device") return emit("--device", value);
     const bool takes_one_card = find("--split-mode") == "none";
-    if (name == "--split-mode") {
-      if (!takes_one_card) note(flag, "Stoker gives whole layers to each card that -ts or --device names");
+    if (name == "--split-mode" || name == "--tensor-parallel-size") {
+      emit(name, value);
     } else if (name == "--main-gpu") {
       if (takes_one_card && signed_count(value) > 0) cards_ = {signed_count(value)};
       if (!takes_one_card) note(flag, "Stoker has no main card; see --device");
     } else if (name == "--tensor-split") {
       if (!takes_one_card) take_cards_with_shares(value);
       note(flag,
-           "Stoker shares the layers out by free memory. For other shares, give --gpu-memory SIZE,SIZE");
+           "Stoker shares the model out by free memory. For other shares, give --gpu-memory SIZE,SIZE");
     } else {
       const auto count = integer_between(1, kMostPastedCards);
       cards_.resize(count(find("--tensor-parallel-size").value_or("1")) *
                     count(find("--pipeline-parallel-size").value_or("1")));
       std::iota(cards_.begin(), cards_.end(), 0);
       if (cards_.size() == 1) cards_.clear();
-      if (count(value) > 1) note(flag, "Stoker gives whole layers to each of these cards");
+      if (count(value) > 1 && !find("--tensor-parallel-size")) emit("--split-mode", "layer");
     }
   }
 

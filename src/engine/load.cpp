@@ -12,7 +12,8 @@
 #include "device/host_memory.h"
 #include "plan/footprint.h"
 #include "plan/load_guard.h"
-#include "runner/device_executor.h"
+#include "runner/parallel_executor.h"
+#include "runner/tensor_split.h"
 
 namespace stoker {
 namespace {
@@ -37,6 +38,50 @@ std::string arithmetic_version(std::span<const Assignment> assignments) {
     version += fmt::format("; from layer {}: {}", shard.layers.first, device->arithmetic_version());
   }
   return version;
+}
+
+// Ranks keep their parts of a page one after the other, so its layout depends on how each block is cut.
+std::string layout_of_ranks(std::span<const ModelSpec> ranks) {
+  std::string layout;
+  for (const ModelSpec& rank : ranks) {
+    layout += "; heads of a rank:";
+    DeclaredShard(rank, whole_model(rank)).for_each_block([&](const Declarations& block) {
+      if (block.kv) layout += fmt::format(" {}", block.kv->shape.kv_heads);
+      if (block.recurrent) layout += fmt::format(" r{}", block.recurrent->shape.value_heads);
+    });
+  }
+  return layout;
+}
+
+// An executor, and those within it that keep state.
+struct Executors {
+  std::unique_ptr<Executor> whole;
+  std::vector<DeviceExecutor*> parts;
+
+  PerKind<PagePools> pools() const {
+    PerKind<PagePools> all;
+    for (const DeviceExecutor* part : parts) {
+      all[EntryKind::kPage].add(part->page_pools());
+      all[EntryKind::kSnapshot].add(part->state_pools());
+      all[EntryKind::kWindowPage].add(part->window_pools());
+    }
+    return all;
+  }
+};
+
+Executors make_executors(const ResidentSpec& resident, std::vector<Assignment> assignments, const StepLimits& limits,
+                         const RunnerOptions& options) {
+  if (resident.ranks.empty()) {
+    auto executor = std::make_unique<DeviceExecutor>(resident.spec, std::move(assignments), limits, options);
+    DeviceExecutor* only = executor.get();
+    return {std::move(executor), {only}};
+  }
+  std::vector<std::unique_ptr<Device>> devices(assignments.size());
+  std::ranges::transform(assignments, devices.begin(), [](Assignment& one) { return std::move(one.device); });
+  auto executor = std::make_unique<ParallelExecutor>(resident.ranks, std::move(devices), limits, options);
+  std::vector<DeviceExecutor*> ranks(resident.ranks.size());
+  std::ranges::transform(executor->ranks(), ranks.begin(), [](const auto& rank) { return rank.get(); });
+  return {std::move(executor), std::move(ranks)};
 }
 
 std::vector<LayerPart> page_layout(const ModelSpec& spec, KvType type) {
@@ -92,7 +137,7 @@ Buffer read_experts(std::span<StoredExpert* const> experts, LoadMode mode, const
 
 // Whether steps read weights from the files themselves, and not only from copies.
 bool runs_from_files(const Plan& plan, LayerRange late) {
-  return (plan.load_mode == LoadMode::kMmap && plan.placement.cpu_layers > 0) ||
+  return (plan.load_mode == LoadMode::kMmap && plan.placement.cpu_layers > 0) || plan.placement.ram_mlp_count() > 0 ||
          (plan.placement.has_ram_experts() && (plan.maps_experts() || late.count > 0));
 }
 
@@ -151,12 +196,14 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
 
   auto resident = std::make_unique<ResidentSpec>(spec);
   if (!plan.speculation.uses_head) resident->spec.draft_head.clear();
-  std::string arithmetic = arithmetic_version(assignments);
+  const bool is_parallel = plan.placement.splits_tensors();
+  if (is_parallel) resident->ranks = split_model(resident->spec, plan.placement.tensor_shares).ranks;
+  std::string arithmetic = arithmetic_version(assignments) + layout_of_ranks(resident->ranks);
   std::optional<DiskOptions> disk = open_disk && !spec.is_encoder ? open_disk(arithmetic) : std::nullopt;
   if (disk && start.file_watch) distrust_fingerprint_of_changed_files(*disk, start.file_watch);
-  if (disk && plan.page_bytes > 0 && plan.window_page_bytes > 0)
+  if (disk && !is_parallel && plan.page_bytes > 0 && plan.window_page_bytes > 0)
     disk->layers = page_layout(spec, options.kv_type);
-  if (disk) disk->draft_head_bytes = draft_head_page_bytes(resident->spec, options.kv_type);
+  if (disk && !is_parallel) disk->draft_head_bytes = draft_head_page_bytes(resident->spec, options.kv_type);
   auto disk_tier =
       disk ? std::make_unique<DiskTier>(std::move(*disk), options.cache_disk_bytes, plan.entry_bytes())
            : nullptr;
@@ -166,17 +213,17 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   if (!experts.empty() && !plan.maps_experts())
     resident->copies = read_experts(experts, plan.load_mode, start);
   const bool uses_gpu = assignments.back().device->is_asynchronous();
-  auto executor =
-      std::make_unique<DeviceExecutor>(resident->spec, std::move(assignments), step_limits(spec, plan),
-                                       RunnerOptions{options.kv_type, devices.threads, start});
+  Executors executors = make_executors(*resident, std::move(assignments), step_limits(spec, plan),
+                                       {options.kv_type, devices.threads, start, cpu_layout_for(plan.load_mode)});
+  DeviceExecutor* executor = executors.parts.front();
   const bool all_fit = plan.report.ram.peak_bytes() <= plan.report.ram.capacity_bytes;
   if (!experts.empty() && plan.maps_experts() && all_fit) fault_in(experts);
   auto stages =
       late.count > 0 ? std::make_unique<StageLoader>(executor->first_stage(), plan.kv_pages, start) : nullptr;
   start.throw_if_files_changed();
   if (runs_from_files(plan, late)) executor->fail_when_files_change(start.file_watch);
-  if (uses_gpu) warm_up(*executor, spec.pooler ? Want::kPooled : Want::kTokens);
-  PerKind<PagePools> pools{{executor->page_pools(), executor->state_pools(), executor->window_pools()}};
+  if (uses_gpu) warm_up(*executors.whole, spec.pooler ? Want::kPooled : Want::kTokens);
+  PerKind<PagePools> pools = executors.pools();
   std::unique_ptr<TierMover> mover;
   if (plan.cache_ram_bytes > 0) {
     mover = std::make_unique<TierMover>(
@@ -184,7 +231,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
         std::move(disk_tier));
   }
   start.end_phase("warm-up");
-  return {std::move(plan),   std::move(resident), std::move(executor),  std::move(mover),
+  return {std::move(plan),   std::move(resident), std::move(executors.whole),  std::move(mover),
           std::move(stages), std::move(pools),    std::move(arithmetic)};
 }
 

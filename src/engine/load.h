@@ -19,6 +19,7 @@ namespace stoker {
 struct ResidentSpec {
   ModelSpec spec;
   Buffer copies;
+  std::vector<ModelSpec> ranks;  // Its parts, with tensor parallelism.
 };
 
 struct LoadedModel {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdlib>
 #include <sstream>
 
@@ -71,6 +72,8 @@ struct GpuMonitor::Driver {
   nvml::Function<nvml::Card, char*, unsigned> uuid{library, "nvmlDeviceGetUUID"};
   nvml::Function<nvml::Card, nvml::Memory*> memory{library, "nvmlDeviceGetMemoryInfo"};
   nvml::Function<nvml::Card, unsigned*> bus_bits{library, "nvmlDeviceGetMemoryBusWidth"};
+  nvml::Function<nvml::Card, unsigned*> link_lanes{library, "nvmlDeviceGetCurrPcieLinkWidth"};
+  nvml::Function<nvml::Card, unsigned*> top_link_generation{library, "nvmlDeviceGetMaxPcieLinkGeneration"};
   nvml::Function<nvml::Card, int, unsigned*> top_megahertz{library, "nvmlDeviceGetMaxClockInfo"};
   nvml::Function<nvml::Card, unsigned*, nvml::Process*> processes{library,
                                                                   "nvmlDeviceGetComputeRunningProcesses_v2"};
@@ -149,6 +152,17 @@ struct GpuMonitor::Driver {
     if (bits == 0 || megahertz == 0) return std::nullopt;
     return bits / 8.0 * megahertz * 1e6 * 2;  // Data moves on both edges of the clock.
   }
+
+  // An idle card drops to the first generation, so this takes the highest that card and board share.
+  std::optional<double> link_bytes_per_second(nvml::Card card) const {
+    constexpr double kFirstGenerationLane = 250e6;  // Each generation doubles it.
+    unsigned lanes = 0;
+    unsigned generation = 0;
+    link_lanes(card, &lanes);
+    top_link_generation(card, &generation);
+    if (lanes == 0 || generation == 0) return std::nullopt;
+    return std::ldexp(lanes * kFirstGenerationLane, static_cast<int>(generation) - 1);
+  }
 };
 
 GpuMonitor::GpuMonitor() : driver_(std::make_unique<Driver>()) {}
@@ -171,7 +185,8 @@ std::vector<Gpu> GpuMonitor::read_cards() const {
                     .total_bytes = memory.total,
                     .free_bytes = memory.free,
                     .is_unified = is_unified,
-                    .bytes_per_second = driver_->bytes_per_second(card)});
+                    .bytes_per_second = driver_->bytes_per_second(card),
+.link_bytes_per_second = driver_->link_bytes_per_second(card)});
   }
   return gpus;
 }

@@ -16,6 +16,7 @@ struct Gpu {
   uint64_t free_bytes = 0;
   bool is_unified = false;                 // It has no memory of its own, and both sizes are those of RAM.
   std::optional<double> bytes_per_second;  // The peak of its memory bus.
+  std::optional<double> link_bytes_per_second;  // Likewise of its PCIe link, in each direction.
 };
 
 // Readings from NVIDIA's driver, which take none of a card's memory and are cheap enough to poll. It sees the

@@ -9,11 +9,16 @@
 #include "device/cpu/cpu.h"
 #include "device/cuda/cuda.h"
 #include "host/resources.h"
+#include "plan/footprint.h"
+#include "plan/limits.h"
 
 namespace stoker {
 namespace {
 
 constexpr size_t kMostCards = 16;
+
+// A card with less free memory is busy, or would hold little beside its own buffers.
+constexpr uint64_t kLeastUsefulBytes = 3 * kGiB;
 
 std::optional<int> card_number(std::string_view name) {
   constexpr std::string_view kPrefix = "cuda:";
@@ -42,7 +47,31 @@ DeviceChoice DeviceChoice::parse(std::string_view text) {
 
 Machine::Card DeviceChoice::describe(int ordinal, const Gpu& gpu) const {
   return {gpu.name.empty() ? fmt::format("cuda:{}", ordinal) : fmt::format("cuda:{} ({})", ordinal, gpu.name),
-          gpu.free_bytes / std::ranges::count(cards, ordinal), gpu.is_unified};
+          gpu.free_bytes / std::ranges::count(cards, ordinal), gpu.is_unified, gpu.bytes_per_second, gpu.link_bytes_per_second};
+}
+
+bool DeviceChoice::may_grow(const PlanOptions& options) const {
+  return is_automatic && !is_counted && !options.progressive && !options.places_experts();
+}
+
+DeviceChoice DeviceChoice::grown_for(const ModelSpec& spec, std::span<const Gpu> listed, int threads, const PlanOptions& options) const {
+  if (!may_grow(options) || listed.size() < 2 || why_no_cuda(cards.front())) return *this;
+  const auto suffices = [&](const DeviceChoice& choice) {
+    Machine machine{.ram_bytes = read_ram().total};
+    for (const int ordinal : choice.cards) machine.gpus.push_back(choice.describe(ordinal, listed[ordinal]));
+    const Plan plan = plan_model(spec, machine, std::vector(choice.cards.size(), &cuda_sizes()), threads, options);
+    // Layers that the user has put on the CPU are no reason for more cards.
+    const bool has_spilled = options.n_gpu_layers.value_or(INT32_MAX) >= std::ssize(spec.layers) && plan.placement.has_ram_weights();
+    return plan.report.fits_gpus() && !has_spilled &&
+           plan.max_model_len >= std::min(options.max_model_len.value_or(kContextBeforeSpeed), spec.context_length);
+  };
+  DeviceChoice grown = *this;
+  for (int ordinal = 1; ordinal < std::ssize(listed) && grown.cards.size() < kMostRanks; ++ordinal) {
+    if (listed[ordinal].free_bytes < kLeastUsefulBytes || why_no_cuda(ordinal)) continue;
+    if (options.split_mode != SplitMode::kTensor && suffices(grown)) break;
+    grown.cards.push_back(ordinal);
+  }
+  return grown;
 }
 
 Devices Devices::open(const DeviceChoice& choice, int threads) {
@@ -68,9 +97,13 @@ Devices Devices::open(const DeviceChoice& choice, int threads) {
   return devices;
 }
 
+CpuLayout cpu_layout_for(LoadMode mode) {
+  if (mode == LoadMode::kMmap) return CpuLayout::kStored;
+  return mode == LoadMode::kMlock ? CpuLayout::kLocked : CpuLayout::kPacked;
+}
+
 std::unique_ptr<Device> make_cpu_device_for(LoadMode mode, int threads) {
-  const CpuLayout copied = mode == LoadMode::kMlock ? CpuLayout::kLocked : CpuLayout::kPacked;
-  return make_cpu_device(threads, std::nullopt, mode == LoadMode::kMmap ? CpuLayout::kStored : copied);
+  return make_cpu_device(threads, std::nullopt, cpu_layout_for(mode));
 }
 
 }  // namespace stoker

@@ -43,12 +43,14 @@ void list_parts(Layout& layout) {
         plan.report.gpus.emplace_back(MemoryUse{layout.machine.gpus[card].name, layout.budgets[card]});
     add_model(needs, plan, gpu);
     gpu.add({"Runtime", needs.runtime_bytes, kEstimate});
-    plan.report.decode->gpus.bytes_per_token += needs.decode_bytes;
+    uint64_t& read = plan.report.decode->gpus.bytes_per_token;
+    read = plan.placement.splits_tensors() ? std::max(read, needs.decode_bytes) : read + needs.decode_bytes;
     if (layout.machine.gpus[card].is_unified) {
       ram.add({"Unified GPU memory", gpu.peak_bytes(), kEstimate, gpu.least_bytes()});
     }
   }
   ram.add({plan.cache_ram_is_buffer ? "Disk cache buffer" : "Prefix cache", plan.cache_ram_bytes, kCeiling});
+  ram.add({"Streamed weights", in_ram.streamed_bytes, kMapped});
   ram.add({"Program", in_ram.runtime_bytes, kEstimate});
   // The caches and the buffers are untouched while weights load.
   const uint64_t untouched =
@@ -72,7 +74,8 @@ void explain_idle_flags(const Layout& layout, MemoryReport& report) {
 
 void explain_budgets(const Layout& layout, MemoryReport& report) {
   for (size_t card = 0; card < layout.budgets.size(); ++card) {
-    const auto& [name, free_bytes, is_unified] = layout.machine.gpus[card];
+    const std::string& name = layout.machine.gpus[card].name;
+    const uint64_t free_bytes = layout.machine.gpus[card].free_bytes;
     const uint64_t budget = layout.budgets[card];
     if (layout.options.gpu_memory.empty()) {
       report.note(
@@ -93,8 +96,25 @@ std::string shortage(const Layout& layout) {
                      states > 0 ? fmt::format(" and {} recurrent states", format_count(states)) : "");
 }
 
+void explain_tensors(const Layout& layout, MemoryReport& report) {
+  std::vector<std::string> shares;
+  for (const double share : layout.plan.placement.tensor_shares)
+    shares.push_back(fmt::format("{:.0f} % on {}", 100 * share, layout.machine.gpus[shares.size()].name));
+  report.note(fmt::format("The cards work on each layer at once (tensor parallelism): about {}. See --split-mode.", fmt::join(shares, ", ")));
+}
+
+void explain_mlps(const Layout& layout, MemoryReport& report) {
+  const int count = layout.plan.placement.ram_mlp_count();
+  if (count == 0) return;
+  report.note(fmt::format(
+      "{}the MLPs of {} of {} layers stay in RAM. The CPU computes those for replies. For prompts they are copied to the GPU "
+      "once in every {} tokens. A smaller --max-model-len leaves fewer in RAM.",
+      shortage(layout), count, layout.model.layers.size(), format_count(layout.plan.max_num_batched_tokens)));
+}
+
 void explain_layers(const Layout& layout, MemoryReport& report) {
   const Placement& placement = layout.plan.placement;
+  if (placement.splits_tensors()) return explain_tensors(layout, report);
   if (layout.budgets.empty() || (layout.budgets.size() == 1 && placement.cpu_layers == 0)) return;
   std::vector<std::string> shares;
   if (placement.cpu_layers > 0) shares.push_back(fmt::format("{} on the CPU", placement.cpu_layers));
@@ -262,6 +282,7 @@ void explain(Layout& layout) {
   } else {
     explain_layers(layout, report);
     explain_experts(layout, report);
+    explain_mlps(layout, report);
   }
   explain_caches(layout, report);
   explain_windows(layout.plan, report);

@@ -5,10 +5,13 @@
 
 #include "base/arithmetic.h"
 #include "device/cuda/cuda.h"
+#include "host/resources.h"
 #include "plan/devices.h"
 #include "plan/speculation_plan.h"
+#include "plan/split_plan.h"
 #include "plan/staged_plan.h"
 #include "runner/device_executor.h"
+#include "runner/tensor_split.h"
 
 namespace stoker {
 namespace {
@@ -55,24 +58,37 @@ bool is_on_one_device(const Placement& placement) {
   return cards == 0 || (cards == 1 && !placement.has_ram_weights());
 }
 
+// As in Shard, for the slowest link. Beyond these bounds other costs decide.
+double cpu_to_bus(const Machine& machine, int threads) {
+  constexpr double kCoresPerLinkByte = 16 / 64e9;
+  double most = 0;
+  for (const Machine::Card& card : machine.gpus) {
+    if (card.link_bytes_per_second) most = std::max(most, (threads > 0 ? threads : usable_threads()) / *card.link_bytes_per_second);
+  }
+  return most == 0 ? 1 : std::clamp(most / kCoresPerLinkByte, 0.5, 4.0);
+}
+
 class ModelSizer {
  public:
-  ModelSizer(const ModelSpec& spec, std::span<const DeviceSizes* const> gpus, int threads,
+  ModelSizer(const ModelSpec& spec, std::span<const double> tensor_shares, const Machine& machine, std::span<const DeviceSizes* const> gpus, int threads,
              const PlanOptions& options, const Speculation& speculation)
       : spec_(spec),
+        ranks_(tensor_shares.empty() ? std::vector<ModelSpec>() : split_model(spec, tensor_shares).ranks),
         whole_(spec, whole_model(spec)),
         gpus_(gpus),
         threads_(threads),
         options_(options),
         speculation_(speculation),
         widest_window_(whole_.state_sizes(options.kv_type).window) {
-    const StateSizes state = state_sizes(whole_);
     footprint_.context_length = spec.context_length;
-    footprint_.page_bytes = state.page_bytes;
-    footprint_.window_page_bytes = state.window_page_bytes;
-    footprint_.window = state.window;
-    footprint_.state_bytes = state.state_bytes;
-    for (int layer = 0; layer < std::ssize(spec.layers); ++layer) add_layer(whole_.layer(layer).experts());
+    footprint_.cpu_to_bus = cpu_to_bus(machine, threads);
+    footprint_.tensor_shares.assign(tensor_shares.begin(), tensor_shares.end());
+    if (ranks_.empty()) add_state(state_sizes(whole_));
+    for (const ModelSpec& rank : ranks_) add_state(state_sizes(DeclaredShard(rank, whole_model(rank))));
+    for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
+      add_layer(whole_.layer(layer).experts());
+      footprint_.mlp_bytes.push_back(movable_mlp_bytes(whole_.layer(layer)));
+    }
     footprint_.needs = [this](const Plan& plan) { return needs(plan); };
   }
   ModelSizer(const ModelSizer&) = delete;
@@ -85,6 +101,14 @@ class ModelSizer {
     const StateSizes sizes = shard.state_sizes(options_.kv_type);
     if (!options_.keeps_all_pages && widest_window_ < spec_.context_length) return sizes;
     return {.page_bytes = sizes.page_bytes + sizes.window_page_bytes, .state_bytes = sizes.state_bytes};
+  }
+
+  // Ranks may keep the same KV heads, so together they can need more than the whole model.
+  void add_state(const StateSizes& state) {
+    footprint_.page_bytes += state.page_bytes;
+    footprint_.window_page_bytes += state.window_page_bytes;
+    footprint_.window = state.window;
+    footprint_.state_bytes += state.state_bytes;
   }
 
   void add_layer(const RoutedExperts* experts) {
@@ -102,7 +126,10 @@ class ModelSizer {
     ModelNeeds needs{.gpus = std::vector<Needs>(gpus_.size())};
     if (plan.placement.cpu_layers > 0) needs.ram = cpu_needs(plan, limits);
     for (size_t card = 0; card < gpus_.size(); ++card) {
-      if (plan.placement.gpu_layers[card] > 0) needs.gpus[card] = gpu_needs(plan, card, limits);
+      if (plan.placement.gpu_layers[card] == 0) continue;
+      const DeclaredShard shard(ranks_.empty() ? spec_ : ranks_[card], plan.placement.gpu_shard(card));
+      needs.gpus[card] = gpu_needs(*gpus_[card], shard, limits);
+      if (shard.has_ram_mlps()) add_ram_mlps(plan.load_mode, *gpus_[card], shard, needs.ram);
     }
     add_ram_experts(plan, needs.ram);
     needs.ram.runtime_bytes = program_bytes(plan.placement, limits);
@@ -114,7 +141,7 @@ class ModelSizer {
     const StateSizes state = state_sizes(shard);
     // A token reads one row of the embedding, unless that is the output matrix too.
     const uint64_t unread =
-        (shard.is_tied() ? 0 : stored_bytes_of(shard, Declarations::MatrixUse::kEmbedding)) +
+        (shard.is_tied() || shard.embeds_from_ram() ? 0 : stored_bytes_of(shard, Declarations::MatrixUse::kEmbedding)) +
         stored_bytes_of(shard, Declarations::MatrixUse::kLookup);
     const uint64_t draft_head = ShardWeights::bytes(shard.draft_head(), shard, SizesInFile());
     return {
@@ -126,11 +153,15 @@ class ModelSizer {
         .decode_bytes = ShardWeights::bytes(shard, SizesInFile()) - unread - draft_head};
   }
 
+  const DeviceSizes& cpu_sizes(LoadMode mode) {
+    std::unique_ptr<Device>& cpu = cpus_[mode];
+    if (!cpu) cpu = make_cpu_device_for(mode, threads_);
+    return *cpu;
+  }
+
   Needs cpu_needs(const Plan& plan, const StepLimits& limits) {
-    std::unique_ptr<Device>& cpu = cpus_[plan.load_mode];
-    if (!cpu) cpu = make_cpu_device_for(plan.load_mode, threads_);
     const DeclaredShard shard(spec_, plan.placement.cpu_shard());
-    Needs needs = shard_needs(*cpu, shard, limits);
+    Needs needs = shard_needs(cpu_sizes(plan.load_mode), shard, limits);
     if (plan.load_mode == LoadMode::kMmap) {
       needs.mapped_bytes = ShardWeights::bytes(shard, SizesInFile()) - needs.weight_bytes;
       needs.weight_bytes += needs.mapped_bytes;
@@ -138,22 +169,46 @@ class ModelSizer {
     return needs;
   }
 
-  Needs gpu_needs(const Plan& plan, size_t card, const StepLimits& limits) const {
-    const Shard shard = plan.placement.gpu_shard(card);
-    Needs needs = shard_needs(*gpus_[card], DeclaredShard(spec_, shard), limits);
+  CollectiveLimits collective(const StepLimits& limits) const {
+    return collective_limits(spec_, limits, static_cast<int>(ranks_.size()));
+  }
+
+  Needs gpu_needs(const DeviceSizes& gpu, const DeclaredShard& declared, const StepLimits& limits) const {
+    const Shard& shard = declared.shard();
+    Needs needs = shard_needs(gpu, declared, limits);
     const bool has_tiers = options_.cache_ram_bytes != 0 || options_.cache_disk_bytes > 0;
     for (const uint64_t pool : {needs.page_bytes, needs.window_page_bytes, needs.state_pool_bytes}) {
       if (has_tiers && pool > 0) needs.working_bytes += 2 * CopyQueue::kGpuBufferBytes;  // One each way.
     }
     needs.runtime_bytes = kCudaStartBytes + kCudaLateBytes;
+    if (!ranks_.empty()) {
+      needs.working_bytes += collective(limits).result_bytes(gpu.activation_type());
+      needs.runtime_bytes += collective(limits).outbox_bytes();  // With peer access.
+    }
     if (limits.tentative > 0)
       needs.runtime_bytes += kMostGraphsWithGuesses * kCudaGraphLayerBytes * shard.layers.count;
     for (int layer = shard.layers.first; layer < shard.layers.end(); ++layer) {
-      if (footprint_.layers[layer].count > 0) needs.runtime_bytes += kCudaBlockBytes;  // Their buffer's last.
-      needs.decode_bytes +=
-          read_per_token(layer, footprint_.layers[layer].count - shard.absent_experts[layer]);
+      const RoutedExperts* experts = declared.layer(layer).experts();
+      if (!experts) continue;
+      needs.runtime_bytes += kCudaBlockBytes;  // Their buffer's last.
+      needs.decode_bytes += read_per_token(layer, experts->held().count - shard.absent_experts[layer]);
     }
     return needs;
+  }
+
+  void add_ram_mlps(LoadMode mode, const DeviceSizes& gpu, const DeclaredShard& shard, Needs& ram) {
+    const DeviceSizes& cpu = cpu_sizes(mode);
+    ram.working_bytes += cpu.workspace_bytes(HostMlps::host_limits(shard));
+    shard.for_each_block([&](const Declarations& block) {
+      for (const auto& [matrix, use] : block.matrices) {
+        if (use == Declarations::MatrixUse::kEmbedding && shard.embeds_from_ram()) ram.weight_bytes += gpu.matrix_bytes(matrix->parts);
+        if (use != Declarations::MatrixUse::kStreamed) continue;
+        const uint64_t in_file = SizesInFile().matrix_bytes(matrix->parts);
+        ram.decode_bytes += in_file;
+        ram.weight_bytes += mode == LoadMode::kMmap ? in_file : cpu.matrix_bytes(matrix->parts);
+        (mode == LoadMode::kMmap ? ram.mapped_bytes : ram.streamed_bytes) += in_file;
+      }
+    });
   }
 
   void add_ram_experts(const Plan& plan, Needs& ram) const {
@@ -179,10 +234,11 @@ class ModelSizer {
 
   uint64_t program_bytes(const Placement& placement, const StepLimits& limits) const {
     const uint64_t stages = cards_in_use(placement) + (placement.cpu_layers > 0 ? 1 : 0);
-    const uint64_t staging = Sampler::staging_bytes(limits) +
-                             2 * stages * BatchUploader::device_bytes(limits) +
-                             (limits.has_draft_head ? 2 * DraftHead::staging_bytes(limits) : 0);
-    const uint64_t relay = stages > 1 ? sizeof(float) * limits.tokens * spec_.width : 0;
+    const uint64_t sampling = Sampler::staging_bytes(limits) + (limits.has_draft_head ? 2 * DraftHead::staging_bytes(limits) : 0);
+    const uint64_t staging = std::max<size_t>(ranks_.size(), 1) * sampling + 2 * stages * BatchUploader::device_bytes(limits);
+    const uint64_t relays = stages - 1 + (stages > 1 && limits.has_draft_head ? 1 : 0);
+    const uint64_t relay = ranks_.empty() ? relays * Relay::kSlots * sizeof(float) * limits.tokens * spec_.width * spec_.residual_streams
+        : ranks_.size() * collective(limits).outbox_bytes();
     return kProgramBytes + kBytesPerVocabularyEntry * spec_.vocab_size + staging + relay +
            (gpus_.empty() ? 0 : kCudaHostBytes);
   }
@@ -204,6 +260,7 @@ class ModelSizer {
   }
 
   const ModelSpec& spec_;
+  std::vector<ModelSpec> ranks_;  // Empty without tensor parallelism.
   DeclaredShard whole_;
   std::span<const DeviceSizes* const> gpus_;
   int threads_;
@@ -214,11 +271,11 @@ class ModelSizer {
   std::map<LoadMode, std::unique_ptr<Device>> cpus_;  // Only to be asked for sizes.
 };
 
-Plan plan_with_guesses(const ModelSpec& spec, int most_guesses, const Machine& machine,
+Plan plan_with_guesses(const ModelSpec& spec, int most_guesses, std::span<const double> tensor_shares, const Machine& machine,
                        std::span<const DeviceSizes* const> gpus, int threads, const PlanOptions& options) {
   const Speculation speculation{.most_guesses = most_guesses, .uses_head = !spec.draft_head.empty()};
   const auto plan_exactly = [&](const PlanOptions& exact) {
-    ModelSizer sizer(spec, gpus, threads, exact, speculation);
+    ModelSizer sizer(spec, tensor_shares, machine, gpus, threads, exact, speculation);
     Plan plan = make_plan(sizer.footprint(), machine, exact);
     plan.speculation = speculation;
     return plan;
@@ -240,9 +297,10 @@ Plan plan_model(const ModelSpec& spec, const Machine& machine, std::span<const D
   PlanOptions own = options;
   // A long context is meant for the language model that is served beside this one.
   if (spec.pooler && own.max_model_len > spec.context_length) own.max_model_len.reset();
-  Plan plan = plan_speculation(spec, own.speculation, [&](const ModelSpec& variant, int most_guesses) {
-    return plan_with_guesses(variant, most_guesses, machine, gpus, threads, own);
-  });
+  Plan plan = plan_split(spec, machine, own, [&](std::span<const double> tensor_shares) {
+    return plan_speculation(spec, own.speculation, [&](const ModelSpec& variant, int most_guesses) {
+    return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, own);
+  }); });
   if (spec.pooler) plan.report.decode.reset();  // It writes no tokens.
   return plan;
 }

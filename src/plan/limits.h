@@ -6,4 +6,7 @@ namespace stoker {
 constexpr int kMostStepTokens = 32768;
 constexpr int kMostSequences = 4096;
 
+// Speed is not worth a context that is shorter than this, where a longer one could be had.
+constexpr int kContextBeforeSpeed = 32768;
+
 }  // namespace stoker

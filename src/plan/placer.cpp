@@ -69,7 +69,9 @@ class Placer {
   explicit Placer(Layout& layout) : layout_(layout) {}
 
   void place() {
-    choose();
+    placement_.cpu_to_bus = layout_.model.cpu_to_bus;
+    placement_.tensor_shares = layout_.model.tensor_shares;
+    placement_.splits_tensors() ? keep_all_on_cards() : choose();
     layout_.least_pages = pages_;
   }
 
@@ -84,7 +86,12 @@ class Placer {
     if (wants_all_on_gpus && shrink_steps()) return;
     if (wants_all_on_gpus && !may_move_experts && shorten_context()) return;
     if (may_move_experts && move_experts()) return;
-    if (!experts_by_hand && !options_.n_gpu_layers) move_layers();
+    if (experts_by_hand || options_.n_gpu_layers) return;
+    if (layout_.has_experts() || !move_mlps()) move_layers();
+  }
+
+  void keep_all_on_cards() {
+    if (!move_nothing(kReservedTokens, kUsefulStates) && !shrink_steps()) shorten_context();
   }
 
   // Other than what the user has moved.
@@ -144,6 +151,35 @@ class Placer {
     return true;
   }
 
+  // MLPs leave before attention does. They have no state, so a prompt can borrow them, and the KV cache stays.
+  bool move_mlps() {
+    const std::vector<uint64_t>& bytes = layout_.model.mlp_bytes;
+    if (cards_ == 0 || std::reduce(bytes.begin(), bytes.end()) == 0) return false;
+    layout_.reserved_pages = pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
+    states_ = kReservedStates;
+    for (const uint64_t of_layer : bytes) placement_.ram_mlps.push_back(of_layer > 0);
+    limit_steps(lean_steps(kLeanChunk));
+    split_evenly(layers_);
+    balance();
+    if (!fits() && !shrink_steps()) {
+      placement_.ram_mlps.clear();
+      return false;
+    }
+    for (int card = 0; card < cards_; ++card) {
+      const LayerRange layers = placement_.gpu_shard(card).layers;
+      // Evenly spread, so that the bus has the time of the others to carry those in RAM.
+      const auto holds = [&](int count) {
+        for (int i = 0; i < layers.count; ++i) {
+          const bool is_held = (i + 1) * count / layers.count > i * count / layers.count;
+          placement_.ram_mlps[layers.first + i] = !is_held && bytes[layers.first + i] > 0;
+        }
+        return fills()[card] <= 1;
+      };
+      holds(most_that_fit(layers.count, holds));
+    }
+    return true;
+  }
+
   void move_layers() {
     layout_.reserved_pages = pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
     states_ = kReservedStates;
@@ -200,6 +236,11 @@ class Placer {
 
   void split_evenly(int layers) {
     placement_.cpu_layers = layers_ - layers;
+    if (placement_.splits_tensors()) {
+      placement_.gpu_layers.assign(cards_, layers_);
+      placement_.ram_experts.assign(layers_, 0);
+      return;
+    }
     placement_.gpu_layers.assign(cards_, 0);
     for (int layer = 0; layer < layers; ++layer) ++placement_.gpu_layers[layer % cards_];
     spread_experts();
@@ -207,7 +248,7 @@ class Placer {
 
   // Where only some layers have KV, handing on one at a time can get stuck short of a split that fits.
   void balance() {
-    if (cards_ < 2) return;
+    if (cards_ < 2 || placement_.splits_tensors()) return;
     send_layers();
     if (fits()) return;
     const Placement evenest = placement_;

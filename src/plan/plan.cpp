@@ -41,9 +41,12 @@ bool Placement::has_ram_experts() const {
   return std::ranges::any_of(ram_experts, [](int count) { return count > 0; });
 }
 
+int Placement::ram_mlp_count() const { return static_cast<int>(std::count(ram_mlps.begin(), ram_mlps.end(), true)); }
+
 Shard Placement::gpu_shard(size_t card) const {
+  if (splits_tensors()) return {.layers = {0, gpu_layers[card]}, .absent_experts = ram_experts};
   const int first = std::accumulate(gpu_layers.begin(), gpu_layers.begin() + card, cpu_layers);
-  return {{first, gpu_layers[card]}, ram_experts, swaps_experts};
+  return {{first, gpu_layers[card]}, ram_experts, swaps_experts, ram_mlps, cpu_to_bus};
 }
 
 Plan make_plan(const Footprint& model, const Machine& machine, const PlanOptions& options) {

@@ -21,6 +21,12 @@ enum class LoadMode {
   kMlock,  // The same, and the copies cannot be swapped out.
 };
 
+// How several cards share a model.
+enum class SplitMode {
+  kLayer,   // Each has some of the layers, and they take turns.
+  kTensor,  // Each has a part of every layer, and they work at once.
+};
+
 // The settings that a user gave, named as their flags are. A plan never changes one.
 struct PlanOptions {
   std::optional<int> max_model_len;
@@ -39,6 +45,7 @@ struct PlanOptions {
   std::optional<int> n_cpu_moe;     // The first layers' experts stay in RAM, and no others.
   bool cpu_moe = false;             // All layers' do.
   std::optional<LoadMode> load_mode;
+  std::optional<SplitMode> split_mode;  // A model that cannot be split as asked draws a warning.
   bool progressive = false;
   SpeculationOptions speculation;
 
@@ -49,15 +56,20 @@ struct PlanOptions {
   bool places_experts() const { return n_cpu_moe || cpu_moe; }
 };
 
-// Where a model runs: its first layers on the CPU, and the rest on one card after the other.
+// Where a model runs: its first layers on the CPU, and the rest on one card after the other, or on all at once.
 struct Placement {
   int cpu_layers = 0;
   std::vector<int> gpu_layers;   // For each card. One that has none goes unused.
   std::vector<int> ram_experts;  // For each layer, how many of its experts lie in RAM: the lowest ids.
   bool swaps_experts = false;
+  std::vector<bool> ram_mlps;  // As in Shard, and so is the next.
+  double cpu_to_bus = 1;
+  std::vector<double> tensor_shares;  // For each card, with tensor parallelism. Every card then has all layers.
 
+  bool splits_tensors() const { return !tensor_shares.empty(); }
   bool has_ram_experts() const;
-  bool has_ram_weights() const { return cpu_layers > 0 || has_ram_experts(); }
+  int ram_mlp_count() const;
+  bool has_ram_weights() const { return cpu_layers > 0 || has_ram_experts() || ram_mlp_count() > 0; }
 
   Shard cpu_shard() const { return {.layers = {0, cpu_layers}}; }
   Shard gpu_shard(size_t card) const;
@@ -103,6 +115,7 @@ struct Needs {
   uint64_t working_bytes = 0;
   uint64_t runtime_bytes = 0;  // The driver's context and graphs; in RAM, the program and its staging.
   uint64_t decode_bytes = 0;   // The weights that one token reads.
+  uint64_t streamed_bytes = 0;  // Pages of the file that prompts read, beside the copies among the weights.
 
   uint64_t bytes_beside_kv() const { return weight_bytes + state_pool_bytes + working_bytes + runtime_bytes; }
 };
@@ -129,6 +142,9 @@ struct Footprint {
   int64_t weights_per_token = 0;  // Roughly how many one token is multiplied by, in layers with experts.
   // Reads only the plan's placement, its load mode, its states, and its limits on sequences and steps.
   std::function<ModelNeeds(const Plan&)> needs;
+  std::vector<uint64_t> mlp_bytes;    // For each layer, of an MLP that can stay in RAM. May be empty.
+  double cpu_to_bus = 1;              // As in Shard.
+  std::vector<double> tensor_shares;  // If the sizes are those of tensor parallelism.
 };
 
 struct Machine {
@@ -136,6 +152,8 @@ struct Machine {
     std::string name = "GPU";
     uint64_t free_bytes = 0;  // Before this process takes any.
     bool is_unified = false;
+    std::optional<double> bytes_per_second;  // As in Gpu, and so is the next.
+    std::optional<double> link_bytes_per_second;
   };
 
   uint64_t ram_bytes = 0;

@@ -19,7 +19,7 @@ constexpr uint64_t kContextBytes = kCudaStartBytes - kCudaSecondStreamBytes;
 constexpr int kContextOfExperts = 32768;
 
 bool leaves_weights_in_ram(const Plan& plan) {
-  return !plan.report.gpus.empty() && (plan.placement.cpu_layers > 0 || plan.placement.has_ram_experts());
+  return !plan.report.gpus.empty() && plan.placement.has_ram_weights();
 }
 
 // One model's demands.

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "plan/limits.h"
 #include "runner/declared_shard.h"
 
 namespace stoker {
@@ -17,9 +18,6 @@ using Mode = SpeculationOptions::Mode;
 // Recurrent layers log each guess's row, which takes megabytes in a large model.
 constexpr int kUsualGuesses = 15;
 constexpr int kUsualRecurrentGuesses = 7;
-
-// Speed is not worth a context that is shorter than this, where a longer one could be had.
-constexpr int kContextBeforeSpeed = 32768;
 
 // A GPU has far more arithmetic for each byte of weights than a CPU. Each further token needs experts of its
 // own.
@@ -100,7 +98,7 @@ void estimate_costs(const ModelSpec& spec, Plan& plan) {
   }
   if (!speculation.uses_head) return;
   const uint64_t pass = bytes_per_token(spec.draft_head) + bytes_per_token(spec.output);
-  const uint64_t step = decode.ram.bytes_per_token + decode.gpus.bytes_per_token;
+  const uint64_t step = decode.ram.bytes_per_token + decode.gpus.bytes_per_token * std::max<size_t>(plan.placement.tensor_shares.size(), 1);
   speculation.head_pass_cost = kHeadPassOverhead * static_cast<double>(pass) / static_cast<double>(step);
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "blocks/mlp.h"
+#include "formats/assembly.h"
 #include "device/sparse_operations.h"
 
 namespace stoker {
@@ -13,7 +15,27 @@ void add_once(std::vector<Shape>& shapes, const Shape& shape) {
   if (std::ranges::find(shapes, shape) == shapes.end()) shapes.push_back(shape);
 }
 
+// 0 unless the block is a plain MLP, whose weights can be streamed as they lie in the file.
+size_t movable_bytes(const Block& block, const Declarations& declared) {
+  const auto is_used = [](const VectorWeight* vector) { return !vector->parts.empty(); };
+  if (!block.as<Mlp>() || std::ranges::any_of(declared.vectors, is_used)) return 0;
+  size_t bytes = 0;
+  for (const auto& [weight, use] : declared.matrices) {
+    for (const WeightView& part : weight->parts) {
+      if (needs_assembly(part)) return 0;
+      bytes += part.bytes();
+    }
+  }
+  return bytes;
+}
+
 }  // namespace
+
+size_t movable_mlp_bytes(const DeclaredLayer& layer) {
+  size_t bytes = 0;
+  for (size_t i = 0; i < layer.blocks.size(); ++i) bytes += movable_bytes(layer.blocks[i], layer.declared[i]);
+  return bytes;
+}
 
 DeclaredShard::DeclaredShard(const ModelSpec& spec, const Shard& shard)
     : shard_(shard), width_(spec.width), residual_streams_(spec.residual_streams) {
@@ -21,10 +43,20 @@ DeclaredShard::DeclaredShard(const ModelSpec& spec, const Shard& shard)
   for (int index = shard.layers.first; index < shard.layers.end(); ++index) {
     parts_.push_back(
         {DeclaredLayer(spec.layers[index]), shard.absent_experts.empty() ? 0 : shard.absent_experts[index]});
+    if (!shard.ram_mlps.empty() && shard.ram_mlps[index]) leave_mlps_in_ram(parts_.back());
   }
   const bool is_last = shard.layers.end() == std::ssize(spec.layers);
   parts_.push_back({DeclaredLayer(is_last ? spec.output : Layer{})});
   parts_.push_back({DeclaredLayer(is_last ? spec.draft_head : Layer{})});
+}
+
+void DeclaredShard::leave_mlps_in_ram(Part& part) {
+  for (size_t i = 0; i < part.blocks.size(); ++i) {
+    const size_t bytes = movable_bytes(part.blocks[i], part.declared[i]);
+    if (bytes == 0) continue;
+    for (auto& [weight, use] : part.declared[i].matrices) use = Declarations::MatrixUse::kStreamed;
+    streamed_mlp_bytes_ = std::max(streamed_mlp_bytes_, bytes);
+  }
 }
 
 const MatrixWeight* DeclaredShard::find_matrix(Declarations::MatrixUse use) const {
@@ -91,6 +123,7 @@ WorkLimits DeclaredShard::work_limits(const StepLimits& limits) const {
       work.weights = std::max(work.weights, static_cast<size_t>(matrix->outputs()) * matrix->inputs());
     }
   });
+  work.experts.streamed_bytes = std::max(work.experts.streamed_bytes, streamed_mlp_bytes_);
   return work;
 }
 

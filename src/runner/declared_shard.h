@@ -24,6 +24,13 @@ struct StateSizes {
   int window = 0;                // The widest.
 };
 
+// Of the layer's MLPs that a shard can leave in RAM, as the file has them.
+size_t movable_mlp_bytes(const DeclaredLayer& layer);
+
+inline bool stays_in_ram(const Declarations& block) {
+  return !block.matrices.empty() && block.matrices.front().use == Declarations::MatrixUse::kStreamed;
+}
+
 // A shard's own copy of its blocks, with all that they declare. Planning adds that up, and loading fills it
 // in. It reads no weights.
 class DeclaredShard {
@@ -50,6 +57,8 @@ class DeclaredShard {
   bool is_first() const { return shard_.layers.first == 0; }
   bool is_last() const { return !output().blocks.empty(); }
   bool has_draft_head() const { return !draft_head().blocks.empty(); }
+  bool has_ram_mlps() const { return streamed_mlp_bytes_ > 0; }
+  bool embeds_from_ram() const { return has_ram_mlps() && !is_tied(); }
 
   // Null unless this shard has a matrix of that use.
   const MatrixWeight* find_matrix(Declarations::MatrixUse use) const;
@@ -67,10 +76,13 @@ class DeclaredShard {
   }
 
  private:
+  void leave_mlps_in_ram(Part& part);
+
   Shard shard_;
   int width_;
   int residual_streams_;
   std::vector<Part> parts_;
+  size_t streamed_mlp_bytes_ = 0;  // Of the largest.
 };
 
 // Of one block's keys and values. Throws Error if the type does not suit them.

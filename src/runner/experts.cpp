@@ -9,15 +9,16 @@
 namespace stoker {
 namespace {
 
-// With this many tokens for each expert, the CPU needs as long to compute one as the bus to carry it.
+// With this many tokens for each expert, 16 cores need as long to compute one as PCIe 5.0 x16 to carry it.
 constexpr int kTokensThatPayForStreaming = 6;
 
 // Swaps hold up the next step, so they come in batches, which fill the bus, of a few milliseconds.
 constexpr int kStepsPerReview = 8;
 constexpr size_t kMostSwappedBytes = size_t{256} << 20;
 
-int most_host_rows(const ExpertLimits& limits) {
-  return kTokensThatPayForStreaming * limits.count / limits.used;
+int most_host_rows(const DeclaredShard& shard) {
+  const ExpertLimits limits = shard.expert_limits();
+  return static_cast<int>(kTokensThatPayForStreaming * shard.shard().cpu_to_bus * limits.count / limits.used);
 }
 
 void upload_table(Device& device, ExpertWeights* table, std::span<const ExpertWeights> experts) {
@@ -93,7 +94,7 @@ size_t Experts::layer_bytes(const RoutedExperts& experts, int absent, const Devi
 size_t Experts::working_bytes(const DeclaredShard& shard, const DeviceSizes& device) {
   const ExpertLimits most = shard.expert_limits();
   return arena_bytes<StreamingMemory>(shard, device) +
-         (most.streamed_bytes > 0 ? HostMixer::device_bytes(most_host_rows(most), most) : 0);
+         (most.streamed_bytes > 0 ? HostMixer::device_bytes(most_host_rows(shard), most) : 0);
 }
 
 Experts::StreamingMemory::StreamingMemory(Arena& arena, const DeclaredShard& shard,
@@ -111,7 +112,7 @@ Experts::StreamingMemory::StreamingMemory(Arena& arena, const DeclaredShard& sha
 Experts::Experts(const DeclaredShard& shard, Device& device, int host_threads)
     : device_(device),
       swaps_(shard.shard().swaps_experts),
-      most_host_rows_(most_host_rows(shard.expert_limits())),
+      most_host_rows_(most_host_rows(shard)),
       streaming_buffer_(device.allocate(arena_bytes<StreamingMemory>(shard, device))),
       streaming_(lay_out<StreamingMemory>(streaming_buffer_.get(), shard, device)) {
   if (const ExpertLimits most = shard.expert_limits(); most.streamed_bytes > 0) {

@@ -55,7 +55,7 @@ const Block* find_last_with_state(const DeclaredShard& shard) {
 size_t PipelineStage::working_bytes(const DeclaredShard& shard, const DeviceSizes& device,
                                     const StepLimits& limits) {
   return ShardMemory::working_bytes(shard, device, limits) +
-         device.workspace_bytes(shard.work_limits(limits)) + Experts::working_bytes(shard, device) +
+         device.workspace_bytes(shard.work_limits(limits)) + Experts::working_bytes(shard, device) + HostMlps::working_bytes(shard, device) +
          BatchUploader::device_bytes(limits);
 }
 
@@ -74,6 +74,9 @@ PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> devi
       uploader_(*device_, limits),
       last_with_state_(find_last_with_state(shard_)) {
   device_->reserve_workspace(shard_.work_limits(limits));
+  if (shard_.has_ram_mlps()) {
+    host_mlps_ = std::make_unique<HostMlps>(shard_, *device_, make_cpu_device(options.host_threads, std::nullopt, options.host_layout));
+  }
   for (const DeclaredLayer& part : shard_.parts()) {
     if (&part != &shard_.draft_head()) whole_.append(part.blocks);
   }
@@ -86,6 +89,7 @@ void PipelineStage::load(const StartOptions& start) {
   const auto load_part = [&](const DeclaredShard::Part& part) {
     start.await(part.tensors());
     weights_.load(part, *device_);
+    if (host_mlps_) host_mlps_->load(part);
   };
   const LayerRange layers = shard_.shard().layers;
   const LayerRange late = start.late_layers.value_or(LayerRange{});
@@ -112,6 +116,7 @@ Streams PipelineStage::run(const Step& step, const TokenId* token_table) {
   replay(*captured.graph);
   const int padding = batch_.sequences - static_cast<int>(step.chunks.size());
   if (experts_) experts_->serve_replay(batch_.rows - padding);
+  if (host_mlps_) host_mlps_->serve_replay(batch_.rows - padding);
   return captured.result.value();
 }
 
@@ -131,6 +136,7 @@ std::optional<BatchShape> PipelineStage::shape_to_replay(Program& program, const
   const bool is_plain = shape.folding_sequences == 0;
   if (is_plain) shape = BatchShape::of_decodes(std::min(captured_rows(shape.rows), most_sequences_));
   if (experts_ && !experts_->can_capture(shape.rows)) return std::nullopt;
+  if (host_mlps_ && !host_mlps_->can_capture(shape.rows)) return std::nullopt;
   if (is_plain || program.graphs.contains(shape)) return shape;
 
   const bool is_even = shape.rows == shape.sequences * shape.most_rows;
@@ -148,7 +154,7 @@ Streams PipelineStage::run_blocks(std::span<const Block* const> blocks) {
   for (const Block* block : blocks) {
     if (block == last_with_state_) streams.wanted = batch_.output_rows;
     if (shard_.has_draft_head() && block == &shard_.output().blocks.front()) streams.add_output(*device_);
-    block->run(*device_, batch_, streams);
+    if (!host_mlps_ || !host_mlps_->run(*block, batch_, streams)) block->run(*device_, batch_, streams);
     if (streams.rows.count == 0) break;
   }
   if (!shard_.is_last()) streams.add_output(*device_);

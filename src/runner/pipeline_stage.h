@@ -8,10 +8,12 @@
 #include <span>
 #include <vector>
 
+#include "device/cpu/cpu.h"
 #include "device/device.h"
 #include "runner/batch_uploader.h"
 #include "runner/declared_shard.h"
 #include "runner/experts.h"
+#include "runner/host_mlps.h"
 #include "runner/shard_memory.h"
 #include "runner/shard_weights.h"
 #include "runner/start_options.h"
@@ -23,8 +25,9 @@ constexpr int kMostGraphsWithGuesses = 16;
 
 struct RunnerOptions {
   KvType kv_type = KvType::kHalf;
-  int host_threads = 0;  // For experts that stay in RAM; 0 for all that are usable.
+  int host_threads = 0;  // For weights that stay in RAM; 0 for all that are usable.
   StartOptions start;
+  CpuLayout host_layout = CpuLayout::kPacked;  // Of the MLPs among them.
 };
 
 // Blocks to run in this order, with the graphs that have been captured of them.
@@ -66,7 +69,7 @@ class PipelineStage {
 
   // Whether `run` only queues work.
   bool is_asynchronous() const {
-    return device_->is_asynchronous() && !(experts_ && experts_->some_are_absent());
+    return device_->is_asynchronous() && !host_mlps_ && !(experts_ && experts_->some_are_absent());
   }
 
   // The model's first shard starts from the step's tokens, and the others from what is in their residual
@@ -98,6 +101,7 @@ class PipelineStage {
   DeclaredShard shard_;
   ShardMemory memory_;
   std::unique_ptr<Experts> experts_;  // Null for a dense model.
+  std::unique_ptr<HostMlps> host_mlps_;  // Null unless MLPs stay in RAM.
   ShardWeights weights_;
   BatchUploader uploader_;
   const Block* last_with_state_;  // Null unless rows that the step does not return may be dropped after it.

@@ -73,7 +73,8 @@ size_t ShardWeights::bytes(const DeclaredShard::Part& part, const DeclaredShard&
   if (part.experts()) total += Experts::layer_bytes(*part.experts(), part.absent_experts, device);
   for (const Declarations& block : part.declared) {
     for (const auto& [matrix, use] : block.matrices) {
-      if (use != MatrixUse::kLogits || !shard.is_tied()) total += device.matrix_bytes(matrix->parts);
+      const bool is_in_ram = use == MatrixUse::kStreamed || (use == MatrixUse::kEmbedding && shard.embeds_from_ram());
+      if (!is_in_ram && (use != MatrixUse::kLogits || !shard.is_tied())) total += device.matrix_bytes(matrix->parts);
     }
   }
   return total;
@@ -89,6 +90,14 @@ void ShardWeights::load(const DeclaredShard::Part& part, Device& loader) {
   place_vectors(part, arena, &loader);
   for (const Declarations& block : part.declared) {
     for (const auto& [matrix, use] : block.matrices) {
+      if (use == MatrixUse::kStreamed) continue;
+      if (use == MatrixUse::kEmbedding && shard_.embeds_from_ram()) {
+        // A token reads so little of it that the device can fetch that over the bus.
+        memory.staging = loader.allocate_staging(loader.matrix_bytes(matrix->parts));
+        matrix->loaded = memory.matrices.emplace_back(loader.stream_matrix(matrix->parts, memory.staging.get())).get();
+        for (const WeightView& view : matrix->parts) view.stored_rows().release_pages();
+        continue;
+      }
       matrix->loaded = use == MatrixUse::kLogits && shard_.is_tied()
                            ? shard_.find_matrix(MatrixUse::kEmbedding)->loaded
                            : memory.matrices.emplace_back(load_matrix(*matrix, loader)).get();

@@ -30,6 +30,7 @@ class ShardWeights {
   struct PartMemory {
     std::vector<std::unique_ptr<Matrix>> matrices;
     Buffer vectors;
+    Buffer staging;  // For an embedding in RAM.
     std::unique_ptr<LoadedExperts> experts;
   };
 

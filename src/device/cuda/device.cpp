@@ -163,6 +163,10 @@ class CudaDevice final : public Device {
     queue_.select();
     return loader_->load(parts);
   }
+  std::unique_ptr<Matrix> stream_matrix(MatrixParts parts, std::byte* place) override {
+    queue_.select();
+    return loader_->stream(parts, place);
+  }
   std::vector<ExpertWeights> load_experts(std::span<const ExpertLoad> loads) override {
     queue_.select();
     return loader_->load(loads);

@@ -83,9 +83,21 @@ void WeightLoader::add_staging(size_t count) {
 }
 
 std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
+  Buffer memory = allocate_uncleared(matrix_bytes(parts));
+  std::unique_ptr<GpuMatrix> matrix = put(parts, memory.get(), /*is_place_idle=*/true);
+  matrix->memory = std::move(memory);
+  release_pages(parts);
+  return matrix;
+}
+
+std::unique_ptr<GpuMatrix> WeightLoader::stream(MatrixParts parts, std::byte* place) {
+  return put(parts, place, /*is_place_idle=*/false);
+}
+
+// BF16 needs no repacking, and goes straight to a place that the queue is not using.
+std::unique_ptr<GpuMatrix> WeightLoader::put(MatrixParts parts, std::byte* place, bool is_place_idle) {
   auto matrix = std::make_unique<GpuMatrix>(total_rows(parts), parts.front().columns.count);
   for (const WeightView& part : parts) require_supported_width(part);
-  matrix->memory = allocate_uncleared(matrix_bytes(parts));
 
   PendingRows pending;
   size_t offset = 0;
@@ -94,9 +106,9 @@ std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
     rest = rest.subspan(group.size());
     Weights shape = shape_on_gpu(group.front());
     shape.rows = total_rows(group);
-    const Weights weights = placed(shape, matrix->memory.get() + offset);
+    const Weights weights = placed(shape, place + offset);
     offset += weight_bytes(weights);
-    if (group.front().encoding == DType::kBF16) {
+    if (group.front().encoding == DType::kBF16 && is_place_idle) {
       send({.reads = uploader_.start(weights.data, group)});
     } else {
       add(pending, group, weights);
@@ -109,7 +121,6 @@ std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
   }
   flush(pending);
   send({});
-  release_pages(parts);
   return matrix;
 }
 

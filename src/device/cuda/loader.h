@@ -21,6 +21,7 @@ class WeightLoader {
   void widen(size_t ahead_bytes);
 
   std::unique_ptr<GpuMatrix> load(MatrixParts parts);
+  std::unique_ptr<GpuMatrix> stream(MatrixParts parts, std::byte* place);  // As Device::stream_matrix.
   std::vector<ExpertWeights> load(std::span<const ExpertLoad> loads);
 
  private:
@@ -41,6 +42,7 @@ class WeightLoader {
     std::vector<PackBatch> batches;
   };
 
+  std::unique_ptr<GpuMatrix> put(MatrixParts parts, std::byte* place, bool is_place_idle);
   void add_staging(size_t count);
   void add(PendingRows& pending, MatrixParts parts, const Weights& out);
   void flush(PendingRows& pending);

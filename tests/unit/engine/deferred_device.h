@@ -24,6 +24,7 @@ struct DeviceProbe {
   std::atomic<int> recordings = 0;
   std::atomic<int> replays = 0;
   std::atomic<int> loaded_experts = 0;
+  std::atomic<int> streamed_matrices = 0;
   std::atomic<size_t> allocated_bytes = 0;
   std::atomic<bool> held = false;         // Waits block until this is cleared and notified.
   std::atomic<bool> copies_held = false;  // The same for copy queues.
@@ -53,6 +54,10 @@ class DeferredDevice final : public Device {
     probe_.allocated_bytes += matrix_bytes(parts);
     return cpu_->load_matrix(parts);
   }
+  std::unique_ptr<Matrix> stream_matrix(MatrixParts parts, std::byte* /*place*/) override {
+    ++probe_.streamed_matrices;
+    return cpu_->load_matrix(parts);
+  }
   Buffer allocate(size_t bytes) override {
     probe_.allocated_bytes += bytes;
     return cpu_->allocate(bytes);
@@ -74,6 +79,7 @@ class DeferredDevice final : public Device {
   Collectives connect(std::span<Device* const> devices, const CollectiveLimits& limits) const override {
     std::vector<Device*> cpus;
     for (Device* device : devices) cpus.push_back(static_cast<DeferredDevice*>(device)->cpu_.get());
+    probe_.allocated_bytes += limits.ranks * limits.result_bytes(activation_type());
     Collectives collectives = cpu_->connect(cpus, limits);
     for (int rank = 0; rank < limits.ranks; ++rank) {
       collectives[rank] = std::make_unique<QueueCollective>(static_cast<DeferredDevice&>(*devices[rank]),

@@ -29,6 +29,7 @@ TEST(LoadModel, EveryPlacementScoresAlikeAndAllocatesWhatThePlanSays) {
                                             {.n_gpu_layers = 1},
                                             {.n_gpu_layers = 3, .cpu_moe = true},
                                             {.n_cpu_moe = 3},
+{.split_mode = SplitMode::kTensor},
                                             {.n_cpu_moe = 3, .load_mode = LoadMode::kMmap}};
   for (PlanOptions options : placements) {
     options.max_num_seqs = options.max_num_batched_tokens = 16;
@@ -39,6 +40,7 @@ TEST(LoadModel, EveryPlacementScoresAlikeAndAllocatesWhatThePlanSays) {
       const LoadedModel loaded = load_model(random.spec(), deferred_gpus(probe, cards), options);
       SCOPED_TRACE(format_table(loaded.plan.report));
       EXPECT_NEAR(score_after_a_prompt(loaded), expected, 1e-4);
+      EXPECT_EQ(loaded.plan.placement.splits_tensors(), cards > 1 && options.split_mode);
       uint64_t planned = 0;
       for (const MemoryUse& gpu : loaded.plan.report.gpus) planned += gpu.least_bytes();
       EXPECT_EQ(probe.allocated_bytes, planned);

@@ -1,0 +1,98 @@
+"""Models that several cards share, or that leave MLPs in RAM, against the same model on one device.
+
+Without a GPU, the cards are CPU devices that queue their work as a GPU does. With one, they are parts of it.
+"""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import draft_heads
+from support.agreement import Gap, tolerance
+from support.random_models import MODELS, write_folder, write_gguf
+from support.server import DEVICE, STOKER, Server
+
+PROMPT = random.Random(1).choices(range(1, 500), k=150)
+FEW_TOKENS = {str(token): 12 for token in range(260, 266)}
+SMALL = ("--max-num-batched-tokens", 64, "--max-num-seqs", 4, "--max-model-len", 512)
+TENSOR = ("--split-mode", "tensor")
+LAYER = ("--split-mode", "layer")
+
+
+def on_cards(model, count, *flags):
+    sizes = (*SMALL, "--kv-cache-memory-bytes", "16MiB", "--cache-ram", 0)
+    if DEVICE != "cpu":
+        return Server(model, "--device", ",".join(["cuda:0"] * count), *sizes, *flags)
+    cards = ",".join(f"cuda:{card}" for card in range(count))
+    program = STOKER.with_name("stoker_failing_gpu")
+    return Server(model, "--device", cards, *sizes, *flags, program=program, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def scores(server, prompt=PROMPT, **fields):
+    """Of the prompt's tokens and of some that follow."""
+    reply = server.complete(prompt, echo=True, logprobs=1, max_tokens=20, logit_bias={288: 100}, **fields)
+    return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:], float)
+
+
+def assert_agree(name, actual, expected):
+    model = MODELS[name]
+    assert Gap.between(actual, expected, routed=model.experts > 0).within(tolerance(model.quantised))
+
+
+def expect_one_devices_scores(name, path, count, *flags):
+    with Server(path, *SMALL) as one, on_cards(path, count, *flags) as several:
+        assert_agree(name, scores(several), scores(one))
+        return several.log
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_family_is_split_or_says_why_not(name, tmp_path):
+    model = MODELS[name]
+    path = write_gguf(model, tmp_path / "m.gguf") if model.quantised else write_folder(model, tmp_path)
+    log = expect_one_devices_scores(name, path, 2, *TENSOR)
+    assert "work on each layer at once" in log or "Tensor parallelism is off: " in log
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen3.5", 2), ("qwen3.5-moe", 2), ("qwen3", 4)])
+def test_all_blocks_of_a_gguf_are_split(name, count, tmp_path):
+    log = expect_one_devices_scores(name, write_gguf(MODELS[name], tmp_path / "m.gguf"), count, *TENSOR)
+    assert "work on each layer at once" in log
+    assert "run whole" not in log
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return draft_heads.write_gguf_with_head(MODELS["qwen3.5"], tmp_path_factory.mktemp("cards") / "m.gguf")
+
+
+@pytest.mark.parametrize("mode", [TENSOR, LAYER])
+@pytest.mark.parametrize("source", ["mtp", "off"])
+def test_sampled_replies_have_the_scores_of_a_plain_reading(hybrid, mode, source):
+    def sample(seed):
+        prompt = PROMPT[: 40 * seed]
+        fields = {"temperature": 1, "seed": seed, "logit_bias": FEW_TOKENS, "return_tokens_as_token_ids": True}
+        reply = server.complete(prompt, max_tokens=60, logprobs=1, ignore_eos=True, **fields)
+        logprobs = reply["choices"][0]["logprobs"]
+        return prompt + [int(token.removeprefix("token_id:")) for token in logprobs["tokens"]], logprobs
+
+    with on_cards(hybrid, 2, *mode, "--speculate", source, *["--speculate-tokens", 3] * (source == "mtp")) as server:
+        with ThreadPoolExecutor(3) as pool:
+            replies = [sample(1), *pool.map(sample, [1, 2, 3])]
+        assert (server.metric("vllm:spec_decode_num_accepted_tokens_total") > 10) == (source == "mtp")
+    with Server(hybrid, *SMALL) as one:
+        for tokens, logprobs in replies:
+            read = one.complete(tokens, echo=True, logprobs=1, max_tokens=0)["choices"][0]["logprobs"]
+            assert_agree("qwen3.5", np.array(logprobs["token_logprobs"]), np.array(read["token_logprobs"][-60:]))
+
+
+def test_the_disk_cache_serves_only_the_same_split(hybrid, tmp_path):
+    def ask(*flags):
+        with on_cards(hybrid, 2, "--cache-dir", tmp_path, "--cache-ram", "16MiB", *flags) as server:
+            reply = server.complete(PROMPT, max_tokens=8, logprobs=1, logit_bias={288: 100})
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached, np.array(reply["choices"][0]["logprobs"]["token_logprobs"])
+
+    (cold, expected), (warm, restored) = ask(*TENSOR), ask(*TENSOR)
+    assert (cold, warm, ask(*LAYER)[0]) == (0, 144, 0)
+    assert_agree("qwen3.5", restored, expected)
