@@ -6,7 +6,7 @@ ORACLE_VENV := .venv-oracles
 SYSTEM_VENV := .venv-system
 THREAD_TESTS := tests/soak $(patsubst %,tests/integration/test_%.py,serving bad_requests cache snapshots start)
 
-.PHONY: build serve install package wheel test test-oracles test-system test-ampere test-asan test-tsan fuzz soak lint format clean configure build-tests
+.PHONY: build serve install package wheel test test-oracles test-system test-ampere test-rig test-asan test-tsan fuzz soak lint format clean configure build-tests
 
 build: configure
 	cmake --build --preset release
@@ -52,6 +52,10 @@ test-ampere: $(VENV)/installed
 	cmake --build --preset ampere
 	build/ampere/test_device --gtest_filter='*/cuda'
 	STOKER_BINARY=$(CURDIR)/build/ampere/stoker STOKER_TEST_DEVICE=cuda $(VENV)/bin/pytest
+
+# The same, with each device held to 8 multiprocessors and no peer access: two of them stand in for two small cards.
+test-rig:
+	STOKER_CUDA_RIG=8 $(MAKE) test-ampere
 
 test-asan: configure-asan $(VENV)/installed
 	cmake --build --preset asan
