@@ -9,16 +9,21 @@
 namespace stoker {
 namespace {
 
-// With this many tokens for each expert, 16 cores need as long to compute one as PCIe 5.0 x16 to carry it.
-constexpr int kTokensThatPayForStreaming = 6;
+// With this many tokens, 16 cores need as long to compute an expert as PCIe 5.0 x16 to carry it.
+constexpr int kTokensThatPayForStreaming = 12;
+
+// By the mean tokens for each expert. Up to the first number, few are busy enough to stream. Above the second, it
+// pays more to start the copies before the routing is known than to leave the idle experts out.
+constexpr int kMostMeanTokensOnHost = 6;
+constexpr int kMostMeanTokensOnBoth = 24;
 
 // Swaps hold up the next step, so they come in batches, which fill the bus, of a few milliseconds.
 constexpr int kStepsPerReview = 8;
 constexpr size_t kMostSwappedBytes = size_t{256} << 20;
 
-int most_host_rows(const DeclaredShard& shard) {
+int rows_for(int mean_tokens, const DeclaredShard& shard) {
   const ExpertLimits limits = shard.expert_limits();
-  return static_cast<int>(kTokensThatPayForStreaming * shard.shard().cpu_to_bus * limits.count / limits.used);
+  return static_cast<int>(mean_tokens * shard.shard().cpu_to_bus * limits.count / limits.used);
 }
 
 void upload_table(Device& device, ExpertWeights* table, std::span<const ExpertWeights> experts) {
@@ -64,6 +69,14 @@ struct Experts::ExpertLayer final : LoadedExperts {
     return args;
   }
 
+  std::vector<int> absent_where(auto is_wanted) const {
+    std::vector<int> experts;
+    for (int expert = 0; expert < std::ssize(in_ram); ++expert) {
+      if (in_ram[expert].gate && is_wanted(expert)) experts.push_back(expert);
+    }
+    return experts;
+  }
+
   void mix(View<const ExpertChoice> choices, const Batch& batch, Streams& streams) override {
     owner.mix(*this, choices, batch.is_captured, streams);
     if (collective) streams.output = collective->all_reduce(streams.output);
@@ -94,7 +107,7 @@ size_t Experts::layer_bytes(const RoutedExperts& experts, int absent, const Devi
 size_t Experts::working_bytes(const DeclaredShard& shard, const DeviceSizes& device) {
   const ExpertLimits most = shard.expert_limits();
   return arena_bytes<StreamingMemory>(shard, device) +
-         (most.streamed_bytes > 0 ? HostMixer::device_bytes(most_host_rows(shard), most) : 0);
+         (most.streamed_bytes > 0 ? HostMixer::device_bytes(rows_for(kMostMeanTokensOnBoth, shard), most) : 0);
 }
 
 Experts::StreamingMemory::StreamingMemory(Arena& arena, const DeclaredShard& shard,
@@ -112,11 +125,13 @@ Experts::StreamingMemory::StreamingMemory(Arena& arena, const DeclaredShard& sha
 Experts::Experts(const DeclaredShard& shard, Device& device, int host_threads)
     : device_(device),
       swaps_(shard.shard().swaps_experts),
-      most_host_rows_(most_host_rows(shard)),
+      most_host_rows_(rows_for(kMostMeanTokensOnHost, shard)),
+most_shared_rows_(rows_for(kMostMeanTokensOnBoth, shard)),
+busy_tokens_(kTokensThatPayForStreaming * shard.shard().cpu_to_bus),
       streaming_buffer_(device.allocate(arena_bytes<StreamingMemory>(shard, device))),
       streaming_(lay_out<StreamingMemory>(streaming_buffer_.get(), shard, device)) {
   if (const ExpertLimits most = shard.expert_limits(); most.streamed_bytes > 0) {
-    host_.emplace(device, most_host_rows_, most, host_threads);
+    host_.emplace(device, most_shared_rows_, most, host_threads);
   }
 }
 
@@ -168,9 +183,13 @@ void Experts::mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_
                       .expert_count = static_cast<int>(layer.stored.size()),
                       .activation = layer.activation,
                       .biases = layer.biases};
-  if (layer.absent == 0 || rows > most_host_rows_) {
-    if (layer.absent > 0) args.experts = stream_experts(layer);
+  if (layer.absent == 0 || rows > most_shared_rows_) {
+    if (layer.absent > 0) args.experts = stream_experts(layer, layer.absent_where([](int /*expert*/) { return true; }));
     streams.output = device_.mix_experts(args);
+    return;
+  }
+  if (rows > most_host_rows_) {
+    streams.output = mix_on_both(layer, args);
     return;
   }
   host_->send(args);
@@ -179,12 +198,28 @@ void Experts::mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_
   streams.output = host_->fetch(rows, own);
 }
 
-// This thread runs ahead of the device, so the copies overlap the layer before.
-const ExpertWeights* Experts::stream_experts(const ExpertLayer& layer) {
+PartialSums Experts::mix_on_both(const ExpertLayer& layer, MixExpertsArgs args) {
+  const int rows = args.input.rows;
+  host_->send(args);
+  std::vector<int> tokens(args.expert_count);
+  for (const ExpertChoice& choice : host_->receive(rows, layer.used)) ++tokens[choice.expert];
+  const std::vector<int> busy = layer.absent_where([&](int expert) { return tokens[expert] > busy_tokens_; });
+  args.experts = stream_experts(layer, busy);
+  const PartialSums own = device_.mix_experts(args);
+
+  std::vector<ExpertWeights> left = layer.in_ram;
+  for (const int expert : busy) left[expert] = {};
+  MixExpertsArgs on_host = layer.args_on_host();
+  on_host.experts = left.data();
+  host_->reply(on_host);
+  return host_->fetch(rows, own);
+}
+
+// Where this thread runs ahead of the device, the copies overlap the layer before.
+const ExpertWeights* Experts::stream_experts(const ExpertLayer& layer, std::span<const int> experts) {
   const size_t expert_bytes = device_.expert_bytes(layer.shape);
   std::vector<ExpertLoad> loads;
-  for (size_t expert = 0; expert < layer.in_ram.size(); ++expert) {
-    if (!layer.in_ram[expert].gate) continue;
+  for (const int expert : experts) {
     loads.push_back({&layer.stored[expert], streaming_.places + loads.size() * expert_bytes});
   }
   const std::vector<ExpertWeights> streamed = device_.load_experts(loads);
@@ -195,7 +230,9 @@ const ExpertWeights* Experts::stream_experts(const ExpertLayer& layer) {
 }
 
 void Experts::serve(ExpertLayer& layer, int rows) {
-  layer.usage.count(host_->serve(rows, layer.used, layer.args_on_host()));
+  const std::span<const ExpertChoice> choices = host_->receive(rows, layer.used);
+  host_->reply(layer.args_on_host());
+  layer.usage.count(choices);
 }
 
 void Experts::serve_replay(int rows) {

@@ -15,7 +15,7 @@ namespace stoker {
 
 // Decides where the experts of a shard's layers run. Those that the device lacks stay in RAM, as the file has
 // them. For a few tokens the CPU computes them there; for many they are streamed to the device, a layer at a
-// time.
+// time. In between, the busy ones are streamed and the CPU computes the others.
 class Experts {
  public:
   static size_t layer_bytes(const RoutedExperts& experts, int absent, const DeviceSizes& device);
@@ -57,12 +57,15 @@ class Experts {
 
   static void load(Device& device, std::span<const Arrival> arrivals);
   void mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_captured, Streams& streams);
-  const ExpertWeights* stream_experts(const ExpertLayer& layer);
+  PartialSums mix_on_both(const ExpertLayer& layer, MixExpertsArgs args);
+  const ExpertWeights* stream_experts(const ExpertLayer& layer, std::span<const int> experts);
   void serve(ExpertLayer& layer, int rows);
 
   Device& device_;
   bool swaps_;
   int most_host_rows_;
+  int most_shared_rows_;
+  double busy_tokens_;  // An expert that more have chosen is worth streaming.
   int steps_ = 0;
   Buffer streaming_buffer_;
   StreamingMemory streaming_;

@@ -25,10 +25,10 @@ class HostMixer {
   void send(const MixExpertsArgs& args);
   PartialSums fetch(int rows, PartialSums own);
 
-  // For each `send`, in their order, once it has been queued. Returns the choices of the first `rows` rows.
-  // Other rows are padding, and get whatever sums there were. `in_ram` points to host memory, and lacks the
-  // input and the choices.
-  std::span<const ExpertChoice> serve(int rows, int used, MixExpertsArgs in_ram);
+  // The host's part: both of these for each `send`, in their order, once it has been queued.
+  // `receive` returns the choices of the first `rows` rows. Other rows are padding, and get whatever sums there were.
+  std::span<const ExpertChoice> receive(int rows, int used);
+  void reply(MixExpertsArgs in_ram);  // It points to host memory, and lacks the input and the choices.
 
  private:
   struct Staging {

@@ -21,7 +21,7 @@ class Placement : public testing::Test {
                                       .sequence_length = 256,
                                       .pages = 16,
                                       .vocab_size = RandomModel::kVocabSize};
-  static constexpr int kPromptRows = 50;  // Enough for absent experts to be streamed.
+  static constexpr int kPromptRows = 50;  // Enough for all absent experts to be streamed, beside a slow CPU.
 
   Placement() {
     std::mt19937 random(3);
@@ -71,9 +71,16 @@ TEST_F(Placement, LayersOnSeveralDevices) {
 }
 
 TEST_F(Placement, ExpertsInRamAreStreamedOnlyForLongChunks) {
-  expect_same_as_one_device(*place({{.layers = {0, 5}, .absent_experts = {0, 0, 8, 3, 0}}}));
+  expect_same_as_one_device(*place({{.layers = {0, 5}, .absent_experts = {0, 0, 8, 3, 0}, .cpu_to_bus = 0.5}}));
   EXPECT_EQ(probe_.loaded_experts, (5 + 8) + (8 + 3));
   EXPECT_GT(probe_.replays, 90);
+}
+
+TEST_F(Placement, AFasterCpuKeepsTheExpertsThatFewTokensChoose) {
+  expect_same_as_one_device(*place({{.layers = {0, 5}, .absent_experts = {0, 0, 8, 8, 0}}}));
+  const int streamed = probe_.loaded_experts - 8;
+  EXPECT_GT(streamed, 0);
+  EXPECT_LT(streamed, 16);
 }
 
 TEST_F(Placement, MlpsInRamAreStreamedOnlyForLongChunks) {
@@ -85,7 +92,7 @@ TEST_F(Placement, MlpsInRamAreStreamedOnlyForLongChunks) {
 
 TEST_F(Placement, BusyExpertsTakeThePlacesOfIdleOnes) {
   std::fill(tokens_.begin() + kPromptRows, tokens_.end(), 5);
-  const auto executor = place({{.layers = {0, 5}, .absent_experts = {0, 0, 5, 5, 5}, .swaps_experts = true}});
+  const auto executor = place({{.layers = {0, 5}, .absent_experts = {0, 0, 5, 5, 5}, .swaps_experts = true, .cpu_to_bus = 0.5}});
   probe_.loaded_experts = 0;
   expect_same_as_one_device(*executor);
   const int swaps = probe_.loaded_experts - 2 * 5;  // The last layer sees only the row that is sampled.
