@@ -230,20 +230,28 @@ void ModelOptions::declare_settings(Options& options) {
 
 void ModelOptions::declare_devices(Options& options) {
   options.begin_topic("Devices");
-  options.add({"--device", "DEVICE",
-               "auto (the GPUs that the model needs, if there are any), cpu, cuda, cuda:N, or several: cuda:0,cuda:1",
-               [this](const std::string& value) { device = parse_devices(value); count_cards(); }, "auto"});
-  options.add({"--tensor-parallel-size", "N", "Split every layer over the first N cards, unless --device names them",
+  options.add(
+      {"--device", "DEVICE",
+       "auto (the GPUs that the model needs, if there are any), cpu, cuda, cuda:N, or several: cuda:0,cuda:1",
+       [this](const std::string& value) {
+         device = parse_devices(value);
+         count_cards();
+       },
+       "auto"});
+  options.add({"--tensor-parallel-size", "N",
+               "Split every layer over the first N cards, unless --device names them",
                [this](const std::string& value) {
                  tensor_parallel_size = static_cast<int>(integer_between(1, 16)(value));
                  count_cards();
                }});
-  options.add({"--split-mode", "auto|layer|tensor", "How several cards share a model; auto takes the faster way",
+  options.add({"--split-mode", "auto|layer|tensor",
+               "How several cards share a model; auto takes the faster way",
                [this](const std::string& value) {
                  plan.split_mode = parse_split_mode(value);
                  if (value == "none") tensor_parallel_size = 1;
                  count_cards();
-               }, "auto"});
+               },
+               "auto"});
   options.add(
       {"--threads", "N", "CPU threads [default: the physical cores that may be used]",
        [this](const std::string& value) { threads = parse_count_or_auto(value, 1, 4096).value_or(0); }});
@@ -304,7 +312,8 @@ void ModelOptions::apply_log_level() const {
 
 PlanOptions ModelOptions::whole_plan() const {
   PlanOptions whole = cache.added_to(plan);
-  if (tensor_parallel_size > 0 && !whole.split_mode) whole.split_mode = tensor_parallel_size > 1 ? SplitMode::kTensor : SplitMode::kLayer;
+  if (tensor_parallel_size > 0 && !whole.split_mode)
+    whole.split_mode = tensor_parallel_size > 1 ? SplitMode::kTensor : SplitMode::kLayer;
   whole.progressive = start.is_progressive();
   whole.speculation = speculation.checked();
   return whole;
@@ -318,7 +327,10 @@ PlanPreview::PlanPreview(const ModelOptions& options)
       machine_{.ram_bytes = read_ram().total},
       threads_(options.threads),
       options_(options.whole_plan()) {
-  const DeviceChoice choice = options.device.may_grow(options_) ? options.device.grown_for(spec_, GpuMonitor().read_cards(), threads_, options_) : options.device;
+  const DeviceChoice choice =
+      options.device.may_grow(options_)
+          ? options.device.grown_for(spec_, GpuMonitor().read_cards(), threads_, options_)
+          : options.device;
   cards_ = cards_to_plan_for(options, choice.cards);
   for (size_t i = 0; i < cards_.size(); ++i) {
     machine_.gpus.push_back(choice.describe(choice.cards[i], cards_[i]));

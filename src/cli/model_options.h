@@ -19,7 +19,7 @@ struct ModelOptions {
   std::string served_name;  // Empty for `model` itself.
   std::string alias;        // See OfferedModel.
   DeviceChoice device;
-  int threads = 0;  // As many as are usable.
+  int threads = 0;               // As many as are usable.
   int tensor_parallel_size = 0;  // 0 unless given.
   PlanOptions plan;
   CacheOptions cache;

@@ -312,8 +312,7 @@ class Translator {
       if (!takes_one_card) note(flag, "Stoker has no main card; see --device");
     } else if (name == "--tensor-split") {
       if (!takes_one_card) take_cards_with_shares(value);
-      note(flag,
-           "Stoker shares the model out by free memory. For other shares, give --gpu-memory SIZE,SIZE");
+      note(flag, "Stoker shares the model out by free memory. For other shares, give --gpu-memory SIZE,SIZE");
     } else {
       const auto count = integer_between(1, kMostPastedCards);
       cards_.resize(count(find("--tensor-parallel-size").value_or("1")) *

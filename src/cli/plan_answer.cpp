@@ -17,9 +17,12 @@ std::string describe_placement(const Plan& plan) {
     return fmt::format("with {} of {} layers on the CPU", placement.cpu_layers,
                        placement.cpu_layers + on_gpus);
   if (placement.has_ram_experts()) return "with MoE experts in RAM";
-  if (placement.ram_mlp_count() > 0) return fmt::format("with {} of {} MLPs in RAM", placement.ram_mlp_count(), on_gpus);
+  if (placement.ram_mlp_count() > 0)
+    return fmt::format("with {} of {} MLPs in RAM", placement.ram_mlp_count(), on_gpus);
   const auto cards = std::ranges::count_if(placement.gpu_layers, [](int layers) { return layers > 0; });
-  return cards == 1 ? "wholly on the GPU" : fmt::format("wholly on {} GPUs{}", cards, placement.splits_tensors() ? ", with tensor parallelism" : "");
+  return cards == 1 ? "wholly on the GPU"
+                    : fmt::format("wholly on {} GPUs{}", cards,
+                                  placement.splits_tensors() ? ", with tensor parallelism" : "");
 }
 
 // The note that has decided the verdict, unless that is ok.

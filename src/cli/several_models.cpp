@@ -31,6 +31,15 @@ void refuse_flags_for_one_model(const std::vector<ModelOptions>& models) {
   }
 }
 
+// The models' claims are by card, so none takes further cards for itself. And the ranks of one model would
+// wait for each other behind the work of another, so tensor parallelism must be asked for.
+void settle_cards(std::vector<ModelOptions>& models) {
+  for (ModelOptions& model : models) {
+    model.device.is_counted = true;
+    if (models.size() > 1 && !model.whole_plan().split_mode) model.plan.split_mode = SplitMode::kLayer;
+  }
+}
+
 // One context length for all would be too long for an encoder.
 void cut_context_to_model(PlanOptions& options, const ModelSpec& spec) {
   if (options.max_model_len > spec.context_length) options.max_model_len = spec.context_length;
@@ -185,14 +194,17 @@ class SetBuilder {
 
 std::unique_ptr<ModelSet> start_models(std::vector<ModelOptions> models, const HostingOptions& hosting) {
   refuse_flags_for_one_model(models);
+  settle_cards(models);
   return SetBuilder(std::move(models), hosting).build();
 }
 
 SharedPlan preview_shared_plan(const std::vector<ModelOptions>& models) {
   refuse_flags_for_one_model(models);
+  std::vector<ModelOptions> settled = models;
+  settle_cards(settled);
   std::deque<PlanPreview> previews;
   std::vector<ModelToPlace> to_place;
-  for (const ModelOptions& options : models) {
+  for (const ModelOptions& options : settled) {
     const PlanPreview& preview = previews.emplace_back(options);
     PlanOptions given = preview.options();
     cut_context_to_model(given, preview.spec());

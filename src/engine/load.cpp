@@ -69,8 +69,8 @@ struct Executors {
   }
 };
 
-Executors make_executors(const ResidentSpec& resident, std::vector<Assignment> assignments, const StepLimits& limits,
-                         const RunnerOptions& options) {
+Executors make_executors(const ResidentSpec& resident, std::vector<Assignment> assignments,
+                         const StepLimits& limits, const RunnerOptions& options) {
   if (resident.ranks.empty()) {
     auto executor = std::make_unique<DeviceExecutor>(resident.spec, std::move(assignments), limits, options);
     DeviceExecutor* only = executor.get();
@@ -137,7 +137,8 @@ Buffer read_experts(std::span<StoredExpert* const> experts, LoadMode mode, const
 
 // Whether steps read weights from the files themselves, and not only from copies.
 bool runs_from_files(const Plan& plan, LayerRange late) {
-  return (plan.load_mode == LoadMode::kMmap && plan.placement.cpu_layers > 0) || plan.placement.ram_mlp_count() > 0 ||
+  return (plan.load_mode == LoadMode::kMmap && plan.placement.cpu_layers > 0) ||
+         plan.placement.ram_mlp_count() > 0 ||
          (plan.placement.has_ram_experts() && (plan.maps_experts() || late.count > 0));
 }
 
@@ -213,8 +214,9 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   if (!experts.empty() && !plan.maps_experts())
     resident->copies = read_experts(experts, plan.load_mode, start);
   const bool uses_gpu = assignments.back().device->is_asynchronous();
-  Executors executors = make_executors(*resident, std::move(assignments), step_limits(spec, plan),
-                                       {options.kv_type, devices.threads, start, cpu_layout_for(plan.load_mode)});
+  Executors executors =
+      make_executors(*resident, std::move(assignments), step_limits(spec, plan),
+                     {options.kv_type, devices.threads, start, cpu_layout_for(plan.load_mode)});
   DeviceExecutor* executor = executors.parts.front();
   const bool all_fit = plan.report.ram.peak_bytes() <= plan.report.ram.capacity_bytes;
   if (!experts.empty() && plan.maps_experts() && all_fit) fault_in(experts);
@@ -231,7 +233,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
         std::move(disk_tier));
   }
   start.end_phase("warm-up");
-  return {std::move(plan),   std::move(resident), std::move(executors.whole),  std::move(mover),
+  return {std::move(plan),   std::move(resident), std::move(executors.whole), std::move(mover),
           std::move(stages), std::move(pools),    std::move(arithmetic)};
 }
 

@@ -186,7 +186,7 @@ std::vector<Gpu> GpuMonitor::read_cards() const {
                     .free_bytes = memory.free,
                     .is_unified = is_unified,
                     .bytes_per_second = driver_->bytes_per_second(card),
-.link_bytes_per_second = driver_->link_bytes_per_second(card)});
+                    .link_bytes_per_second = driver_->link_bytes_per_second(card)});
   }
   return gpus;
 }

@@ -109,7 +109,8 @@ void add_default_prefix_cache(Layout& layout) {
   const Needs& ram = layout.needs.ram;
   if (layout.options.cache_ram_bytes || ram.page_bytes + ram.window_page_bytes > 0) return;
   if (std::ranges::any_of(layout.machine.gpus, &Machine::Card::is_unified)) return;
-  const uint64_t room = saturating_subtract(warning_level(layout.ram_bytes()), ram.bytes_beside_kv() + ram.streamed_bytes);
+  const uint64_t room =
+      saturating_subtract(warning_level(layout.ram_bytes()), ram.bytes_beside_kv() + ram.streamed_bytes);
   const uint64_t pools = plan.kv_bytes + plan.states * plan.state_bytes;
   const uint64_t bytes = std::min({layout.ram_bytes() / 4, room, 4 * pools});
   if (bytes < plan.cache_ram_bytes + least_prefix_cache(plan)) return;

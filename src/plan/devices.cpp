@@ -47,23 +47,28 @@ DeviceChoice DeviceChoice::parse(std::string_view text) {
 
 Machine::Card DeviceChoice::describe(int ordinal, const Gpu& gpu) const {
   return {gpu.name.empty() ? fmt::format("cuda:{}", ordinal) : fmt::format("cuda:{} ({})", ordinal, gpu.name),
-          gpu.free_bytes / std::ranges::count(cards, ordinal), gpu.is_unified, gpu.bytes_per_second, gpu.link_bytes_per_second};
+          gpu.free_bytes / std::ranges::count(cards, ordinal), gpu.is_unified, gpu.bytes_per_second,
+          gpu.link_bytes_per_second};
 }
 
 bool DeviceChoice::may_grow(const PlanOptions& options) const {
   return is_automatic && !is_counted && !options.progressive && !options.places_experts();
 }
 
-DeviceChoice DeviceChoice::grown_for(const ModelSpec& spec, std::span<const Gpu> listed, int threads, const PlanOptions& options) const {
+DeviceChoice DeviceChoice::grown_for(const ModelSpec& spec, std::span<const Gpu> listed, int threads,
+                                     const PlanOptions& options) const {
   if (!may_grow(options) || listed.size() < 2 || why_no_cuda(cards.front())) return *this;
   const auto suffices = [&](const DeviceChoice& choice) {
     Machine machine{.ram_bytes = read_ram().total};
     for (const int ordinal : choice.cards) machine.gpus.push_back(choice.describe(ordinal, listed[ordinal]));
-    const Plan plan = plan_model(spec, machine, std::vector(choice.cards.size(), &cuda_sizes()), threads, options);
+    const Plan plan =
+        plan_model(spec, machine, std::vector(choice.cards.size(), &cuda_sizes()), threads, options);
     // Layers that the user has put on the CPU are no reason for more cards.
-    const bool has_spilled = options.n_gpu_layers.value_or(INT32_MAX) >= std::ssize(spec.layers) && plan.placement.has_ram_weights();
+    const bool has_spilled = options.n_gpu_layers.value_or(INT32_MAX) >= std::ssize(spec.layers) &&
+                             plan.placement.has_ram_weights();
     return plan.report.fits_gpus() && !has_spilled &&
-           plan.max_model_len >= std::min(options.max_model_len.value_or(kContextBeforeSpeed), spec.context_length);
+           plan.max_model_len >=
+               std::min(options.max_model_len.value_or(kContextBeforeSpeed), spec.context_length);
   };
   DeviceChoice grown = *this;
   for (int ordinal = 1; ordinal < std::ssize(listed) && grown.cards.size() < kMostRanks; ++ordinal) {

@@ -27,9 +27,10 @@ struct DeviceChoice {
   // Whether the model's needs decide how many cards it gets, since no flag does.
   bool may_grow(const PlanOptions& options) const;
 
-  // If so, the fewest of the listed cards that hold the model with a fair context, or else all that can be used.
-  // It touches none of them. Throws Error.
-  DeviceChoice grown_for(const ModelSpec& spec, std::span<const Gpu> listed, int threads, const PlanOptions& options) const;
+  // If so, the fewest of the listed cards that hold the model with a fair context, or else all that can be
+  // used. It touches none of them. Throws Error.
+  DeviceChoice grown_for(const ModelSpec& spec, std::span<const Gpu> listed, int threads,
+                         const PlanOptions& options) const;
 
   // One of `cards` as a plan sees it. Those that are the same card share its free memory.
   Machine::Card describe(int ordinal, const Gpu& gpu) const;

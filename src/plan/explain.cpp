@@ -100,14 +100,17 @@ void explain_tensors(const Layout& layout, MemoryReport& report) {
   std::vector<std::string> shares;
   for (const double share : layout.plan.placement.tensor_shares)
     shares.push_back(fmt::format("{:.0f} % on {}", 100 * share, layout.machine.gpus[shares.size()].name));
-  report.note(fmt::format("The cards work on each layer at once (tensor parallelism): about {}. See --split-mode.", fmt::join(shares, ", ")));
+  report.note(
+      fmt::format("The cards work on each layer at once (tensor parallelism): about {}. See --split-mode.",
+                  fmt::join(shares, ", ")));
 }
 
 void explain_mlps(const Layout& layout, MemoryReport& report) {
   const int count = layout.plan.placement.ram_mlp_count();
   if (count == 0) return;
   report.note(fmt::format(
-      "{}the MLPs of {} of {} layers stay in RAM. The CPU computes those for replies. For prompts they are copied to the GPU "
+      "{}the MLPs of {} of {} layers stay in RAM. The CPU computes those for replies. For prompts they are "
+      "copied to the GPU "
       "once in every {} tokens. A smaller --max-model-len leaves fewer in RAM.",
       shortage(layout), count, layout.model.layers.size(), format_count(layout.plan.max_num_batched_tokens)));
 }

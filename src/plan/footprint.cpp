@@ -63,15 +63,17 @@ double cpu_to_bus(const Machine& machine, int threads) {
   constexpr double kCoresPerLinkByte = 16 / 64e9;
   double most = 0;
   for (const Machine::Card& card : machine.gpus) {
-    if (card.link_bytes_per_second) most = std::max(most, (threads > 0 ? threads : usable_threads()) / *card.link_bytes_per_second);
+    if (card.link_bytes_per_second)
+      most = std::max(most, (threads > 0 ? threads : usable_threads()) / *card.link_bytes_per_second);
   }
   return most == 0 ? 1 : std::clamp(most / kCoresPerLinkByte, 0.5, 4.0);
 }
 
 class ModelSizer {
  public:
-  ModelSizer(const ModelSpec& spec, std::span<const double> tensor_shares, const Machine& machine, std::span<const DeviceSizes* const> gpus, int threads,
-             const PlanOptions& options, const Speculation& speculation)
+  ModelSizer(const ModelSpec& spec, std::span<const double> tensor_shares, const Machine& machine,
+             std::span<const DeviceSizes* const> gpus, int threads, const PlanOptions& options,
+             const Speculation& speculation)
       : spec_(spec),
         ranks_(tensor_shares.empty() ? std::vector<ModelSpec>() : split_model(spec, tensor_shares).ranks),
         whole_(spec, whole_model(spec)),
@@ -140,9 +142,10 @@ class ModelSizer {
   Needs shard_needs(const DeviceSizes& device, const DeclaredShard& shard, const StepLimits& limits) const {
     const StateSizes state = state_sizes(shard);
     // A token reads one row of the embedding, unless that is the output matrix too.
-    const uint64_t unread =
-        (shard.is_tied() || shard.embeds_from_ram() ? 0 : stored_bytes_of(shard, Declarations::MatrixUse::kEmbedding)) +
-        stored_bytes_of(shard, Declarations::MatrixUse::kLookup);
+    const uint64_t unread = (shard.is_tied() || shard.embeds_from_ram()
+                                 ? 0
+                                 : stored_bytes_of(shard, Declarations::MatrixUse::kEmbedding)) +
+                            stored_bytes_of(shard, Declarations::MatrixUse::kLookup);
     const uint64_t draft_head = ShardWeights::bytes(shard.draft_head(), shard, SizesInFile());
     return {
         .weight_bytes = ShardWeights::bytes(shard, device),
@@ -201,7 +204,8 @@ class ModelSizer {
     ram.working_bytes += cpu.workspace_bytes(HostMlps::host_limits(shard));
     shard.for_each_block([&](const Declarations& block) {
       for (const auto& [matrix, use] : block.matrices) {
-        if (use == Declarations::MatrixUse::kEmbedding && shard.embeds_from_ram()) ram.weight_bytes += gpu.matrix_bytes(matrix->parts);
+        if (use == Declarations::MatrixUse::kEmbedding && shard.embeds_from_ram())
+          ram.weight_bytes += gpu.matrix_bytes(matrix->parts);
         if (use != Declarations::MatrixUse::kStreamed) continue;
         const uint64_t in_file = SizesInFile().matrix_bytes(matrix->parts);
         ram.decode_bytes += in_file;
@@ -234,11 +238,14 @@ class ModelSizer {
 
   uint64_t program_bytes(const Placement& placement, const StepLimits& limits) const {
     const uint64_t stages = cards_in_use(placement) + (placement.cpu_layers > 0 ? 1 : 0);
-    const uint64_t sampling = Sampler::staging_bytes(limits) + (limits.has_draft_head ? 2 * DraftHead::staging_bytes(limits) : 0);
-    const uint64_t staging = std::max<size_t>(ranks_.size(), 1) * sampling + 2 * stages * BatchUploader::device_bytes(limits);
+    const uint64_t sampling =
+        Sampler::staging_bytes(limits) + (limits.has_draft_head ? 2 * DraftHead::staging_bytes(limits) : 0);
+    const uint64_t staging =
+        std::max<size_t>(ranks_.size(), 1) * sampling + 2 * stages * BatchUploader::device_bytes(limits);
     const uint64_t relays = stages - 1 + (stages > 1 && limits.has_draft_head ? 1 : 0);
-    const uint64_t relay = ranks_.empty() ? relays * Relay::kSlots * sizeof(float) * limits.tokens * spec_.width * spec_.residual_streams
-        : ranks_.size() * collective(limits).outbox_bytes();
+    const uint64_t relay = ranks_.empty() ? relays * Relay::kSlots * sizeof(float) * limits.tokens *
+                                                spec_.width * spec_.residual_streams
+                                          : ranks_.size() * collective(limits).outbox_bytes();
     return kProgramBytes + kBytesPerVocabularyEntry * spec_.vocab_size + staging + relay +
            (gpus_.empty() ? 0 : kCudaHostBytes);
   }
@@ -271,8 +278,9 @@ class ModelSizer {
   std::map<LoadMode, std::unique_ptr<Device>> cpus_;  // Only to be asked for sizes.
 };
 
-Plan plan_with_guesses(const ModelSpec& spec, int most_guesses, std::span<const double> tensor_shares, const Machine& machine,
-                       std::span<const DeviceSizes* const> gpus, int threads, const PlanOptions& options) {
+Plan plan_with_guesses(const ModelSpec& spec, int most_guesses, std::span<const double> tensor_shares,
+                       const Machine& machine, std::span<const DeviceSizes* const> gpus, int threads,
+                       const PlanOptions& options) {
   const Speculation speculation{.most_guesses = most_guesses, .uses_head = !spec.draft_head.empty()};
   const auto plan_exactly = [&](const PlanOptions& exact) {
     ModelSizer sizer(spec, tensor_shares, machine, gpus, threads, exact, speculation);
@@ -299,8 +307,9 @@ Plan plan_model(const ModelSpec& spec, const Machine& machine, std::span<const D
   if (spec.pooler && own.max_model_len > spec.context_length) own.max_model_len.reset();
   Plan plan = plan_split(spec, machine, own, [&](std::span<const double> tensor_shares) {
     return plan_speculation(spec, own.speculation, [&](const ModelSpec& variant, int most_guesses) {
-    return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, own);
-  }); });
+      return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, own);
+    });
+  });
   if (spec.pooler) plan.report.decode.reset();  // It writes no tokens.
   return plan;
 }

@@ -151,7 +151,8 @@ class Placer {
     return true;
   }
 
-  // MLPs leave before attention does. They have no state, so a prompt can borrow them, and the KV cache stays.
+  // MLPs leave before attention does. They have no state, so a prompt can borrow them, and the KV cache
+  // stays.
   bool move_mlps() {
     const std::vector<uint64_t>& bytes = layout_.model.mlp_bytes;
     if (cards_ == 0 || std::reduce(bytes.begin(), bytes.end()) == 0) return false;

@@ -41,7 +41,9 @@ bool Placement::has_ram_experts() const {
   return std::ranges::any_of(ram_experts, [](int count) { return count > 0; });
 }
 
-int Placement::ram_mlp_count() const { return static_cast<int>(std::count(ram_mlps.begin(), ram_mlps.end(), true)); }
+int Placement::ram_mlp_count() const {
+  return static_cast<int>(std::count(ram_mlps.begin(), ram_mlps.end(), true));
+}
 
 Shard Placement::gpu_shard(size_t card) const {
   if (splits_tensors()) return {.layers = {0, gpu_layers[card]}, .absent_experts = ram_experts};

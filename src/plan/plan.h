@@ -56,7 +56,8 @@ struct PlanOptions {
   bool places_experts() const { return n_cpu_moe || cpu_moe; }
 };
 
-// Where a model runs: its first layers on the CPU, and the rest on one card after the other, or on all at once.
+// Where a model runs: its first layers on the CPU, and the rest on one card after the other, or on all at
+// once.
 struct Placement {
   int cpu_layers = 0;
   std::vector<int> gpu_layers;   // For each card. One that has none goes unused.
@@ -64,7 +65,8 @@ struct Placement {
   bool swaps_experts = false;
   std::vector<bool> ram_mlps;  // As in Shard, and so is the next.
   double cpu_to_bus = 1;
-  std::vector<double> tensor_shares;  // For each card, with tensor parallelism. Every card then has all layers.
+  std::vector<double>
+      tensor_shares;  // For each card, with tensor parallelism. Every card then has all layers.
 
   bool splits_tensors() const { return !tensor_shares.empty(); }
   bool has_ram_experts() const;
@@ -113,8 +115,8 @@ struct Needs {
   uint64_t window_page_bytes = 0;  // Over those with a sliding window.
   uint64_t state_pool_bytes = 0;   // Of all the plan's recurrent states, over the layers that run there.
   uint64_t working_bytes = 0;
-  uint64_t runtime_bytes = 0;  // The driver's context and graphs; in RAM, the program and its staging.
-  uint64_t decode_bytes = 0;   // The weights that one token reads.
+  uint64_t runtime_bytes = 0;   // The driver's context and graphs; in RAM, the program and its staging.
+  uint64_t decode_bytes = 0;    // The weights that one token reads.
   uint64_t streamed_bytes = 0;  // Pages of the file that prompts read, beside the copies among the weights.
 
   uint64_t bytes_beside_kv() const { return weight_bytes + state_pool_bytes + working_bytes + runtime_bytes; }

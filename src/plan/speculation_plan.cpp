@@ -98,7 +98,9 @@ void estimate_costs(const ModelSpec& spec, Plan& plan) {
   }
   if (!speculation.uses_head) return;
   const uint64_t pass = bytes_per_token(spec.draft_head) + bytes_per_token(spec.output);
-  const uint64_t step = decode.ram.bytes_per_token + decode.gpus.bytes_per_token * std::max<size_t>(plan.placement.tensor_shares.size(), 1);
+  const uint64_t step =
+      decode.ram.bytes_per_token +
+      decode.gpus.bytes_per_token * std::max<size_t>(plan.placement.tensor_shares.size(), 1);
   speculation.head_pass_cost = kHeadPassOverhead * static_cast<double>(pass) / static_cast<double>(step);
 }
 

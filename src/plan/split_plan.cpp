@@ -8,7 +8,6 @@
 #include <fmt/format.h>
 
 #include "base/units.h"
-#include "blocks/splitter.h"
 #include "plan/limits.h"
 #include "runner/tensor_split.h"
 
@@ -23,9 +22,12 @@ constexpr double kUsualBytesPerSecond = 500e9;  // Of a card that is not here.
 constexpr int kMostRebalancings = 3;
 constexpr double kLeastShare = 0.02;
 
-std::string_view without_full_stop(std::string_view text) { return text.substr(0, text.find_last_not_of('.') + 1); }
+std::string_view without_full_stop(std::string_view text) {
+  return text.substr(0, text.find_last_not_of('.') + 1);
+}
 
-std::optional<std::string> obstacle_to_tensors(const ModelSpec& spec, const Machine& machine, const PlanOptions& options) {
+std::optional<std::string> obstacle_to_tensors(const ModelSpec& spec, const Machine& machine,
+                                               const PlanOptions& options) {
   if (machine.gpus.size() < 2) return "it takes several cards; see --device";
   if (machine.gpus.size() > kMostRanks) return fmt::format("it takes at most {} cards", kMostRanks);
   if (options.progressive) return "a progressive start takes one card";
@@ -45,7 +47,8 @@ std::vector<double> rebalanced(const Plan& plan) {
   const double mean = std::reduce(room.begin(), room.end()) / static_cast<double>(room.size());
   std::vector<double> shares = plan.placement.tensor_shares;
   for (size_t card = 0; card < shares.size(); ++card)
-    shares[card] = std::max(kLeastShare, shares[card] + (room[card] - mean) / static_cast<double>(plan.weight_bytes));
+    shares[card] =
+        std::max(kLeastShare, shares[card] + (room[card] - mean) / static_cast<double>(plan.weight_bytes));
   const double total = std::reduce(shares.begin(), shares.end());
   for (double& share : shares) share /= total;
   return shares;
@@ -73,34 +76,40 @@ bool is_faster(const Plan& tensors, int exchanges, const Plan& layers, const Mac
     slowest = mean == 0 ? speed : std::min(slowest, speed);
     mean += speed / static_cast<double>(machine.gpus.size());
   }
-  const auto bytes = [](const Plan& plan) { return static_cast<double>(plan.report.decode->gpus.bytes_per_token); };
+  const auto bytes = [](const Plan& plan) {
+    return static_cast<double>(plan.report.decode->gpus.bytes_per_token);
+  };
   return bytes(tensors) / slowest + exchanges * kExchangeSeconds < bytes(layers) / mean;
 }
 
 // The plan for tensor parallelism. Throws UnsplittableModel with the reason to split by layers.
-Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const PlanOptions& options, const Plan& layers,
-                            const PlanWithShares& plan_with) {
+Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const PlanOptions& options,
+                            const Plan& layers, const PlanWithShares& plan_with) {
   if (const auto obstacle = obstacle_to_tensors(spec, machine, options)) throw UnsplittableModel(*obstacle);
   const size_t cards = machine.gpus.size();
-  const int wanted_context = std::min(options.max_model_len.value_or(spec.context_length), kContextBeforeSpeed);
+  const int wanted_context =
+      std::min(options.max_model_len.value_or(spec.context_length), kContextBeforeSpeed);
   std::optional<Plan> plan = plan_tensors(cards, wanted_context, plan_with);
   if (!plan) throw UnsplittableModel("it needs all weights on the cards, and they have no room for that");
 
   const SplitModel split = split_model(spec, plan->placement.tensor_shares);
   if (!options.split_mode && !is_refused(layers) && !layers.placement.has_ram_weights()) {
     if (plan->max_model_len < std::min(wanted_context, layers.max_model_len))
-      throw UnsplittableModel(fmt::format("it would leave a context of only {} tokens", format_count(plan->max_model_len)));
+      throw UnsplittableModel(
+          fmt::format("it would leave a context of only {} tokens", format_count(plan->max_model_len)));
     if (!is_faster(*plan, split.exchanges, layers, machine))
       throw UnsplittableModel("its sums between the cards would cost this model more time than it saves");
   }
   if (!split.why_whole.empty())
-    plan->report.note(fmt::format("Some blocks run whole on every card: {}.", without_full_stop(split.why_whole)));
+    plan->report.note(
+        fmt::format("Some blocks run whole on every card: {}.", without_full_stop(split.why_whole)));
   return *std::move(plan);
 }
 
 }  // namespace
 
-Plan plan_split(const ModelSpec& spec, const Machine& machine, const PlanOptions& options, const PlanWithShares& plan_with) {
+Plan plan_split(const ModelSpec& spec, const Machine& machine, const PlanOptions& options,
+                const PlanWithShares& plan_with) {
   Plan layers = plan_with({});
   const bool is_asked = options.split_mode == SplitMode::kTensor;
   if (!is_asked && (options.split_mode || machine.gpus.size() < 2)) return layers;
@@ -108,8 +117,9 @@ Plan plan_split(const ModelSpec& spec, const Machine& machine, const PlanOptions
     return plan_tensors_if_better(spec, machine, options, layers, plan_with);
   } catch (const UnsplittableModel& reason) {
     const bool is_missed = is_asked && machine.gpus.size() > 1;
-    layers.report.notes.push_back({is_missed ? Verdict::kWarn : Verdict::kOk,
-                                   fmt::format("Tensor parallelism is off: {}.", without_full_stop(reason.what()))});
+    layers.report.notes.push_back(
+        {is_missed ? Verdict::kWarn : Verdict::kOk,
+         fmt::format("Tensor parallelism is off: {}.", without_full_stop(reason.what()))});
     return layers;
   }
 }

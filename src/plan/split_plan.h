@@ -12,6 +12,7 @@ namespace stoker {
 using PlanWithShares = std::function<Plan(std::span<const double> tensor_shares)>;
 
 // Chooses how several cards share a model, and says why in the plan's report. Throws Error.
-Plan plan_split(const ModelSpec& spec, const Machine& machine, const PlanOptions& options, const PlanWithShares& plan_with);
+Plan plan_split(const ModelSpec& spec, const Machine& machine, const PlanOptions& options,
+                const PlanWithShares& plan_with);
 
 }  // namespace stoker

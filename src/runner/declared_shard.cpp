@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "blocks/mlp.h"
-#include "formats/assembly.h"
 #include "device/sparse_operations.h"
+#include "formats/assembly.h"
 
 namespace stoker {
 namespace {

@@ -12,8 +12,8 @@ namespace {
 // With this many tokens, 16 cores need as long to compute an expert as PCIe 5.0 x16 to carry it.
 constexpr int kTokensThatPayForStreaming = 12;
 
-// By the mean tokens for each expert. Up to the first number, few are busy enough to stream. Above the second, it
-// pays more to start the copies before the routing is known than to leave the idle experts out.
+// By the mean tokens for each expert. Up to the first number, few are busy enough to stream. Above the
+// second, it pays more to start the copies before the routing is known than to leave the idle experts out.
 constexpr int kMostMeanTokensOnHost = 6;
 constexpr int kMostMeanTokensOnBoth = 24;
 
@@ -107,7 +107,8 @@ size_t Experts::layer_bytes(const RoutedExperts& experts, int absent, const Devi
 size_t Experts::working_bytes(const DeclaredShard& shard, const DeviceSizes& device) {
   const ExpertLimits most = shard.expert_limits();
   return arena_bytes<StreamingMemory>(shard, device) +
-         (most.streamed_bytes > 0 ? HostMixer::device_bytes(rows_for(kMostMeanTokensOnBoth, shard), most) : 0);
+         (most.streamed_bytes > 0 ? HostMixer::device_bytes(rows_for(kMostMeanTokensOnBoth, shard), most)
+                                  : 0);
 }
 
 Experts::StreamingMemory::StreamingMemory(Arena& arena, const DeclaredShard& shard,
@@ -126,8 +127,8 @@ Experts::Experts(const DeclaredShard& shard, Device& device, int host_threads)
     : device_(device),
       swaps_(shard.shard().swaps_experts),
       most_host_rows_(rows_for(kMostMeanTokensOnHost, shard)),
-most_shared_rows_(rows_for(kMostMeanTokensOnBoth, shard)),
-busy_tokens_(kTokensThatPayForStreaming * shard.shard().cpu_to_bus),
+      most_shared_rows_(rows_for(kMostMeanTokensOnBoth, shard)),
+      busy_tokens_(kTokensThatPayForStreaming * shard.shard().cpu_to_bus),
       streaming_buffer_(device.allocate(arena_bytes<StreamingMemory>(shard, device))),
       streaming_(lay_out<StreamingMemory>(streaming_buffer_.get(), shard, device)) {
   if (const ExpertLimits most = shard.expert_limits(); most.streamed_bytes > 0) {
@@ -184,7 +185,8 @@ void Experts::mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_
                       .activation = layer.activation,
                       .biases = layer.biases};
   if (layer.absent == 0 || rows > most_shared_rows_) {
-    if (layer.absent > 0) args.experts = stream_experts(layer, layer.absent_where([](int /*expert*/) { return true; }));
+    if (layer.absent > 0)
+      args.experts = stream_experts(layer, layer.absent_where([](int /*expert*/) { return true; }));
     streams.output = device_.mix_experts(args);
     return;
   }

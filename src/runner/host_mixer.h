@@ -26,7 +26,8 @@ class HostMixer {
   PartialSums fetch(int rows, PartialSums own);
 
   // The host's part: both of these for each `send`, in their order, once it has been queued.
-  // `receive` returns the choices of the first `rows` rows. Other rows are padding, and get whatever sums there were.
+  // `receive` returns the choices of the first `rows` rows. Other rows are padding, and get whatever sums
+  // there were.
   std::span<const ExpertChoice> receive(int rows, int used);
   void reply(MixExpertsArgs in_ram);  // It points to host memory, and lacks the input and the choices.
 

@@ -22,7 +22,8 @@ HostMlps::Memory::Memory(Arena& arena, const DeclaredShard& shard, const DeviceS
   shard.for_each_block([&](const Declarations& block) {
     if (!stays_in_ram(block)) return;
     Arena counted;
-    for (const auto& [weight, use] : block.matrices) counted.take<std::byte>(device.matrix_bytes(weight->parts));
+    for (const auto& [weight, use] : block.matrices)
+      counted.take<std::byte>(device.matrix_bytes(weight->parts));
     most_bytes = std::max(most_bytes, counted.bytes());
   });
   places = arena.take<std::byte>(most_bytes);
@@ -97,7 +98,8 @@ void HostMlps::stream(HostMlp& mlp) {
   mlp.streamed.resize(mlp.declared->matrices.size());
   for (size_t index = 0; const auto& [weight, use] : mlp.declared->matrices) {
     std::unique_ptr<Matrix>& matrix = mlp.streamed[index++];
-    std::unique_ptr<Matrix> fresh = device_.stream_matrix(weight->parts, places.take<std::byte>(device_.matrix_bytes(weight->parts)));
+    std::unique_ptr<Matrix> fresh =
+        device_.stream_matrix(weight->parts, places.take<std::byte>(device_.matrix_bytes(weight->parts)));
     // It is described alike each time, and queued operations may still point to the first description.
     if (!matrix) matrix = std::move(fresh);
     weight->loaded = matrix.get();
@@ -107,11 +109,13 @@ void HostMlps::stream(HostMlp& mlp) {
 void HostMlps::serve(const HostMlp& mlp, int rows) {
   const size_t numbers = static_cast<size_t>(rows) * width_;
   mailbox_->receive();
-  decode(device_.activation_type(), staged_input_.get(), {reinterpret_cast<float*>(cpu_input_.get()), numbers});
+  decode(device_.activation_type(), staged_input_.get(),
+         {reinterpret_cast<float*>(cpu_input_.get()), numbers});
   Streams streams({.input = cpu_input_.get(), .width = width_}, rows);
   streams.input.rows = rows;
   run_layer(mlp.on_cpu.blocks, *cpu_, {.rows = rows}, streams);
-  cpu_->copy_rows({.from = streams.output, .to = {reinterpret_cast<float*>(staged_sums_.get()), rows, width_}});
+  cpu_->copy_rows(
+      {.from = streams.output, .to = {reinterpret_cast<float*>(staged_sums_.get()), rows, width_}});
   mailbox_->reply();
 }
 

@@ -11,8 +11,9 @@
 
 namespace stoker {
 
-// Runs the MLPs that a shard leaves in RAM. For a few tokens the CPU computes them there, from a copy in its own
-// layout, and only the activations cross the bus. For many, their weights are streamed from the file to the device.
+// Runs the MLPs that a shard leaves in RAM. For a few tokens the CPU computes them there, from a copy in its
+// own layout, and only the activations cross the bus. For many, their weights are streamed from the file to
+// the device.
 class HostMlps {
  public:
   static size_t working_bytes(const DeclaredShard& shard, const DeviceSizes& device);

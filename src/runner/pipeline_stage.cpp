@@ -55,8 +55,8 @@ const Block* find_last_with_state(const DeclaredShard& shard) {
 size_t PipelineStage::working_bytes(const DeclaredShard& shard, const DeviceSizes& device,
                                     const StepLimits& limits) {
   return ShardMemory::working_bytes(shard, device, limits) +
-         device.workspace_bytes(shard.work_limits(limits)) + Experts::working_bytes(shard, device) + HostMlps::working_bytes(shard, device) +
-         BatchUploader::device_bytes(limits);
+         device.workspace_bytes(shard.work_limits(limits)) + Experts::working_bytes(shard, device) +
+         HostMlps::working_bytes(shard, device) + BatchUploader::device_bytes(limits);
 }
 
 PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> device, const Shard& shard,
@@ -75,7 +75,8 @@ PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> devi
       last_with_state_(find_last_with_state(shard_)) {
   device_->reserve_workspace(shard_.work_limits(limits));
   if (shard_.has_ram_mlps()) {
-    host_mlps_ = std::make_unique<HostMlps>(shard_, *device_, make_cpu_device(options.host_threads, std::nullopt, options.host_layout));
+    host_mlps_ = std::make_unique<HostMlps>(
+        shard_, *device_, make_cpu_device(options.host_threads, std::nullopt, options.host_layout));
   }
   for (const DeclaredLayer& part : shard_.parts()) {
     if (&part != &shard_.draft_head()) whole_.append(part.blocks);

@@ -100,7 +100,7 @@ class PipelineStage {
   int most_sequences_;
   DeclaredShard shard_;
   ShardMemory memory_;
-  std::unique_ptr<Experts> experts_;  // Null for a dense model.
+  std::unique_ptr<Experts> experts_;     // Null for a dense model.
   std::unique_ptr<HostMlps> host_mlps_;  // Null unless MLPs stay in RAM.
   ShardWeights weights_;
   BatchUploader uploader_;

@@ -16,11 +16,11 @@ struct Shard {
   std::vector<int> absent_experts;
   // Whether experts that are much used take the places of others.
   bool swaps_experts = false;
-  // For each layer of the whole model, whether its MLP stays in RAM. Empty if none does. If one of the shard's does,
-  // so does its embedding, unless that is the output matrix too.
+  // For each layer of the whole model, whether its MLP stays in RAM. Empty if none does. If one of the
+  // shard's does, so does its embedding, unless that is the output matrix too.
   std::vector<bool> ram_mlps;
-  // How fast the CPU computes weights in RAM, over how fast the bus carries them to the device. It is 1 for 16 cores
-  // beside PCIe 5.0 x16.
+  // How fast the CPU computes weights in RAM, over how fast the bus carries them to the device. It is 1 for
+  // 16 cores beside PCIe 5.0 x16.
   double cpu_to_bus = 1;
 };
 

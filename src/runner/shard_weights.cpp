@@ -73,8 +73,10 @@ size_t ShardWeights::bytes(const DeclaredShard::Part& part, const DeclaredShard&
   if (part.experts()) total += Experts::layer_bytes(*part.experts(), part.absent_experts, device);
   for (const Declarations& block : part.declared) {
     for (const auto& [matrix, use] : block.matrices) {
-      const bool is_in_ram = use == MatrixUse::kStreamed || (use == MatrixUse::kEmbedding && shard.embeds_from_ram());
-      if (!is_in_ram && (use != MatrixUse::kLogits || !shard.is_tied())) total += device.matrix_bytes(matrix->parts);
+      const bool is_in_ram =
+          use == MatrixUse::kStreamed || (use == MatrixUse::kEmbedding && shard.embeds_from_ram());
+      if (!is_in_ram && (use != MatrixUse::kLogits || !shard.is_tied()))
+        total += device.matrix_bytes(matrix->parts);
     }
   }
   return total;
@@ -94,7 +96,8 @@ void ShardWeights::load(const DeclaredShard::Part& part, Device& loader) {
       if (use == MatrixUse::kEmbedding && shard_.embeds_from_ram()) {
         // A token reads so little of it that the device can fetch that over the bus.
         memory.staging = loader.allocate_staging(loader.matrix_bytes(matrix->parts));
-        matrix->loaded = memory.matrices.emplace_back(loader.stream_matrix(matrix->parts, memory.staging.get())).get();
+        matrix->loaded =
+            memory.matrices.emplace_back(loader.stream_matrix(matrix->parts, memory.staging.get())).get();
         for (const WeightView& view : matrix->parts) view.stored_rows().release_pages();
         continue;
       }

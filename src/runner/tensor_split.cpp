@@ -2,8 +2,6 @@
 
 #include <functional>
 
-#include "blocks/splitter.h"
-
 namespace stoker {
 namespace {
 

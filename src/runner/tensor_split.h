@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "blocks/splitter.h"
 #include "device/collective.h"
 #include "models/spec.h"
 #include "step/step.h"

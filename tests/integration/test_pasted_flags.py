@@ -37,7 +37,10 @@ def plan(flags):
         ("--kv-offloading-size 0.5", "--cache-ram 512MiB"),
         ("--gpu-memory auto --cache-ram auto --kv-cache-memory-bytes auto", ""),
         ("--served-model-name a b --cudagraph-capture-sizes 1 2 4", ""),
-        (f"{CARDS} -ngl all -sm tensor -ts 1/0/1", f"{CARDS} --n-gpu-layers 99 --device cuda:0,cuda:2 --split-mode tensor"),
+        (
+            f"{CARDS} -ngl all -sm tensor -ts 1/0/1",
+            f"{CARDS} --n-gpu-layers 99 --device cuda:0,cuda:2 --split-mode tensor",
+        ),
         (f"{CARDS} -dev CUDA1,CUDA0", f"{CARDS} --device cuda:1,cuda:0"),
         (f"{CARDS} -sm none -mg 1 -ts 1,1", f"{CARDS} --device cuda:1"),
         (f"{CARDS} -tp 2 --compilation-config.mode 3", f"{CARDS} --device cuda:0,cuda:1 --split-mode tensor"),

@@ -101,11 +101,34 @@ def test_a_gpu_that_is_not_here(large):
     assert plan(large, "--gpu-memory 12GiB --n-gpu-layers 99")["verdict"] == "refuse"
 
 
-def test_a_dense_model_that_is_too_large_is_split(large):
-    report = plan(large, "--gpu-memory 12GiB --ram 32GiB")
+def test_a_dense_model_that_is_too_large_leaves_mlps_in_ram(large):
+    report = plan(large, "--gpu-memory 12GiB --ram 32GiB --load-mode mmap")
     assert (report["verdict"], report["kv_tokens"]) == ("ok", 32768)
+    assert any(re.search(r"the MLPs of \d+ of 32 layers stay in RAM", note) for note in report["notes"])
     assert 10.4 * GIB < report["gpus"][0]["bytes"] <= 11 * GIB
     assert round(weights(report["ram_parts"] + report["gpus"][0]["parts"]) / GIB, 1) == 15.0
+
+
+def test_whole_layers_move_only_where_attention_has_no_room(large):
+    report = plan(large, "--gpu-memory 6GiB --ram 32GiB")
+    assert any(re.search(r"layers are split: \d+ on the CPU", note) for note in report["notes"])
+
+
+@pytest.mark.parametrize("sizes", ["12GiB,12GiB", "16GiB,8GiB", "8GiB,8GiB,8GiB,8GiB"])
+def test_cards_that_hold_a_model_together_split_its_tensors(sizes, tmp_path):
+    model = write_hollow(tmp_path / "m.gguf", "qwen35-27b")
+    both = [plan(model, f"--gpu-memory {sizes} --ram 32GiB {flags}") for flags in ("", "--split-mode layer")]
+    assert ["tensor parallelism" in " ".join(report["notes"]) for report in both] == [True, False]
+    assert not any("run whole" in note for note in both[0]["notes"])
+    assert both[0]["max_model_len"] >= min(32768, both[1]["max_model_len"])
+    assert both[0]["decode_bytes_per_token"] < 0.75 * both[1]["decode_bytes_per_token"]
+
+
+@pytest.mark.parametrize("flags", ["--gpu-memory 6GiB,6GiB", "--gpu-memory 24GiB,24GiB --n-gpu-layers 30"])
+def test_weights_in_ram_turn_tensor_parallelism_off_with_a_warning(large, flags):
+    report = plan(large, f"{flags} --ram 32GiB --tensor-parallel-size 2")
+    assert report["verdict"] == "warn"
+    assert report["notes"][-1].startswith("Tensor parallelism is off: it needs all weights on the cards")
 
 
 def test_as_many_experts_as_fit_stay_on_the_gpu(mixture):

@@ -71,19 +71,28 @@ def hybrid(tmp_path_factory):
 def test_sampled_replies_have_the_scores_of_a_plain_reading(hybrid, mode, source):
     def sample(seed):
         prompt = PROMPT[: 40 * seed]
-        fields = {"temperature": 1, "seed": seed, "logit_bias": FEW_TOKENS, "return_tokens_as_token_ids": True}
+        fields = {
+            "temperature": 1,
+            "seed": seed,
+            "logit_bias": FEW_TOKENS,
+            "return_tokens_as_token_ids": True,
+        }
         reply = server.complete(prompt, max_tokens=60, logprobs=1, ignore_eos=True, **fields)
         logprobs = reply["choices"][0]["logprobs"]
         return prompt + [int(token.removeprefix("token_id:")) for token in logprobs["tokens"]], logprobs
 
-    with on_cards(hybrid, 2, *mode, "--speculate", source, *["--speculate-tokens", 3] * (source == "mtp")) as server:
+    with on_cards(
+        hybrid, 2, *mode, "--speculate", source, *["--speculate-tokens", 3] * (source == "mtp")
+    ) as server:
         with ThreadPoolExecutor(3) as pool:
             replies = [sample(1), *pool.map(sample, [1, 2, 3])]
         assert (server.metric("vllm:spec_decode_num_accepted_tokens_total") > 10) == (source == "mtp")
     with Server(hybrid, *SMALL) as one:
         for tokens, logprobs in replies:
             read = one.complete(tokens, echo=True, logprobs=1, max_tokens=0)["choices"][0]["logprobs"]
-            assert_agree("qwen3.5", np.array(logprobs["token_logprobs"]), np.array(read["token_logprobs"][-60:]))
+            assert_agree(
+                "qwen3.5", np.array(logprobs["token_logprobs"]), np.array(read["token_logprobs"][-60:])
+            )
 
 
 def test_the_disk_cache_serves_only_the_same_split(hybrid, tmp_path):

@@ -68,8 +68,10 @@ class CollectiveTest : public DeviceTest {
     const Collectives collectives = devices.front()->connect(
         devices, {.ranks = ranks, .tokens = 1100, .width = kWidth, .logit_rows = 8, .vocab_size = 200'000});
     std::vector<Member> members;
+    members.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) members.emplace_back(*devices[rank], *collectives[rank], rank);
     std::vector<std::future<void>> ends;
+    ends.reserve(ranks);
     for (Member& member : members) ends.push_back(std::async(std::launch::async, work, std::ref(member)));
     for (std::future<void>& end : ends) end.get();
   }

@@ -29,7 +29,7 @@ TEST(LoadModel, EveryPlacementScoresAlikeAndAllocatesWhatThePlanSays) {
                                             {.n_gpu_layers = 1},
                                             {.n_gpu_layers = 3, .cpu_moe = true},
                                             {.n_cpu_moe = 3},
-{.split_mode = SplitMode::kTensor},
+                                            {.split_mode = SplitMode::kTensor},
                                             {.n_cpu_moe = 3, .load_mode = LoadMode::kMmap}};
   for (PlanOptions options : placements) {
     options.max_num_seqs = options.max_num_batched_tokens = 16;

@@ -71,7 +71,8 @@ TEST_F(Placement, LayersOnSeveralDevices) {
 }
 
 TEST_F(Placement, ExpertsInRamAreStreamedOnlyForLongChunks) {
-  expect_same_as_one_device(*place({{.layers = {0, 5}, .absent_experts = {0, 0, 8, 3, 0}, .cpu_to_bus = 0.5}}));
+  expect_same_as_one_device(
+      *place({{.layers = {0, 5}, .absent_experts = {0, 0, 8, 3, 0}, .cpu_to_bus = 0.5}}));
   EXPECT_EQ(probe_.loaded_experts, (5 + 8) + (8 + 3));
   EXPECT_GT(probe_.replays, 90);
 }
@@ -85,14 +86,16 @@ TEST_F(Placement, AFasterCpuKeepsTheExpertsThatFewTokensChoose) {
 
 TEST_F(Placement, MlpsInRamAreStreamedOnlyForLongChunks) {
   const std::vector<bool> in_ram{true, true, false, false, false};
-  expect_same_as_one_device(*place({{.layers = {0, 1}, .ram_mlps = in_ram}, {.layers = {1, 4}, .ram_mlps = in_ram}}));
+  expect_same_as_one_device(
+      *place({{.layers = {0, 1}, .ram_mlps = in_ram}, {.layers = {1, 4}, .ram_mlps = in_ram}}));
   EXPECT_EQ(probe_.streamed_matrices, 1 + 2 * 2);  // The embedding, and each MLP once.
   EXPECT_GT(probe_.replays, 180);
 }
 
 TEST_F(Placement, BusyExpertsTakeThePlacesOfIdleOnes) {
   std::fill(tokens_.begin() + kPromptRows, tokens_.end(), 5);
-  const auto executor = place({{.layers = {0, 5}, .absent_experts = {0, 0, 5, 5, 5}, .swaps_experts = true, .cpu_to_bus = 0.5}});
+  const auto executor = place(
+      {{.layers = {0, 5}, .absent_experts = {0, 0, 5, 5, 5}, .swaps_experts = true, .cpu_to_bus = 0.5}});
   probe_.loaded_experts = 0;
   expect_same_as_one_device(*executor);
   const int swaps = probe_.loaded_experts - 2 * 5;  // The last layer sees only the row that is sampled.
@@ -101,7 +104,9 @@ TEST_F(Placement, BusyExpertsTakeThePlacesOfIdleOnes) {
 }
 
 TEST_F(Placement, TakesTheMemoryThatWasCounted) {
-  const std::vector<Shard> shards{{.layers = {0, 3}, .absent_experts = {0, 0, 4, 0, 0}, .ram_mlps = {true, false, false}}, {.layers = {3, 2}}};
+  const std::vector<Shard> shards{
+      {.layers = {0, 3}, .absent_experts = {0, 0, 4, 0, 0}, .ram_mlps = {true, false, false}},
+      {.layers = {3, 2}}};
   const auto executor = place(shards);
   const DeferredDevice sizes(probe_);
   size_t counted = kLimits.pages * page_bytes(model_.spec());
