@@ -31,6 +31,10 @@ struct Attention {
   void declare(Declarations& declarations);
   void run(Device& device, const Batch& batch, Streams& streams) const;
   void split(Splitter& splitter);
+
+  // The arguments of the two operations in `run`. The first queues the product that they start from.
+  RotateAndStoreArgs project(Device& device, const Batch& batch, Streams& streams) const;
+  AttendArgs attention_of(const Batch& batch, const KvPages& pages) const;
 };
 
 }  // namespace stoker

@@ -44,7 +44,7 @@ struct Batch {
   int sequences;
   int decode_rows;  // Sequences of a single row. They come first.
   int most_rows;    // Of any one sequence.
-  int longest;      // No sequence has more tokens. 0 if that is not known, as in a graph.
+  int longest;      // No sequence has more tokens. 0 if that is not known. A graph must not rely on it.
   bool is_captured;
 
   const TokenId* tokens;       // [rows]

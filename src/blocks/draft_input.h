@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
+
 #include "blocks/block.h"
+#include "device/stream_operations.h"
 
 namespace stoker {
 
@@ -17,6 +20,19 @@ struct DraftInput {
   Scratch hidden;
 
   void declare(Declarations& declarations);
+  void run(Device& device, const Batch& batch, Streams& streams) const;
+  PartialSums project_embedding(Device& device, Streams& streams) const;
+};
+
+// The same for a model with several residual streams, which are its hidden state. `hidden_norm` has weights
+// for each, and each starts the head as its own sum of the two products.
+struct StreamsDraftInput {
+  DraftInput join;
+
+  std::array<Scratch, kMostStreams> hidden;
+
+  void declare(Declarations& declarations);
+  void keep_hidden(Device& device, const Streams& streams) const;  // Before the embedding takes their place.
   void run(Device& device, const Batch& batch, Streams& streams) const;
 };
 

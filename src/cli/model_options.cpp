@@ -156,7 +156,8 @@ ModelFiles files_of(const ServedModel& model) {
 }
 
 void check_before_download(const Checkpoint& headers, const Devices& devices, const ModelOptions& options) {
-  const ModelSpec spec = read_model_spec(headers);
+  const Checkpoint overridden = headers.with_overrides(options.overrides);
+  const ModelSpec spec = read_model_spec(overridden);
   PlanOptions least = options.whole_plan();
   least.speculation = {};  // A draft head may yet come in a file of its own.
   throw_if_refused(plan_on(devices, spec, least).report);
@@ -195,6 +196,12 @@ void ModelOptions::declare_settings(Options& options) {
   options.begin_topic("Model");
   options.add({"--revision", "NAME", "A branch, tag or commit of a model on the hub [default: main]",
                [this](const std::string& revision) { model = at_revision(model, revision); }});
+  options.add({"--hf-overrides", "JSON",
+               R"(Settings in place of the model's own, such as {"indexer_budget": 1024})",
+               [this](const std::string& json) {
+                 check_overrides(json);
+                 overrides = json;
+               }});
   declare_devices(options);
   declare_placement(options);
   declare_sizes(options);
@@ -320,7 +327,7 @@ PlanOptions ModelOptions::whole_plan() const {
 }
 
 PlanPreview::PlanPreview(const ModelOptions& options)
-    : checkpoint_(open_headers(options.model)),
+    : checkpoint_(open_headers(options.model).with_overrides(options.overrides)),
       spec_(read_model_spec(checkpoint_)),
       draft_head_file_(
           options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kHeaders, spec_)),
@@ -367,7 +374,8 @@ std::unique_ptr<ServedModel> open_model(const ModelOptions& options,
   require_template_file(options.text.chat_template);
   auto model = std::make_unique<ServedModel>();
   model->name = options.name();
-  model->checkpoint = std::make_unique<const Checkpoint>(resolve_model(options.model, check_first));
+  model->checkpoint = std::make_unique<const Checkpoint>(
+      Checkpoint(resolve_model(options.model, check_first)).with_overrides(options.overrides));
   model->spec = read_model_spec(*model->checkpoint);
   model->draft_head_file =
       options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kWeights, model->spec);

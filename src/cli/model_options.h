@@ -18,6 +18,7 @@ struct ModelOptions {
   std::string model;
   std::string served_name;  // Empty for `model` itself.
   std::string alias;        // See OfferedModel.
+  std::string overrides;    // Of the model's settings, as JSON. Empty for none.
   DeviceChoice device;
   int threads = 0;               // As many as are usable.
   int tensor_parallel_size = 0;  // 0 unless given.

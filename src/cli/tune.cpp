@@ -5,6 +5,7 @@
 #include "base/secrets.h"
 #include "cli/command.h"
 #include "cli/openai_key.h"
+#include "formats/checkpoint.h"
 #include "hub/cached_repository.h"
 #include "hub/remote_repository.h"
 #include "hub/resolve.h"
@@ -48,6 +49,8 @@ std::optional<std::string> find_model_config(const tune::Sweep& sweep) {
     fail("{}: {} cannot be read.", sweep.places.at("model_config"), sweep.model_config);
   }
   const std::filesystem::path model = sweep.model;
+  if (is_regular_file(model) && model.extension() == ".gguf")
+    return config_of_gguf(Checkpoint(model).metadata());
   if (exists(model))
     return tune::read_file((is_directory(model) ? model : model.parent_path()) / "config.json");
   const std::optional<HubName> name = HubName::parse(sweep.model);

@@ -11,14 +11,16 @@
 namespace stoker {
 
 // The indexer's share of each page, in half precision: the key of each group, and then the raw keys of all
-// tokens but the last of each group. Those let a later step complete a group, or complete it anew after a
-// rollback.
+// tokens but the last of each group. The RoPE offsets of each group's first token follow. Those two let a
+// later step complete a group, or complete it anew after a rollback.
 struct IndexPages {
   std::byte* data;  // Page 0.
   size_t page_stride;
 
   static constexpr size_t page_bytes(const IndexShape& shape) {
-    return sizeof(uint16_t) * kPageTokens * shape.head_dim;
+    return round_up<size_t>(sizeof(uint16_t) * kPageTokens * shape.head_dim +
+                                sizeof(RopeOffsets) * (kPageTokens / shape.group_tokens),
+                            128);
   }
 
   // `position` is that of any token of the group.
@@ -29,6 +31,11 @@ struct IndexPages {
   constexpr uint16_t* raw_key(const IndexShape& shape, PageId page, int position) const {
     const int token = position % kPageTokens;
     return row(shape, page, kPageTokens / shape.group_tokens + token - token / shape.group_tokens);
+  }
+
+  constexpr RopeOffsets* first_offsets(const IndexShape& shape, PageId page, int position) const {
+    void* first = row(shape, page, kPageTokens);
+    return static_cast<RopeOffsets*>(first) + position % kPageTokens / shape.group_tokens;
   }
 
   constexpr uint16_t* row(const IndexShape& shape, PageId page, int index) const {
@@ -75,6 +82,26 @@ struct IndexTokensArgs {
   StepSequences sequences;
   IndexPages pages;
   Activations query;  // [tokens, heads * head_dim], written in a form that only `select_groups` reads
+  RopeSections sections = {};
+
+  constexpr float angle(const TokenPlace& place, int pair) const {
+    return static_cast<float>(place.position + place.rope_offsets.of_pair(pair, sections)) *
+           frequencies[pair];
+  }
+
+  // For a row that does not complete its group.
+  constexpr void keep_offsets(const TokenPlace& place) const {
+    if (place.position % shape.group_tokens == 0)
+      *pages.first_offsets(shape, place.page, place.position) = place.rope_offsets;
+  }
+
+  // For a row that does: the place of the group's first token. `first_row` is that of its sequence.
+  constexpr TokenPlace start_of_group(int row, int first_row) const {
+    const int age = shape.group_tokens - 1;
+    if (row - age >= first_row) return places[row - age];
+    const TokenPlace& last = places[row];
+    return {last.position - age, last.page, *pages.first_offsets(shape, last.page, last.position)};
+  }
 };
 
 // A group's score is the sum over the heads of relu(query . key). Ties go to the earlier group.

@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "runner/ngram_prefetcher.h"
 #include "schedule/pipeline.h"
 #include "schedule/scheduler.h"
 #include "schedule/speculate/speculator.h"
@@ -53,6 +54,7 @@ class Engine::Loop {
         statistics_(gather_statistics()),
         mover_(std::move(model_.mover)),
         stages_(std::move(model_.stages)),
+        prefetcher_(make_prefetcher()),
         thread_([this] { run(); }) {}
 
   const Plan& plan() const { return model_.plan; }
@@ -155,6 +157,11 @@ class Engine::Loop {
         options_.switches_stages_manually);
   }
 
+  std::unique_ptr<Prefetcher> make_prefetcher() {
+    const NgramTable* table = model_.resident ? model_.resident->spec.ngram_table.get() : nullptr;
+    return table ? std::make_unique<NgramPrefetcher>(*table, waker()) : nullptr;
+  }
+
   EngineStatistics gather_statistics() const {
     EngineStatistics statistics = scheduler_.statistics();
     if (progression_) progression_->add_to(statistics);
@@ -171,6 +178,7 @@ class Engine::Loop {
 
   void run() {
     if (plan().speculation.most_guesses > 0) scheduler_.set_drafter(&speculator_);
+    scheduler_.set_prefetcher(prefetcher_.get());
     scheduler_.set_synthetic_length(plan().speculation.options.synthetic_length);
     std::optional<std::string> failure;
     try {
@@ -350,9 +358,10 @@ class Engine::Loop {
   bool ended_ = false;
   bool has_failed_ = false;
 
-  // These two may be null. Their threads use the mutex.
+  // These three may be null. Their threads use the mutex.
   std::unique_ptr<TierMover> mover_;
   std::unique_ptr<StageLoader> stages_;
+  std::unique_ptr<Prefetcher> prefetcher_;
   std::jthread thread_;  // Last, so that it starts after and ends before all that it uses.
 };
 

@@ -223,7 +223,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   auto stages =
       late.count > 0 ? std::make_unique<StageLoader>(executor->first_stage(), plan.kv_pages, start) : nullptr;
   start.throw_if_files_changed();
-  if (runs_from_files(plan, late)) executor->fail_when_files_change(start.file_watch);
+  if (runs_from_files(plan, late) || spec.ngram_table) executor->fail_when_files_change(start.file_watch);
   if (uses_gpu) warm_up(*executors.whole, spec.pooler ? Want::kPooled : Want::kTokens);
   PerKind<PagePools> pools = executors.pools();
   std::unique_ptr<TierMover> mover;

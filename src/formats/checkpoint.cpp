@@ -245,13 +245,23 @@ struct Checkpoint::Content {
 };
 
 Checkpoint::Checkpoint(const fs::path& path, const fs::path& shown_path)
-    : content_(std::make_unique<Content>(path, shown_path)) {}
+    : content_(std::make_shared<Content>(path, shown_path)) {}
 Checkpoint::Checkpoint(Checkpoint&&) noexcept = default;
 Checkpoint::~Checkpoint() = default;
 
+Checkpoint Checkpoint::with_overrides(std::string_view overrides) const {
+  Checkpoint changed(*this);
+  if (overrides.empty()) return changed;
+  const auto settings = std::make_shared<nlohmann::json>(metadata());
+  const auto apply = format() == Format::kGguf ? override_gguf_keys : override_config;
+  changed.overridden_keys_ = apply(*settings, parse_overrides(overrides));
+  changed.overridden_ = settings;
+  return changed;
+}
+
 Checkpoint::Format Checkpoint::format() const { return content_->format; }
 const fs::path& Checkpoint::path() const { return content_->shown_path; }
-const nlohmann::json& Checkpoint::metadata() const { return content_->metadata; }
+const nlohmann::json& Checkpoint::metadata() const { return overridden_ ? *overridden_ : content_->metadata; }
 ModelFiles Checkpoint::files() const { return {content_->files.begin(), content_->files.end()}; }
 const std::set<std::string>& Checkpoint::folder_listing() const { return content_->listing; }
 

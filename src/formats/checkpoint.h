@@ -11,6 +11,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "formats/model_file.h"
+#include "formats/overrides.h"
 #include "formats/stored_tensor.h"
 
 namespace stoker {
@@ -27,6 +28,10 @@ class Checkpoint {
   explicit Checkpoint(const std::filesystem::path& path, const std::filesystem::path& shown_path = {});
   Checkpoint(Checkpoint&&) noexcept;
   ~Checkpoint();
+
+  // The same files, whose `metadata` has these overrides: a JSON object, or nothing. Throws Error.
+  Checkpoint with_overrides(std::string_view overrides) const;
+  std::span<const OverriddenKey> overridden_keys() const { return overridden_keys_; }
 
   Format format() const;
   const std::filesystem::path& path() const;
@@ -54,7 +59,12 @@ class Checkpoint {
 
  private:
   struct Content;
-  std::unique_ptr<const Content> content_;
+
+  Checkpoint(const Checkpoint&) = default;
+
+  std::shared_ptr<const Content> content_;
+  std::shared_ptr<const nlohmann::json> overridden_;  // Null if the files' own metadata hold.
+  std::vector<OverriddenKey> overridden_keys_;
 };
 
 }  // namespace stoker

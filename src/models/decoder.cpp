@@ -186,19 +186,21 @@ Mlp Decoder::mlp(int layer, int64_t hidden) {
           .activation = shape_.defaults.activation};
 }
 
-ModelSpec Decoder::stack_without_head(const std::function<Layer(int layer)>& read_layer) {
+ModelSpec Decoder::stack_without_head(const std::function<Layer(int layer)>& read_layer,
+                                      const std::optional<Block>& last) {
   ModelSpec spec{.family = source_.family(), .width = shape_.width, .vocab_size = read_vocab_size(source_)};
   const Weight embedding = source_.weight(kEmbedding, {spec.vocab_size, spec.width});
   spec.input = {Embedding{matrix_of(embedding), shape_.embedding_scale}};
   for (int layer = 0; layer < shape_.layers; ++layer) spec.layers.push_back(read_layer(layer));
-  const Weight norm = source_.weight({"model.norm.weight", "output_norm.weight"}, {spec.width});
-  spec.output = {FinalNorm{norm_weight(norm), epsilon_}};
-  spec.context_length = positions_ ? positions_->context_length : 0;
+  constexpr Spelling kNorm{"model.norm.weight", "output_norm.weight"};
+  spec.output = {last ? *last : Block(FinalNorm{norm_weight(source_.weight(kNorm, {spec.width})), epsilon_})};
+  spec.context_length = context_length();
   return spec;
 }
 
-ModelSpec Decoder::stack(const std::function<Layer(int layer)>& read_layer) {
-  ModelSpec spec = stack_without_head(read_layer);
+ModelSpec Decoder::stack(const std::function<Layer(int layer)>& read_layer,
+                         const std::optional<Block>& last) {
+  ModelSpec spec = stack_without_head(read_layer, last);
   const Spelling output = is_tied(source_, shape_.defaults.ties_embeddings) ? kEmbedding : kOutput;
   spec.output.emplace_back(LanguageHead{matrix_of(source_.weight(output, {spec.vocab_size, spec.width})),
                                         shape_.logit_cap, shape_.logit_scale});

@@ -121,10 +121,11 @@ class Decoder {
   Mlp mlp(int layer) { return mlp(layer, read_feed_forward_width(source_)); }
   Mlp mlp(int layer, int64_t hidden);
 
-  // The embedding, the layers that `read_layer` gives, the final norm and the output matrix.
-  ModelSpec stack(const std::function<Layer(int layer)>& read_layer);
-  ModelSpec stack_without_head(
-      const std::function<Layer(int layer)>& read_layer);  // Ends with the final norm.
+  // The embedding, the layers that `read_layer` gives, the final norm or a block in its place, and the output
+  // matrix.
+  ModelSpec stack(const std::function<Layer(int layer)>& read_layer, const std::optional<Block>& last = {});
+  ModelSpec stack_without_head(const std::function<Layer(int layer)>& read_layer,
+                               const std::optional<Block>& last = {});
 
   // A draft head around the layer that `read_layer` gives, or no blocks if the files have none. In
   // safetensors its names start with `prefix`, and in GGUF it is the block after the model's last.
@@ -134,12 +135,15 @@ class Decoder {
   ModelSource& source() const { return source_; }
   const DecoderShape& shape() const { return shape_; }
   float epsilon() const { return epsilon_; }
+  int context_length() const {
+    return positions_ ? positions_->context_length : 0;
+  }  // Once attention is read.
+  VectorWeight norm_weight(Weight weight, float scale = 1) const;
 
   // A view of each part, whether the file has them apart or as the rows of the tensor `fused`.
   std::vector<WeightView> fused_rows(int layer, Spelling fused, std::initializer_list<Part> parts);
 
  private:
-  VectorWeight norm_weight(Weight weight, float scale = 1) const;
   std::vector<WeightView> qkv_rows(int layer, const AttentionOptions& options);
   VectorWeight qkv_bias(int layer, const HeadShape& heads);
   RopeSpec rope(int window);

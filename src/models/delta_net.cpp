@@ -12,6 +12,8 @@ namespace {
 
 constexpr std::string_view kLinearLayer = "linear_attention";
 constexpr std::string_view kAttentionLayer = "full_attention";
+constexpr std::string_view kSparseLayer =
+    "indexed_attention";  // Its indexer's tensors tell it from the other.
 
 // Keeps the numbers of a state within an int.
 constexpr int kMostHeadsOrDimensions = 1024;
@@ -38,7 +40,6 @@ DeltaNetShape read_delta_net_shape(ModelSource& source) {
 
   const std::string_view taps = source.spell({"linear_conv_kernel_dim", "ssm.conv_kernel"});
   if (settings.find_count(taps).value_or(kConvolutionTaps) != kConvolutionTaps) settings.refuse(taps);
-  require_activation(settings, "output_gate_type", Activation::kSilu);
   return shape;
 }
 
@@ -53,7 +54,7 @@ std::vector<bool> read_recurrent_layers(ModelSource& source, int layers) {
     drafting = settings.find_integer("nextn_predict_layers", 0).value_or(0);  // The list has those too.
   } else {
     for (const std::string& type : settings.find_texts(key)) {
-      if (type != kLinearLayer && type != kAttentionLayer) settings.refuse(key);
+      if (type != kLinearLayer && type != kAttentionLayer && type != kSparseLayer) settings.refuse(key);
       listed.push_back(type == kLinearLayer);
     }
   }
@@ -84,12 +85,13 @@ bool DeltaNetReader::has(int layer) const {
   return listed_.empty() ? (layer + 1) % attention_interval_ != 0 : listed_[layer];
 }
 
-GatedDeltaNet DeltaNetReader::read(int layer) const {
+GatedDeltaNet DeltaNetReader::read(int layer, bool has_sigmoid_gate) const {
   ModelSource& source = decoder_.source();
   const auto weight = [&](std::string_view name, std::string_view in_gguf,
                           const std::vector<int64_t>& shape) {
     return source.layer_weight(layer, {fmt::format("linear_attn.{}", name), in_gguf}, shape);
   };
+  if (!has_sigmoid_gate) require_activation(source.settings(), "output_gate_type", Activation::kSilu);
   const int heads = shape_.value_heads;
   const int convolved = shape_.convolved_width();
   std::vector<int64_t> taps{convolved, kConvolutionTaps};
@@ -103,7 +105,8 @@ GatedDeltaNet DeltaNetReader::read(int layer) const {
                       .dt_bias = vector_of(weight("dt_bias", "ssm_dt.bias", {heads})),
                       .decay_rates = vector_of(weight("A_log", "ssm_a", {heads})),
                       .norm = vector_of(weight("norm.weight", "ssm_norm.weight", {shape_.value_dim})),
-                      .epsilon = decoder_.epsilon()};
+                      .epsilon = decoder_.epsilon(),
+                      .has_sigmoid_gate = has_sigmoid_gate};
   // llama.cpp's converter has done this already.
   if (!source.is_gguf()) block.decay_rates.convert = [](float logarithm) { return -std::exp(logarithm); };
   return block;

@@ -14,7 +14,7 @@ class DeltaNetReader {
   explicit DeltaNetReader(Decoder& decoder);
 
   bool has(int layer) const;
-  GatedDeltaNet read(int layer) const;
+  GatedDeltaNet read(int layer, bool has_sigmoid_gate = false) const;
 
  private:
   std::vector<WeightView> read_input(int layer) const;

@@ -128,6 +128,17 @@ std::vector<int> Settings::find_integers(std::string_view key) {
   return integers;
 }
 
+std::vector<int64_t> Settings::long_integers(std::string_view key, int count) {
+  const nlohmann::json* const value = take(key);
+  const auto suits = [](const nlohmann::json& item) {
+    return item.is_number_integer() && item.get<int64_t>() >= 0;
+  };
+  if (value == nullptr || !value->is_array() || std::ssize(*value) != count ||
+      !std::ranges::all_of(*value, suits))
+    reject(key, fmt::format("a list of {} whole numbers", count));
+  return value->get<std::vector<int64_t>>();
+}
+
 void Settings::ignore(std::string_view key) { read_.emplace(key); }
 
 void Settings::refuse_if_on(std::string_view key) {

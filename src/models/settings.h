@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <set>
 #include <string>
@@ -35,7 +36,8 @@ class Settings {
   std::optional<Settings> find_object(std::string_view key);
   std::vector<std::string> find_texts(std::string_view key);
   std::vector<bool> find_flags(std::string_view key);
-  std::vector<int> find_integers(std::string_view key);  // One, or a list.
+  std::vector<int> find_integers(std::string_view key);                 // One, or a list.
+  std::vector<int64_t> long_integers(std::string_view key, int count);  // Exact, and none negative.
 
   void ignore(std::string_view key);
   void refuse_if_on(std::string_view key);  // On: neither null, false nor zero.

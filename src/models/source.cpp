@@ -49,6 +49,14 @@ ModelSource::ModelSource(const Checkpoint& checkpoint)
 
 bool ModelSource::is_gguf() const { return checkpoint_.format() == Checkpoint::Format::kGguf; }
 
+std::string_view ModelSource::spell(Spelling name) const {
+  if (!is_gguf()) return name.hugging_face;
+  if (std::ranges::count(checkpoint_.overridden_keys(), name.hugging_face, &OverriddenKey::name) == 0)
+    return name.gguf;
+  superseded_keys_.emplace_back(name.gguf);
+  return name.hugging_face;
+}
+
 Settings ModelSource::outer_settings() const { return settings_of(checkpoint_); }
 
 void ModelSource::enter_text_model(std::string_view prefix) {
@@ -82,17 +90,28 @@ Weight ModelSource::weight(Spelling name, const std::vector<int64_t>& shape) {
 }
 
 Weight ModelSource::layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape) {
-  return take(name_in_layer(layer, name), shape);
+  return take(stored_name(name_in_layer(layer, name)), shape);
+}
+
+Weight ModelSource::integers(Spelling name, int count) {
+  const Weight found = peek(name);
+  if (!found || (found->type != DType::kI32 && found->type != DType::kI64) ||
+      found->shape != std::vector<int64_t>{count}) {
+    fail("{} needs a tensor {} of {} integers, and has none. Use a complete {} language model.",
+         checkpoint_.path().string(), stored_name(spell(name)), count, family_);
+  }
+  taken_.insert(found);
+  return found;
 }
 
 Weight ModelSource::peek(Spelling name) const { return checkpoint_.find(stored_name(spell(name))); }
 
 Weight ModelSource::peek(int layer, Spelling name) const {
-  return checkpoint_.find(name_in_layer(layer, name));
+  return checkpoint_.find(stored_name(name_in_layer(layer, name)));
 }
 
 std::string ModelSource::name_in_layer(int layer, Spelling name) const {
-  return stored_name(fmt::format("{}.{}.{}", spell({layers_prefix_, "blk"}), layer, spell(name)));
+  return fmt::format("{}.{}.{}", spell({layers_prefix_, "blk"}), layer, spell(name));
 }
 
 std::string ModelSource::stored_name(std::string_view name) const {
@@ -131,7 +150,18 @@ Weight ModelSource::take(std::string_view name, const std::vector<int64_t>& shap
   return weight;
 }
 
-void ModelSource::refuse_leftovers() const {
+// A typing error would otherwise do nothing, and look like a setting that makes no difference.
+void ModelSource::refuse_unused_overrides() const {
+  for (const auto& [name, is_new] : checkpoint_.overridden_keys()) {
+    if (!is_new || settings_.was_read(name)) continue;
+    fail("--hf-overrides sets {}, which {} does not have and Stoker's {} does not read. Check its spelling.",
+         excerpt(name), checkpoint_.path().string(), family_);
+  }
+}
+
+void ModelSource::refuse_leftovers() {
+  refuse_unused_overrides();
+  for (const std::string& key : superseded_keys_) settings_.ignore(key);
   // GGUF keeps only hyperparameters under the architecture's name, while config.json holds all sorts of
   // notes.
   if (is_gguf()) settings_.refuse_unread_if_on();

@@ -28,7 +28,8 @@ class ModelSource {
   bool is_gguf() const;
   const Checkpoint& checkpoint() const { return checkpoint_; }
   const std::string& family() const { return family_; }  // model_type, or general.architecture.
-  std::string_view spell(Spelling name) const { return is_gguf() ? name.gguf : name.hugging_face; }
+  // A setting that the user has overridden keeps config.json's name in a GGUF too.
+  std::string_view spell(Spelling name) const;
   Settings& settings() { return settings_; }
 
   Settings outer_settings() const;  // All of the file's, even after `enter_text_model`.
@@ -54,18 +55,23 @@ class ModelSource {
   Weight weight(Spelling name, const std::vector<int64_t>& shape);
   Weight layer_weight(int layer, Spelling name, const std::vector<int64_t>& shape);
 
+  Weight integers(Spelling name, int count);
+
   // Unchecked; null if absent.
   Weight peek(Spelling name) const;
   Weight peek(int layer, Spelling name) const;
 
-  void refuse_leftovers() const;
+  std::string name_in_layer(int layer, Spelling name) const;  // Before any change of prefix.
+
+  void refuse_leftovers();
 
  private:
-  std::string name_in_layer(int layer, Spelling name) const;
+  void refuse_unused_overrides() const;
   std::string stored_name(std::string_view name) const;
   Weight take(std::string_view name, const std::vector<int64_t>& shape);
 
   const Checkpoint& checkpoint_;
+  mutable std::vector<std::string> superseded_keys_;  // Of a GGUF, by overrides.
   std::string family_;
   Settings settings_;
   std::string nest_;

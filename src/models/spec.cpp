@@ -70,7 +70,8 @@ Layer read_draft_head(const Checkpoint& checkpoint, const ModelSpec& model) {
   const auto read = family_named(source.family(), path).read_draft_head;
   Layer head = read ? read(source) : Layer{};
   if (head.empty()) fail("{} holds no draft head. Such files are named mtp-*.gguf.", path);
-  const int width = head.front().as<DraftInput>()->from_hidden.inputs();
+  const auto* of_streams = head.front().as<StreamsDraftInput>();
+  const int width = (of_streams ? &of_streams->join : head.front().as<DraftInput>())->from_hidden.inputs();
   if (read != family_named(model.family, path).read_draft_head || width != model.width) {
     fail("{} is the draft head of a {} model of width {}, but this is a {} model of width {}.", path,
          source.family(), width, model.family, model.width);

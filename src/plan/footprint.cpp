@@ -135,6 +135,8 @@ class ModelSizer {
     }
     add_ram_experts(plan, needs.ram);
     needs.ram.runtime_bytes = program_bytes(plan.placement, limits);
+    if (spec_.ngram_table && !gpus_.empty())
+      needs.ram.runtime_bytes += NgramLookup::staging_bytes(*spec_.ngram_table, *gpus_.front(), limits);
     needs.loading_bytes = loading_bytes(plan, needs.ram);
     return needs;
   }
@@ -310,6 +312,13 @@ Plan plan_model(const ModelSpec& spec, const Machine& machine, std::span<const D
       return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, own);
     });
   });
+  if (spec.ngram_table) {
+    plan.report.note(
+        fmt::format("The n-gram table ({}) stays in its file, and is read a few rows a token. It needs no "
+                    "RAM, but is quicker from the "
+                    "page cache or an SSD.",
+                    format_size(spec.ngram_table->bytes())));
+  }
   if (spec.pooler) plan.report.decode.reset();  // It writes no tokens.
   return plan;
 }

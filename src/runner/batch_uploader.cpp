@@ -6,37 +6,14 @@
 #include "base/arena.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "runner/chunk_order.h"
 #include "runner/tiling.h"
-#include "runner/token_places.h"
 
 namespace stoker {
 namespace {
 
 // The rows of a log can hold this many page boundaries, and a snapshot at one ends a tile.
 constexpr int kMostFoldedTiles = kMostVerifiedRows / kPageTokens + 1;
-
-// Calls `visit(chunk, sequence, first_row)` in the step's order. Chunks of one row get the first places,
-// where the decode kernels expect them.
-void place_chunks(const Step& step, auto visit) {
-  int next_decode = 0;
-  int next_sequence = static_cast<int>(std::ranges::count(step.chunks, 1, &Chunk::rows));
-  int next_row = next_sequence;
-  for (const Chunk& chunk : step.chunks) {
-    if (chunk.rows() == 1) {
-      visit(chunk, next_decode, next_decode);
-      ++next_decode;
-    } else {
-      visit(chunk, next_sequence++, next_row);
-      next_row += chunk.rows();
-    }
-  }
-}
-
-TokenId token_at(const Chunk& chunk, int row, const TokenPlaces& places) {
-  if (chunk.tokens.empty()) return token_reference(places.of_input(chunk.slot, 0));
-  return chunk.tokens[row] == kHeadGuess ? token_reference(places.of_input(chunk.slot, row))
-                                         : chunk.tokens[row];
-}
 
 // After a row that is accepted comes its sample, whatever was guessed.
 TokenId token_after(const Chunk& chunk, int row, const TokenPlaces& places) {
@@ -300,6 +277,7 @@ Batch BatchUploader::upload(const Step& step, const BatchShape& shape) {
               .output_rows = shape.output_rows,
               .picked_rows = arrays.picked_rows};
   place_chunks(step, [&](const Chunk& chunk, int /*sequence*/, int first_row) {
+    batch.longest = std::max(batch.longest, chunk.start + chunk.rows());
     for (const auto& [row, numbers] : chunk.embeddings)
       batch.embeddings.push_back({first_row + row, numbers});
   });

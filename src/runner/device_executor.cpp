@@ -60,6 +60,10 @@ DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> as
       sampler_(stages_.back()->device(), limits, stages_.back()->collective()) {
   for (const auto& stage : stages_) probes_.push_back(stage->device().make_fence());
   if (stages_.size() > 1) connect_stages();
+  for (const auto& stage : stages_) {
+    if (NgramLookup* ngrams = stage->ngrams())
+      ngrams->set_token_source(stages_.back()->device(), sampler_.token_table());
+  }
   STOKER_CHECK(limits.has_draft_head == stages_.back()->shard().has_draft_head());
   if (!limits.has_draft_head) return;
   draft_head_.emplace(*stages_.back(), sampler_, limits,

@@ -18,7 +18,8 @@ DraftHead::Input::Input(Arena& arena, const InputSizes& sizes)
 
 DraftHead::Memory::Memory(Arena& arena, const StepLimits& limits) {
   const size_t width = limits.width;
-  hidden = {arena.take<float>(limits.sequences * width), limits.sequences, limits.width};
+  hidden = {arena.take<float>(width * limits.sequences * limits.residual_streams), limits.sequences,
+            limits.width};
   gathered = {arena.take<float>(limits.drafting * width), limits.drafting, limits.width};
   last_rows = arena.take<RowMove>(limits.samples);
   sampled = arena.take<SampledToken>(limits.drafting);
@@ -40,6 +41,7 @@ DraftHead::DraftHead(PipelineStage& stage, const Sampler& sampler, const StepLim
       sampler_(sampler),
       places_(limits),
       embed_(std::move(embed)),
+      of_streams_(stage.shard().draft_head().blocks.front().as<StreamsDraftInput>()),
       device_buffer_(device_.allocate(device_bytes(limits))),
       memory_(lay_out<Memory>(device_buffer_.get(), limits)),
       staging_{device_.allocate_staging(staging_bytes(limits)),
@@ -54,13 +56,8 @@ PartialSums DraftHead::guess(const Step& step) {
   if (chunks.empty()) return {};
   std::ranges::stable_sort(chunks, std::greater{}, &Chunk::head_guesses);
   const Input input = upload(chunks);
-  device_.copy_rows({.from = sums_of(memory_.hidden),
-                     .to = memory_.gathered,
-                     .moves = input.first_hidden,
-                     .move_count = static_cast<int>(chunks.size())});
-
   const MatrixWeight& output_matrix = *stage_.shard().find_matrix(Declarations::MatrixUse::kLogits);
-  PartialSums hidden = sums_of(memory_.gathered);
+  PartialSums hidden = gather_hidden(input.first_hidden, static_cast<int>(chunks.size()));
   PartialSums logits;
   for (int pass = 0, first = 0; pass < chunks.front()->head_guesses(); ++pass) {
     while (chunks.back()->head_guesses() <= pass) chunks.pop_back();
@@ -74,7 +71,6 @@ PartialSums DraftHead::guess(const Step& step) {
                       .page_table = input.page_table,
                       .outputs = rows,
                       .output_rows = {0, rows}};
-    embed_(batch.next_tokens, rows);
     const Streams streams = run_layer_on(batch, hidden, batch.output_rows);
     hidden = sums_of(streams.input, device_);
     logits = output_matrix.multiply(device_, streams.input);
@@ -128,26 +124,53 @@ DraftHead::Input DraftHead::upload(std::span<const Chunk* const> chunks) {
 
 void DraftHead::follow(const Streams& result, bool has_sampled) {
   Batch batch = stage_.batch();
-  if (has_sampled) {
-    device_.copy_rows({.from = sums_of(result.input, device_),
-                       .to = memory_.hidden,
-                       .moves = memory_.last_rows,
-                       .move_count = batch.samples});
-  }
+  if (has_sampled) keep_hidden(result, batch);
   // The step has normalised only the rows that it returns.
   batch.outputs = batch.rows;
   batch.samples = 0;
   batch.output_rows = {0, batch.rows};
   batch.picked_rows = nullptr;
+  batch.next_tokens = nullptr;  // `embed_` then takes those of its own stage's batch.
   Streams streams(stage_.memory().streams(), batch.rows);
-  run_layer(stage_.shard().output().blocks, device_, batch, streams);
-  embed_(nullptr, batch.rows);
+  if (!of_streams_) run_layer(stage_.shard().output().blocks, device_, batch, streams);
   run_layer_on(batch, sums_of(streams.input, device_), /*wanted=*/{});
+}
+
+View<float> DraftHead::hidden_of(int stream) const {
+  return {memory_.hidden.row(stream * memory_.hidden.rows), memory_.hidden.rows, memory_.hidden.columns};
+}
+
+// Several streams go back to the residual, and then nothing is returned.
+PartialSums DraftHead::gather_hidden(const RowMove* moves, int count) {
+  const Streams streams(stage_.memory().streams(), count);
+  for (int stream = 0; stream < streams.count(); ++stream) {
+    device_.copy_rows({.from = sums_of(hidden_of(stream)),
+                       .to = of_streams_ ? streams.residual(stream) : memory_.gathered,
+                       .moves = moves,
+                       .move_count = count});
+  }
+  return of_streams_ ? PartialSums{} : sums_of(memory_.gathered);
+}
+
+void DraftHead::keep_hidden(const Streams& result, const Batch& batch) {
+  for (int stream = 0; stream < result.count(); ++stream) {
+    device_.copy_rows(
+        {.from = of_streams_ ? sums_of(result.residual(stream)) : sums_of(result.input, device_),
+         .to = hidden_of(stream),
+         .moves = memory_.last_rows,
+         .move_count = batch.samples,
+         .picked_rows = of_streams_ ? batch.picked_rows : nullptr});
+  }
 }
 
 Streams DraftHead::run_layer_on(const Batch& batch, PartialSums hidden, IndexRange wanted) {
   Streams streams(stage_.memory().streams(), batch.rows);
-  streams.output = hidden;
+  if (of_streams_) {
+    of_streams_->keep_hidden(device_, streams);
+  } else {
+    streams.output = hidden;
+  }
+  embed_(batch.next_tokens, batch.rows);
   streams.wanted = wanted;
   run_layer(stage_.shard().draft_head().blocks, device_, batch, streams);
   return streams;

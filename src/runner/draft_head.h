@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/arena.h"
+#include "blocks/draft_input.h"
 #include "runner/pipeline_stage.h"
 #include "runner/sampler.h"
 
@@ -56,7 +57,8 @@ class DraftHead {
   struct Memory {
     Memory(Arena& arena, const StepLimits& limits);
 
-    View<float> hidden;  // For each slot, that of the token before its last.
+    View<float>
+        hidden;  // For each slot, that of the token before its last. Several streams follow each other.
     View<float> gathered;
     RowMove* last_rows;
     SampledToken* sampled;
@@ -64,6 +66,9 @@ class DraftHead {
   };
 
   Input upload(std::span<const Chunk* const> chunks);
+  View<float> hidden_of(int stream) const;
+  PartialSums gather_hidden(const RowMove* moves, int count);
+  void keep_hidden(const Streams& result, const Batch& batch);
   Streams run_layer_on(const Batch& batch, PartialSums hidden, IndexRange wanted);
 
   PipelineStage& stage_;
@@ -71,6 +76,7 @@ class DraftHead {
   const Sampler& sampler_;
   TokenPlaces places_;
   Embed embed_;
+  const StreamsDraftInput* of_streams_;  // Null unless the hidden state is several residual streams.
   Buffer device_buffer_;
   Memory memory_;
   std::array<Buffer, 2> staging_;

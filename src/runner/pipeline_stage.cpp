@@ -81,6 +81,11 @@ PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> devi
   for (const DeclaredLayer& part : shard_.parts()) {
     if (&part != &shard_.draft_head()) whole_.append(part.blocks);
   }
+  shard_.for_each_block([&](const Declarations& block) {
+    if (!block.ngrams) return;
+    ngrams_ = std::make_unique<NgramLookup>(*block.ngrams->table, *device_, limits);
+    block.ngrams->fetch = std::bind_front(&NgramLookup::fetch, ngrams_.get());
+  });
   options.start.end_phase("buffers");
   load(options.start);
   options.start.end_phase("weights");
@@ -109,12 +114,14 @@ Streams PipelineStage::run(const Step& step, const TokenId* token_table) {
   batch_ = uploader_.upload(step, replayed ? *replayed : BatchShape::of(step));
   batch_.token_table = token_table;
   batch_.is_captured = replayed.has_value();
+  if (ngrams_) ngrams_->begin(step, batch_);
   if (!replayed) return run_blocks(program.blocks);
 
   Program::Captured& captured = program.graphs[*replayed];
   if (!captured.graph)
     captured.graph = device_->capture([&] { captured.result = run_blocks(program.blocks); });
   replay(*captured.graph);
+  if (ngrams_) ngrams_->serve_replay();
   const int padding = batch_.sequences - static_cast<int>(step.chunks.size());
   if (experts_) experts_->serve_replay(batch_.rows - padding);
   if (host_mlps_) host_mlps_->serve_replay(batch_.rows - padding);

@@ -22,7 +22,7 @@ void Pipeline::advance() {
   is_busy_ = !step.chunks.empty() || in_flight_ || scheduler_.has_preempted() ||
              scheduler_.missing_mask() != nullptr;
   STOKER_CHECK(is_busy_ || !scheduler_.has_work() || scheduler_.cache().expects_completions() ||
-               scheduler_.awaits_embeddings());
+               scheduler_.awaits_input());
   report_();
 
   if (!in_flight_) start_transfers();

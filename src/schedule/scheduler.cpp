@@ -53,7 +53,7 @@ const Step& Scheduler::schedule() {
   cache_.begin_step();
   has_preempted_ = false;
   awaits_mask_ = nullptr;
-  awaits_embeddings_ = false;
+  awaits_input_ = false;
   step_.chunks.clear();
   in_flight_.emplace_back();
   if (offer_to_repairer(Repairer::Turn::kBeforeAdmission)) return step_;
@@ -166,7 +166,13 @@ int Scheduler::chunk_end(const SequencePtr& sequence, int most_tokens) {
   const int target = sequence->target();
   const int wanted = std::min(target, start + most_tokens);
   int end = sequence->embeddings.claim(start, wanted);
-  if (end < wanted) awaits_embeddings_ = true;
+  // All or nothing, as a GPU's rounding depends on where chunks end.
+  if (prefetcher_ && target - start > 1 &&
+      !sequence->prefetch.is_ready(*prefetcher_, sequence->tokens, {start, wanted - start}, limits_.tokens,
+                                   sequence->group)) {
+    end = start;
+  }
+  if (end < wanted) awaits_input_ = true;
   if (!keeps_state(limits_) && end < target) return start;
   if (sequence->request.want != Want::kTokens) return end;
 

@@ -36,6 +36,7 @@ class Scheduler {
 
   // Either may be null. A drafter is used up to `limits.tentative` rows deep. It rests while there is a
   // repairer, and while more than `limits.drafting` sequences run.
+  void set_prefetcher(Prefetcher* prefetcher) { prefetcher_ = prefetcher; }  // Prompts then wait for it.
   void set_drafter(Drafter* drafter) { drafter_ = drafter; }
   void set_repairer(Repairer* repairer) { repairer_ = repairer; }
 
@@ -67,8 +68,9 @@ class Scheduler {
   // A constraint whose mask has kept a running sequence out of that step, if there is one.
   TokenConstraint* missing_mask() const;
 
-  // Whether a running sequence could not go on in that step, because its embeddings are still being made.
-  bool awaits_embeddings() const { return awaits_embeddings_; }
+  // Whether a running sequence could not go on in that step, because its embeddings are still being made or
+  // fetched.
+  bool awaits_input() const { return awaits_input_; }
 
   // For the step last scheduled, and valid as long as a step is. It waits for no mask: a sequence whose mask
   // is late is preempted, and computes its last token again.
@@ -169,7 +171,8 @@ class Scheduler {
   Step step_;
   Budget budget_{};
   SequencePtr awaits_mask_;  // A sequence that was left out of the step for that reason.
-  bool awaits_embeddings_ = false;
+  bool awaits_input_ = false;
+  Prefetcher* prefetcher_ = nullptr;
   std::vector<SampleRequest> samples_;
   std::deque<std::vector<PendingOutput>> in_flight_;  // For each step, oldest first.
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "schedule/prompt_embeddings.h"
+#include "schedule/prompt_prefetch.h"
 #include "schedule/request.h"
 #include "state/state_cache.h"
 #include "step/step.h"
@@ -80,6 +81,7 @@ struct Sequence {
   int next_sample;  // The position of the first token whose sample has not been scheduled.
   PromptEmbeddings embeddings;
   SequenceState state;
+  PromptPrefetch prefetch;
   std::vector<TokenId> verified_rows;  // While a step verifies guesses: the last token, and then those.
   std::vector<double> hidden_sums;     // Over the rows that have been pooled so far.
 

@@ -10,6 +10,7 @@ import tomllib
 
 import httpx
 import pytest
+from support.random_qwen4 import Qwen4
 from support.server import ROOT, Server, run_stoker, wait_until
 from support.surface import SAMPLES
 from support.tune import QUICK, Workshop
@@ -234,6 +235,12 @@ def test_the_vllm_example_takes_the_indexer_budget_from_where_it_is(shop, config
     assert expected in output
     assert "The budget is 1:10:00" in output
     assert "may take longer" not in output
+
+
+def test_the_flash_next_example_takes_the_indexer_budget_from_a_gguf(shop):
+    model = Qwen4().write_gguf(shop.folder / "m.gguf")
+    output = shop.run(None, ROOT / "examples/flash-next-sweep.toml", "--model", model, "--dry-run")
+    assert '--hf-overrides {"indexer_budget":16}' in output
 
 
 def test_a_default_is_left_out_if_it_is_set_under_another_name_or_unknown(shop):

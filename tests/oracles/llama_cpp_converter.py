@@ -11,6 +11,7 @@ import pytest
 from support import agreement
 from support.draft_heads import weights_with_head
 from support.random_models import RandomModel, write_folder
+from support.random_qwen4 import Qwen4
 
 TREE = Path(os.environ.get("STOKER_LLAMA_CPP") or Path(sys.prefix, "llama.cpp"))
 CONVERTER = TREE / "convert_hf_to_gguf.py"
@@ -30,9 +31,16 @@ def convert(folder: Path, path: Path, *flags: str) -> Path:
 
 
 def convertible_folder(model: RandomModel, folder: Path) -> Path:
-    """The converter accepts only tokenizers that it knows, so the model borrows the real one."""
     model = model.with_config(vocab_size=49152)
-    write_folder(model, folder, weights_with_head(model) if model.hybrid else None)
+    return borrow_tokenizer(write_folder(model, folder, weights_with_head(model) if model.hybrid else None))
+
+
+def convertible_qwen4(folder: Path) -> Path:
+    return borrow_tokenizer(Qwen4(vocabulary=49152).write_folder(folder))
+
+
+def borrow_tokenizer(folder: Path) -> Path:
+    """The converter accepts only tokenizers that it knows, so the model borrows the real one."""
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(agreement.real_model_folder() / file, folder / file)
     return folder

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from llama_cpp_converter import TREE, convert, convert_random_model, convertible_folder
+from llama_cpp_converter import TREE, convert, convert_random_model, convertible_folder, convertible_qwen4
 from servers import running
 from support import agreement
 from support.agreement import Gap, tolerance
@@ -78,10 +78,14 @@ def llama_server_continuation(path: Path, prompt: list[int]) -> tuple[list[int],
     return [step["id"] for step in steps], np.array([step["logprob"] for step in steps])
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "qwen4"])
 def test_a_converted_hybrid_agrees_with_transformers_and_llama_server(name, tmp_path):
-    folder = convertible_folder(MODELS[name], tmp_path / "folder")
-    oracle, routed = load(folder), MODELS[name].experts > 0
+    folder = (
+        convertible_qwen4(tmp_path / "folder")
+        if name == "qwen4"
+        else convertible_folder(MODELS[name], tmp_path / "folder")
+    )
+    oracle, routed = load(folder), name != "qwen3.5"
     path = convert_random_model(folder, tmp_path / "m.gguf")
     generated, peer_scores = llama_server_continuation(path, agreement.random_prompt())
     prompt = agreement.random_prompt() + generated

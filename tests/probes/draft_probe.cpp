@@ -29,7 +29,8 @@ void print_draft_logits(const ModelSpec& spec, int depth, std::span<const TokenI
                           .tentative = depth,
                           .drafting = 1,
                           .has_draft_head = true,
-                          .width = spec.width};
+                          .width = spec.width,
+                          .residual_streams = spec.residual_streams};
   std::vector<Assignment> assignments;
   assignments.push_back({make_cpu_device(1), whole_model(spec)});
   DeviceExecutor executor(spec, std::move(assignments), limits, {});

@@ -362,7 +362,7 @@ def write_safetensors(weights: dict[str, Weight], path: Path) -> None:
     """The safetensors package cannot write BF16 from numpy. Block types are written as F32."""
     header, data = {}, bytearray()
     for name, weight in weights.items():
-        plain = weight if weight.type in FLOAT_TYPES else from_values(weight.values, Type.F32)
+        plain = weight if weight.type in (*FLOAT_TYPES, Type.I64) else from_values(weight.values, Type.F32)
         offsets = [len(data), len(data) + plain.stored.size]
         header[name] = {"dtype": plain.type.name, "shape": plain.values.shape, "data_offsets": offsets}
         data += plain.stored.tobytes()
@@ -537,8 +537,17 @@ def write_gguf(
     """Returns the first file. `metadata` and `weights` add to the model's own, or replace them."""
     family = model.config["model_type"]
     architecture = "llama" if family in MISTRALS else family.removesuffix("_text").replace("_", "")
-    tokens, merges = vocabulary(model.config["vocab_size"])
-    own_metadata = {f"{architecture}.{key}": value for key, value in gguf_settings(model).items()} | {
+    own_metadata = {f"{architecture}.{key}": value for key, value in gguf_settings(model).items()}
+    own_metadata |= gguf_tokenizer(model.config["vocab_size"])
+    own_weights = fuse_rows(gguf_weights(model, architecture, expert_form), fusions or {})
+    return write_gguf_file(
+        path, architecture, own_metadata | (metadata or {}), own_weights | (weights or {}), tensors_per_split
+    )
+
+
+def gguf_tokenizer(size: int) -> dict:
+    tokens, merges = vocabulary(size)
+    return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": tokens,
@@ -547,11 +556,18 @@ def write_gguf(
         "tokenizer.ggml.eos_token_id": 0,
         "tokenizer.chat_template": CHAT_TEMPLATE,
     }
+
+
+def write_gguf_file(
+    path: Path, architecture: str, metadata: dict, weights: dict[str, Weight], tensors_per_split: int = 0
+) -> Path:
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_split)
-    for key, value in (own_metadata | (metadata or {})).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    own_weights = fuse_rows(gguf_weights(model, architecture, expert_form), fusions or {})
-    for name, weight in (own_weights | (weights or {})).items():
+    for key, value in metadata.items():
+        if isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        else:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, weight in weights.items():
         writer.add_tensor(name, weight.stored, raw_dtype=weight.type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -50,7 +50,9 @@ class Weight:
 
     @property
     def values(self) -> np.ndarray:
-        return gguf.dequantize(self.stored, self.type)
+        return (
+            self.stored.view(np.int64) if self.type == Type.I64 else gguf.dequantize(self.stored, self.type)
+        )
 
 
 def random_bytes(seed: str, count: int) -> np.ndarray:

@@ -22,9 +22,11 @@ ModelSpec read_qwen3_moe(ModelSource& source);
 ModelSpec read_qwen3_next(ModelSource& source);
 ModelSpec read_qwen3_5(ModelSource& source);
 ModelSpec read_qwen3_5_moe(ModelSource& source);
+ModelSpec read_qwen4(ModelSource& source);
 ModelSpec read_xlm_roberta(ModelSource& source);
 Layer read_qwen3_5_head(ModelSource& source);
 Layer read_qwen3_5_moe_head(ModelSource& source);
+Layer read_qwen4_head(ModelSource& source);
 
 struct Family {
   std::string_view name;  // model_type in config.json, or general.architecture in GGUF.
@@ -58,6 +60,11 @@ inline constexpr std::array kFamilies = {
     Family{"qwen3_5_moe", read_qwen3_5_moe, read_qwen3_5_moe_head},
     Family{"qwen3_5_moe_text", read_qwen3_5_moe, read_qwen3_5_moe_head},
     Family{"qwen35moe", read_qwen3_5_moe, read_qwen3_5_moe_head},  // In GGUF.
+    Family{"qwen4_exp", read_qwen4, read_qwen4_head},
+    Family{"qwen4_exp_text", read_qwen4, read_qwen4_head},
+    Family{"qwen4_moe", read_qwen4, read_qwen4_head},
+    Family{"qwen4_moe_text", read_qwen4, read_qwen4_head},
+    Family{"qwen4exp", read_qwen4, read_qwen4_head},  // In GGUF.
     Family{"bert", read_bert},
     Family{"xlm-roberta", read_xlm_roberta},
 };

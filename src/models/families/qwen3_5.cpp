@@ -1,7 +1,8 @@
 // Qwen3-Next and Qwen3.5 to 3.8, dense or with experts: most layers are gated DeltaNet, and the others gated
 // attention that rotates a part of each head. Only the text model runs.
 
-#include "models/decoder.h"
+#include "models/families/qwen3_5.h"
+
 #include "models/delta_net.h"
 #include "models/experts.h"
 #include "models/families/families.h"
@@ -9,41 +10,15 @@
 namespace stoker {
 namespace {
 
-// The vision tower goes unused. The draft head is read apart, though GGUF counts it among the blocks.
 DecoderShape read_text_shape(ModelSource& source, std::string_view prefix = "model.language_model.") {
-  source.enter_text_model(prefix);
-  source.skip({"model.visual.", "mtp.", "model.mtp."});
-  Settings& settings = source.settings();
-  settings.refuse_if_on("attention_bias");
-  DecoderShape shape = read_decoder_shape(source, {.head_dim = 256, .rotated_share = 0.25});
-  // The norms multiply by one plus their weight, which llama.cpp's converter has added already.
-  shape.norm_offset = source.is_gguf() ? 0 : 1;
-
-  const int drafting = settings.find_integer("nextn_predict_layers", 0).value_or(0);
-  if (source.is_gguf() && drafting > 0) {
-    if (drafting >= shape.layers) settings.reject("nextn_predict_layers", "less than the count of blocks");
-    shape.layers -= drafting;
-    source.skip_blocks(shape.layers, drafting);
-  }
-  return shape;
+  return read_qwen_hybrid_shape(source, prefix, /*rotated_share=*/0.25);
 }
-
-using ReadFeedForward = std::function<Block(int layer)>;
 
 ReadFeedForward dense(Decoder& decoder) {
   return [&](int layer) { return decoder.mlp(layer); };
 }
 
-ReadFeedForward sparse(Decoder& decoder) {
-  ModelSource& source = decoder.source();
-  Settings& settings = source.settings();
-  const int hidden = settings.count(source.spell({"moe_intermediate_size", "expert_feed_forward_length"}));
-  const int shared_hidden =
-      settings.count(source.spell({"shared_expert_intermediate_size", "expert_shared_feed_forward_length"}));
-  const ExpertsReader experts(source, decoder.shape().width, hidden, /*normalizes=*/true,
-                              {.gate = "gate_proj", .up = "up_proj", .down = "down_proj"});
-  return [=](int layer) { return experts.read_with_shared(layer, shared_hidden); };
-}
+ReadFeedForward sparse(Decoder& decoder) { return read_qwen_hybrid_experts(decoder, /*normalizes=*/true); }
 
 constexpr AttentionOptions kGated{.has_head_norms = true, .is_gated = true};
 
@@ -77,6 +52,36 @@ Layer read_head(ModelSource& source, ReadFeedForward (*kind)(Decoder&)) {
 }
 
 }  // namespace
+
+// The vision tower goes unused. The draft head is read apart, though GGUF counts it among the blocks.
+DecoderShape read_qwen_hybrid_shape(ModelSource& source, std::string_view prefix, double rotated_share) {
+  source.enter_text_model(prefix);
+  source.skip({"model.visual.", "mtp.", "model.mtp."});
+  Settings& settings = source.settings();
+  settings.refuse_if_on("attention_bias");
+  DecoderShape shape = read_decoder_shape(source, {.head_dim = 256, .rotated_share = rotated_share});
+  // The norms multiply by one plus their weight, which llama.cpp's converter has added already.
+  shape.norm_offset = source.is_gguf() ? 0 : 1;
+
+  const int drafting = settings.find_integer("nextn_predict_layers", 0).value_or(0);
+  if (source.is_gguf() && drafting > 0) {
+    if (drafting >= shape.layers) settings.reject("nextn_predict_layers", "less than the count of blocks");
+    shape.layers -= drafting;
+    source.skip_blocks(shape.layers, drafting);
+  }
+  return shape;
+}
+
+ReadFeedForward read_qwen_hybrid_experts(Decoder& decoder, bool normalizes) {
+  ModelSource& source = decoder.source();
+  Settings& settings = source.settings();
+  const int hidden = settings.count(source.spell({"moe_intermediate_size", "expert_feed_forward_length"}));
+  const int shared_hidden =
+      settings.count(source.spell({"shared_expert_intermediate_size", "expert_shared_feed_forward_length"}));
+  const ExpertsReader experts(source, decoder.shape().width, hidden, normalizes,
+                              {.gate = "gate_proj", .up = "up_proj", .down = "down_proj"});
+  return [=](int layer) { return experts.read_with_shared(layer, shared_hidden); };
+}
 
 ModelSpec read_qwen3_5(ModelSource& source) { return read_hybrid(source, dense); }
 ModelSpec read_qwen3_5_moe(ModelSource& source) { return read_hybrid(source, sparse); }

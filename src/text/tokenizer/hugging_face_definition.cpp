@@ -404,12 +404,22 @@ bool read_tokenizer_side_file(const Checkpoint& checkpoint, std::string_view nam
   return text.has_value();
 }
 
+bool names_tokenizer_code(const Checkpoint& checkpoint) {
+  const std::optional<std::string> text = checkpoint.read_side_file("tokenizer_config.json");
+  return text && parse_json_object(*text, "tokenizer_config.json").contains("auto_map");
+}
+
 }  // namespace
 
 Definition read_hugging_face_definition(const Checkpoint& checkpoint) {
   Definition definition;
   if (!read_tokenizer_side_file(checkpoint, "tokenizer.json",
                                 [&](std::string_view text) { definition = read_tokenizer_file(text); })) {
+    if (names_tokenizer_code(checkpoint)) {
+      fail(
+          "the tokenizer is Python code that comes with the model, and Stoker runs no such code. Use a GGUF "
+          "file of the model, which holds the tokenizer as data");
+    }
     fail("tokenizer.json is missing; `save_pretrained` in transformers writes it from the older files");
   }
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {

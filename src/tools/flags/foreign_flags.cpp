@@ -37,7 +37,8 @@ constexpr ForeignFlag kLlamaServerFlags[] = {
     {"-hft --hf-token", kValue, kRefused, "set the variable HF_TOKEN, which other users cannot see"},
     {"--offline", kSwitch, kRefused, "set HF_HUB_OFFLINE=1"},
     {"-a --alias", kValue, kRenamed, "--served-model-name"},
-    {"--override-kv", kValue, kRefused, kModelDecides, kChanges},
+    {"--override-kv", kValue, kRefused,
+     R"(give the keys as JSON, as in --hf-overrides '{"expert_used_count": 6}')", kChanges},
     {"--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor "
      "--yarn-attn-factor --yarn-beta-slow --yarn-beta-fast",
      kValue, kRefused, kModelDecides},
@@ -214,7 +215,7 @@ constexpr ForeignFlag kLlamaServerFlags[] = {
 // Without those that Stoker has under the same name.
 constexpr ForeignFlag kVllmFlags[] = {
     {"--model", kValue, kRenamed, "MODEL"},
-    {"--hf-overrides --tokenizer --tokenizer-revision --rope-theta", kValue, kRefused, kModelDecides},
+    {"--tokenizer --tokenizer-revision --rope-theta", kValue, kRefused, kModelDecides},
     {"--download-dir", kValue, kRefused, "set the variable HF_HUB_CACHE"},
     {"--trust-remote-code --no-trust-remote-code", kSwitch, kUnneeded,
      "Stoker runs no code that comes with a model"},

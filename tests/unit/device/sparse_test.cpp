@@ -85,6 +85,9 @@ class SparseTest : public DeviceTest {
     int first_page;
   };
 
+  static constexpr RopeSections kSections{1, 1};
+  static RopeOffsets offsets_at(int position) { return {-position / 2, position % 7, position % 5 * 30}; }
+
   int index_column() const {
     return 2 * (layer_.shape.heads + layer_.shape.kv_heads) * layer_.shape.head_dim;
   }
@@ -134,20 +137,22 @@ class SparseTest : public DeviceTest {
     rotation.query = poisoned(projected.rows, width);
     rotation.gate = poisoned(projected.rows, width);
     device().rotate_and_store(rotation);
-    const IndexTokensArgs index{
-        .projected = rotation.qkv,
-        .first_column = index_column(),
-        .shape = layer_.index,
-        .query_norm = put(norms_.slice(0, 1).numbers),
-        .key_norm = put(norms_.slice(1, 1).numbers),
-        .epsilon = kEpsilon,
-        .frequencies = rotation.frequencies,
-        .rotated_pairs = rotation.rotated_pairs,
-        .magnitude = rotation.magnitude,
-        .places = rotation.places,
-        .sequences = {put(listed), static_cast<int>(listed.size())},
-        .pages = index_pages_,
-        .query = poisoned(projected.rows, layer_.index.heads * layer_.index.head_dim)};
+    // Only the indexer gets positions on three axes here.
+    for (TokenPlace& place : places) place.rope_offsets = offsets_at(place.position);
+    const IndexTokensArgs index{.projected = rotation.qkv,
+                                .first_column = index_column(),
+                                .shape = layer_.index,
+                                .query_norm = put(norms_.slice(0, 1).numbers),
+                                .key_norm = put(norms_.slice(1, 1).numbers),
+                                .epsilon = kEpsilon,
+                                .frequencies = rotation.frequencies,
+                                .rotated_pairs = rotation.rotated_pairs,
+                                .magnitude = rotation.magnitude,
+                                .places = put(places),
+                                .sequences = {put(listed), static_cast<int>(listed.size())},
+                                .pages = index_pages_,
+                                .query = poisoned(projected.rows, layer_.index.heads * layer_.index.head_dim),
+                                .sections = kSections};
     device().index_tokens(index);
     return {rotation, index};
   }
@@ -189,7 +194,10 @@ class SparseTest : public DeviceTest {
     std::vector<float> out = reference::normalize(table, norms_.row(norm), kEpsilon).numbers;
     for (size_t i = 0; i < frequencies_.size(); ++i) {
       const auto turned =
-          std::complex(out[i], out[i + 4]) * std::polar(1.1F, static_cast<float>(position) * frequencies_[i]);
+          std::complex(out[i], out[i + 4]) *
+          std::polar(1.1F, static_cast<float>(position +
+                                              offsets_at(position).of_pair(static_cast<int>(i), kSections)) *
+                               frequencies_[i]);
       out[i] = turned.real();
       out[i + 4] = turned.imag();
     }

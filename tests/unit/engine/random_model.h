@@ -13,8 +13,11 @@
 #include "blocks/encoder.h"
 #include "blocks/gated_delta_net.h"
 #include "blocks/head.h"
+#include "blocks/hyper_connection.h"
 #include "blocks/moe.h"
+#include "blocks/ngram_embedding.h"
 #include "blocks/norms.h"
+#include "blocks/sparse_attention.h"
 #include "models/spec.h"
 
 namespace stoker {
@@ -78,6 +81,16 @@ class RandomModel {
     return spec;
   }
 
+  // Makes a Qwen4 of a hybrid, and of its draft head. The second layer gets the n-gram embedding.
+  void add_streams() {
+    random_.seed(2);  // The model is the same with a head and without.
+    spec_.residual_streams = kStreams;
+    for (Layer& layer : spec_.layers) convert_to_streams(layer);
+    convert_to_streams(spec_.output);
+    spec_.layers[1].insert(spec_.layers[1].begin(), ngram_embedding());
+    convert_to_streams(spec_.draft_head);
+  }
+
   const ModelSpec& spec() const { return spec_; }
 
  private:
@@ -85,6 +98,45 @@ class RandomModel {
   static constexpr int kHidden = 96;
   static constexpr int kHeadDim = 64;
   static constexpr float kEpsilon = 1e-5F;
+
+  static constexpr int kStreams = 4;
+  static constexpr int kAllStreams = kStreams * kWidth;
+
+  HyperConnection hyper_connection(int injections) {
+    return {
+        vector(kAllStreams), {{matrix(8 + injections, kAllStreams)}}, {{matrix(kAllStreams, 8)}}, kEpsilon};
+  }
+
+  void convert_to_streams(Layer& layer) {
+    for (Block& block : layer) {
+      if (block.as<PreNorm>() || block.as<FinalNorm>()) {
+        block = hyper_connection(block.as<PreNorm>() ? kStreams : 0);
+      } else if (const auto* input = block.as<DraftInput>()) {
+        StreamsDraftInput wide{*input};
+        wide.join.hidden_norm = vector(kAllStreams);
+        block = wide;
+      } else if (const auto* dense = block.as<Attention>()) {
+        SparseAttention sparse{*dense, vector(kHeadDim), vector(kHeadDim)};
+        sparse.dense.kv.window = 0;
+        sparse.dense.kv.index = {.heads = 2, .head_dim = kHeadDim, .group_tokens = 4, .budget_groups = 3};
+        sparse.dense.qkv.parts.push_back(matrix(3 * kHeadDim, kWidth));
+        block = sparse;
+      }
+    }
+  }
+
+  NgramEmbedding ngram_embedding() {
+    spec_.ngram_table = std::make_shared<NgramTable>(NgramTable::Shape{3, 1, 1}, matrix(200, 16).tensors, [] {
+      return NgramTable::Constants{{1000003, 7777, 123457}, {0, 97}, {97, 103}};
+    });
+    return {.rows = {spec_.ngram_table},
+            .keys_and_value = {{matrix(kAllStreams, 32), matrix(kWidth, 32)}},
+            .key_norm = vector(kAllStreams),
+            .query_norm = vector(kAllStreams),
+            .convolution_norm = vector(kAllStreams),
+            .convolution = {{matrix(kAllStreams, kConvolutionTaps)}},
+            .epsilon = kEpsilon};
+  }
 
   PreNorm norm() { return {vector(kWidth), kEpsilon}; }
 

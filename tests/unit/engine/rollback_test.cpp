@@ -14,29 +14,34 @@ namespace {
 
 enum class Layout { kCpu, kDeferred, kSplit };
 
-// The second parameter says whether the model is a hybrid. That one has a draft head.
-class Rollbacks : public testing::TestWithParam<std::tuple<Layout, bool>> {
+// The last two have a draft head.
+enum class RolledModel { kAttention, kHybrid, kStreams };
+
+class Rollbacks : public testing::TestWithParam<std::tuple<Layout, RolledModel>> {
  protected:
   // Three requests at once, and then a second turn of the first.
-  std::vector<Reply> converse(const std::vector<Reply>& to_guess) {
-    const auto [layout, is_hybrid] = GetParam();
+  std::vector<Reply> converse(Layout layout, const std::vector<Reply>& to_guess) {
+    const bool has_streams = std::get<RolledModel>(GetParam()) == RolledModel::kStreams;
+    const bool is_hybrid = std::get<RolledModel>(GetParam()) != RolledModel::kAttention;
     RandomModel model(0, 2, is_hybrid);
     const bool has_head = is_hybrid && !to_guess.empty();
     if (has_head) model.add_draft_head();
+    if (has_streams) model.add_streams();
     const StepLimits limits{.tokens = 32,
                             .sequences = 3,
                             .samples = 16,
                             .histories = 1,
                             .sequence_length = 256,
-                            .pages = is_hybrid && !has_head ? 0 : 32,
+                            .pages = is_hybrid && !has_head && !has_streams ? 0 : 32,
                             .vocab_size = RandomModel::kVocabSize,
                             .states = is_hybrid ? 12 : 0,
-                            .window = RandomModel::kWindow,
-                            .window_pages = 24,
+                            .window = has_streams ? 0 : RandomModel::kWindow,
+                            .window_pages = has_streams ? 0 : 24,
                             .tentative = 4,
                             .drafting = 3,
                             .has_draft_head = has_head,
-                            .width = model.spec().width};
+                            .width = model.spec().width,
+                            .residual_streams = model.spec().residual_streams};
     std::vector<Assignment> assignments;
     const int split = layout == Layout::kSplit ? 1 : 0;
     if (split > 0) assignments.push_back({make_cpu_device(1), {.layers = {0, split}}});
@@ -76,15 +81,20 @@ class Rollbacks : public testing::TestWithParam<std::tuple<Layout, bool>> {
 
 INSTANTIATE_TEST_SUITE_P(, Rollbacks,
                          testing::Combine(testing::Values(Layout::kCpu, Layout::kDeferred, Layout::kSplit),
-                                          testing::Bool()));
+                                          testing::Values(RolledModel::kAttention, RolledModel::kHybrid,
+                                                          RolledModel::kStreams)));
 
 TEST_P(Rollbacks, ChangeNeitherTokensNorScoresNorCacheHits) {
-  const std::vector<Reply> plain = converse({});
-  const std::vector<Reply> drafted = converse(plain);
+  const std::vector<Reply> plain = converse(std::get<Layout>(GetParam()), {});
+  const std::vector<Reply> drafted = converse(std::get<Layout>(GetParam()), plain);
   for (size_t i = 0; i < plain.size(); ++i) expect_same_output(drafted[i], plain[i]);
   EXPECT_EQ(drafted.back().cached_tokens, 64);
   EXPECT_GT(statistics_.drafts.accepted, 50);
   EXPECT_GT(statistics_.drafts.guesses, statistics_.drafts.accepted + 20);
+  // The device alone knows the tokens of a step ahead, or of a guess, and the n-grams need them.
+  if (std::get<RolledModel>(GetParam()) != RolledModel::kStreams) return;
+  const std::vector<Reply> on_cpu = converse(Layout::kCpu, {});
+  for (size_t i = 0; i < plain.size(); ++i) expect_same_output(on_cpu[i], plain[i]);
 }
 
 }  // namespace

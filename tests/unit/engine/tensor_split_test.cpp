@@ -90,6 +90,12 @@ TEST_P(TensorSplit, EveryKindOfBlockIsSplit) {
   EXPECT_EQ(probe_.replays > 0, GetParam());
 }
 
+TEST_P(TensorSplit, SparseAttentionIsSplitBetweenHyperConnections) {
+  RandomModel model(2, 2, /*is_hybrid=*/true);
+  model.add_streams();
+  EXPECT_EQ(expect_same_as_one_device(model.spec(), {0.5, 0.5}).exchanges, 2 * 4 + 2);
+}
+
 TEST_P(TensorSplit, TiledValueHeadsStayWithTheirKeys) {
   const RandomModel model(0, 1, /*is_hybrid=*/true);
   ModelSpec spec = model.spec();

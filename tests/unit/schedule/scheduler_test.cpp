@@ -33,6 +33,43 @@ TEST_P(SchedulerTest, RandomTrafficOnTinyPoolsGivesEveryoneTheOutputOfALoneRun) 
   EXPECT_GT(hits, 3000);
 }
 
+// A disk that delivers only when it is told to.
+struct HeldPrefetcher final : Prefetcher {
+  std::shared_ptr<const Fetch> start(std::span<const TokenId> /*tokens*/, IndexRange positions,
+                                     uint64_t /*owner*/) override {
+    asked.push_back(positions);
+    fetches.push_back(std::make_shared<Fetch>());
+    fetches.back()->unfinished = is_holding ? 1 : 0;
+    return fetches.back();
+  }
+
+  bool is_holding = false;
+  std::vector<IndexRange> asked;
+  std::vector<std::shared_ptr<Fetch>> fetches;
+};
+
+TEST_P(SchedulerTest, APromptWaitsForItsPrefetchAloneAndFetchesNothingThatIsCached) {
+  HeldPrefetcher disk;
+  Rig rig(kRoomy, GetParam());
+  rig.scheduler.set_prefetcher(&disk);
+  rig.run_alone(random_prompt(1, 160, 1));
+  const RequestId decoding = rig.add(random_prompt(0, 10, 30));
+  rig.advance(2);
+  disk = {};
+  disk.is_holding = true;
+  const RequestId waiting = rig.add(random_prompt(1, 500, 5));
+  rig.advance(40);
+  EXPECT_EQ(rig.replies[decoding].tokens.size(), 30);
+  EXPECT_TRUE(rig.replies[waiting].tokens.empty());
+  EXPECT_EQ(disk.asked,
+            (std::vector<IndexRange>{{160, kRoomy.tokens}, {160 + kRoomy.tokens, kRoomy.tokens}}));
+
+  disk.is_holding = false;
+  for (const auto& fetch : disk.fetches) fetch->unfinished = 0;
+  rig.finish();
+  EXPECT_EQ(disk.asked.back().end(), 500);
+}
+
 TEST_P(SchedulerTest, TenRequestsTakeTheStepsOfOne) {
   StepLimits limits = kRoomy;
   limits.sequences = 10;

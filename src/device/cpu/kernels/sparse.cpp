@@ -14,10 +14,11 @@ STOKER_INLINE Halves to_finite_halves(Floats x) {
   return to_halves(min(splat(kLargestHalf), max(splat(-kLargestHalf), x)));
 }
 
-void normalize_and_rotate(const IndexTokensArgs& args, const float* norm, int position, float* head) {
+void normalize_and_rotate(const IndexTokensArgs& args, const float* norm, const TokenPlace& place,
+                          float* head) {
   rms_normalize(head, args.shape.head_dim, norm, args.epsilon, head);
   for (int pair = 0; pair < args.rotated_pairs; ++pair) {
-    const float angle = static_cast<float>(position) * args.frequencies[pair];
+    const float angle = args.angle(place, pair);
     const float cosine = std::cos(angle) * args.magnitude;
     const float sine = std::sin(angle) * args.magnitude;
     const float x = head[pair];
@@ -39,6 +40,7 @@ void store_index_key(const IndexTokensArgs& args, int row, float* mean) {
     return to_finite_halves(SumsRow(args.projected, row - age).at(column, lanes));
   };
   if ((place.position + 1) % shape.group_tokens != 0) {
+    args.keep_offsets(place);
     uint16_t* kept = args.pages.raw_key(shape, place.page, place.position);
     return for_vectors(shape.head_dim,
                        [&](int i, int lanes) { store(kept + i, raw_key(0, i, lanes), lanes); });
@@ -48,7 +50,7 @@ void store_index_key(const IndexTokensArgs& args, int row, float* mean) {
     for (int age = 0; age < shape.group_tokens; ++age) sum += from_halves(raw_key(age, i, lanes));
     store(mean + i, sum / static_cast<float>(shape.group_tokens), lanes);
   });
-  normalize_and_rotate(args, args.key_norm, place.position + 1 - shape.group_tokens, mean);
+  normalize_and_rotate(args, args.key_norm, args.start_of_group(row, first_row), mean);
   uint16_t* key = args.pages.group_key(shape, place.page, place.position);
   for_vectors(shape.head_dim,
               [&](int i, int lanes) { store(key + i, to_finite_halves(load(mean + i, lanes)), lanes); });
@@ -61,7 +63,7 @@ void store_index_key(const IndexTokensArgs& args, int row, float* mean) {
     store(queries + i, projected.at(args.first_column + i, lanes), lanes);
   });
   for (int first = 0; first < args.query.columns; first += args.shape.head_dim)
-    normalize_and_rotate(args, args.query_norm, args.places[row].position, queries + first);
+    normalize_and_rotate(args, args.query_norm, args.places[row], queries + first);
   if (args.places[row].page >= 0) store_index_key(args, row, scratch);
 }
 

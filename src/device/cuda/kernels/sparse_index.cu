@@ -16,7 +16,7 @@ __device__ __half to_finite_half(float x) { return __float2half(fminf(fmaxf(x, -
 
 // By one warp, which has left the head in shared memory.
 __device__ void normalize_and_rotate(const IndexTokensArgs& args, float* head, const float* norm,
-                                     int position, void* out) {
+                                     const TokenPlace& place, void* out) {
   const int lane = threadIdx.x % kWarpSize;
   const int dim = args.shape.head_dim;
   const int pairs = args.rotated_pairs;
@@ -28,7 +28,7 @@ __device__ void normalize_and_rotate(const IndexTokensArgs& args, float* head, c
   const float scale = rsqrtf(reduce_lanes(squares, Add{}) / dim + args.epsilon);
   __syncwarp();
   for (int i = lane; i < pairs; i += kWarpSize) {
-    const float2 turn = cosine_and_sine(__fmul_rn(position, args.frequencies[i]));
+    const float2 turn = cosine_and_sine(args.angle(place, i));
     const float x = head[i] * args.magnitude;
     const float y = head[i + pairs] * args.magnitude;
     head[i] = x * turn.x - y * turn.y;
@@ -60,6 +60,7 @@ __global__ __launch_bounds__(kMaxSparseDim) void index_heads(const __grid_consta
       return reinterpret_cast<__half*>(args.pages.raw_key(shape, place.page, place.position - age)) + dim;
     };
     if ((place.position + 1) % shape.group_tokens != 0) {
+      if (threadIdx.x == 0) args.keep_offsets(place);
       *kept(0) = to_finite_half(number);
       return;
     }
@@ -72,7 +73,7 @@ __global__ __launch_bounds__(kMaxSparseDim) void index_heads(const __grid_consta
   head[threadIdx.x] = number;
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
-  normalize_and_rotate(args, head, norm, is_key ? place.position + 1 - shape.group_tokens : place.position,
+  normalize_and_rotate(args, head, norm, is_key ? args.start_of_group(row, first_row) : place,
                        is_key ? args.pages.group_key(shape, place.page, place.position)
                               : place_in<uint16_t>(args.query, row, blockIdx.y * shape.head_dim));
 }
