@@ -8,6 +8,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "device/cpu/core_share.h"
 
 namespace stoker::cpu {
 namespace {
@@ -54,28 +55,35 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   loop_number_ = kStop;
+  invite(threads_);
   loop_number_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
 
 void ThreadPool::run(const Loop& loop) {
   const int grains = divide_up(loop.count, loop.grain);
-  if (grains <= 1 || threads_ == 1) {
-    loop.call(loop.body, 0, loop.count, 0);
-    return;
-  }
+  if (grains <= 1) return loop.call(loop.body, 0, loop.count, 0);
+  const CoreShare share(threads_);
+  if (share.threads() == 1) return loop.call(loop.body, 0, loop.count, 0);
+  invite(share.threads());
   loop_ = loop;
   unfinished_.store(grains, std::memory_order_relaxed);
   const auto first_of = [&](int64_t thread) {
-    return static_cast<int>(divide_up(grains * thread, threads_));
+    return static_cast<int>(divide_up(grains * thread, share.threads()));
   };
-  for (int thread = 0; thread < threads_; ++thread) {
+  for (int thread = 0; thread < share.threads(); ++thread) {
     ranges_[thread].unclaimed.store({first_of(thread), first_of(thread + 1)}, std::memory_order_release);
   }
   loop_number_ = loop_number_ % std::numeric_limits<int>::max() + 1;
   loop_number_.notify_all();
   work(0);
   await(unfinished_, [](int left) { return left == 0; });
+}
+
+void ThreadPool::invite(int threads) {
+  if (invited_ == threads) return;
+  invited_ = threads;
+  invited_.notify_all();
 }
 
 // Returns the number of grains done.
@@ -106,6 +114,7 @@ void ThreadPool::work(int thread) {
 void ThreadPool::serve(int thread) {
   for (int seen = 0; seen != kStop; work(thread)) {
     seen = await(loop_number_, [&](int number) { return number != seen; });
+    for (int invited = invited_; invited <= thread; invited = invited_) invited_.wait(invited);
   }
 }
 

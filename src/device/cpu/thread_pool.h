@@ -11,7 +11,8 @@ namespace stoker::cpu {
 //
 // Each thread starts on an equal share of a loop, and then helps with the others'. A loop ends when its work
 // is done, not when all threads have shown up, so a worker that is asleep or has lost its core delays nobody.
-// Used by one thread at a time. Loop bodies must not throw.
+// While other pools are busy, a loop takes only its CoreShare of the workers, and the rest sleep. Used by one
+// thread at a time. Loop bodies must not throw.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // The caller counts as thread 0.
@@ -60,6 +61,7 @@ class ThreadPool {
   }
 
   void run(const Loop& loop);
+  void invite(int threads);
   int work_on(int owner, int thread);
   void work(int thread);
   void serve(int thread);
@@ -72,6 +74,7 @@ class ThreadPool {
   std::vector<std::thread> workers_;
   // Read only after a claim has succeeded, which keeps the loop from ending.
   alignas(kApart) Loop loop_{};
+  std::atomic<int> invited_ = 0;  // Threads from this number on sleep.
   std::atomic<int> loop_number_ = 0;                 // Or kStop.
   alignas(kApart) std::atomic<int> unfinished_ = 0;  // Grains.
 };
