@@ -12,6 +12,7 @@
 #include "formats/gguf_names.h"
 #include "formats/model_folder.h"
 #include "hub/cached_repository.h"
+#include "hub/draft_heads.h"
 #include "hub/environment.h"
 #include "hub/selection.h"
 
@@ -102,7 +103,14 @@ class RepositoryScan {
         const HubName bare{repository_};
         download->name = holds_weights(chosen) ? prefix + ":" + variant_for(chosen, bare, listing) : prefix;
         download->short_name = means_file(bare, listing, chosen) ? prefix : download->name;
-        by_file.try_emplace(chosen, *download).first->second.files.merge(download->files);
+        for (const std::string& head : draft_heads_in_repository(chosen, listing)) {
+          std::optional<Download> whole = gather(head, cache.snapshot(commit), present);
+          if (whole) download->companions.merge(whole->files);
+        }
+        Download& known = by_file.try_emplace(chosen, *download).first->second;
+        known.files.merge(download->files);
+        known.files.insert(download->companions.begin(), download->companions.end());
+        known.companions.merge(download->companions);
       }
     }
     for (auto& [file, download] : by_file) found_.push_back(std::move(download));
@@ -165,6 +173,18 @@ bool has_variant(const Download& download, const HubName& name, const std::vecto
   return download.name.starts_with(prefix) && means_file(name, files, file_of(download));
 }
 
+// A draft head goes with the last of the quantisations that it serves.
+std::set<fs::path> files_to_remove(const Download& download) {
+  std::set<fs::path> files = download.files;
+  if (download.companions.empty()) return files;
+  const std::string repository = repository_in(download.repository.filename()).value();
+  for (const Download& other : RepositoryScan(download.repository, repository).run()) {
+    if (other.path == download.path) continue;
+    for (const fs::path& companion : other.companions) files.erase(companion);
+  }
+  return files;
+}
+
 }  // namespace
 
 std::vector<Download> list_downloads() try {
@@ -203,8 +223,9 @@ Download find_download(const std::string& model) {
 
 uint64_t remove_download(const Download& download) try {
   const fs::path folder = fs::canonical(download.repository);
+  const std::set<fs::path> files = files_to_remove(download);
   std::set<fs::path> kept = files_below(download.repository / "snapshots");
-  for (const fs::path& file : download.files) kept.erase(file);
+  for (const fs::path& file : files) kept.erase(file);
   const std::set<fs::path> shared = contents_of(kept);
 
   // A link, to a file or to a whole snapshot, may lead out of the cache, to what is the user's own.
@@ -212,7 +233,7 @@ uint64_t remove_download(const Download& download) try {
     return *fs::canonical(path.parent_path()).lexically_relative(folder).begin() != "..";
   };
   std::set<fs::path> blobs;
-  for (const fs::path& file : download.files) {
+  for (const fs::path& file : files) {
     if (!shared.contains(fs::canonical(file)) && is_inside(blob_of(file))) blobs.insert(blob_of(file));
   }
 
@@ -221,7 +242,7 @@ uint64_t remove_download(const Download& download) try {
     if (!fs::is_symlink(blob)) freed += fs::file_size(blob);
     fs::remove(blob);
   }
-  for (const fs::path& file : download.files) {
+  for (const fs::path& file : files) {
     if (is_inside(file)) fs::remove(file);
   }
   if (kept.empty() && files_below(folder / "blobs").empty()) fs::remove_all(download.repository);

@@ -76,6 +76,21 @@ def test_rm_keeps_what_other_programs_and_revisions_need(hub, cache):
     assert files_by_huggingface_hub(cache) == {"README.md"}
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_draft_head_goes_with_the_last_quantisation_that_it_serves(hub, cache, at_once):
+    head = "MTP/mtp-m-Q8_0.gguf"
+    hub.files[head] = b"A head."
+    for name in ("m-Q4_K_M.gguf", "m-Q8_0.gguf", head):
+        hf_hub_download(REPOSITORY, name, cache_dir=cache, endpoint=hub.url(), token=False)
+    names = [f"{REPOSITORY}:Q4_K_M", f"{REPOSITORY}:Q8_0"]
+    assert listed() == names
+    if not at_once:
+        succeed("rm", names.pop())
+        assert files_by_huggingface_hub(cache) == {"m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"}
+    succeed("rm", *names)
+    assert not list(cache.glob("models--*"))
+
+
 def test_rm_spares_a_folder_that_a_snapshot_links_to(hub, cache, tmp_path):
     own = write_folder(MODELS["llama2"], tmp_path / "own")
     before = sorted(own.iterdir())
