@@ -103,7 +103,9 @@ def main() -> None:
     for name, runs in seconds.items():
         by_wall, by_processor = tokens / np.min(runs, axis=0)
         cosine = (vectors[name] * vectors["sentence-transformers"]).sum(axis=1).min()
-        print(f"{name}: {by_wall:,.0f} tok/s, {by_processor:,.0f} by processor time, least cosine {cosine:.6f}")
+        print(
+            f"{name}: {by_wall:,.0f} tok/s, {by_processor:,.0f} by processor time, least cosine {cosine:.6f}"
+        )
 
 
 if __name__ == "__main__":

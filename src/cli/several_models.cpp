@@ -40,23 +40,6 @@ void settle_cards(std::vector<ModelOptions>& models) {
   }
 }
 
-// One context length for all would be too long for an encoder.
-void cut_context_to_model(PlanOptions& options, const ModelSpec& spec) {
-  if (options.max_model_len > spec.context_length) options.max_model_len = spec.context_length;
-}
-
-// The sizes of the cache's tiers are for all models together.
-void divide_tiers(std::span<ModelToPlace> models) {
-  std::vector<PlanOptions*> caching;
-  for (ModelToPlace& model : models) {
-    if (has_cache(model.plan(model.options))) caching.push_back(&model.options);
-  }
-  for (PlanOptions* options : caching) {
-    if (options->cache_ram_bytes) *options->cache_ram_bytes /= caching.size();
-    options->cache_disk_bytes /= caching.size();
-  }
-}
-
 // Other programs may have taken some of the card while the model was away.
 void cut_budgets_to_free_memory(PlanOptions& options, const Machine& machine) {
   for (size_t card = 0; card < std::min(options.gpu_memory.size(), machine.gpus.size()); ++card) {
@@ -85,11 +68,12 @@ class SetBuilder {
                             .engine = hosting_.engine};
     for (ModelOptions& model : models_) open(model);
     if (opened_.empty()) std::rethrow_exception(first_failure_);
-    divide_tiers(to_place_);
     const SharedPlan shared =
         plan_together(to_place_, hosting_.are_found ? kContextOfFoundModels : kContextOfNamedModels);
     devices_.clear();
     options.capacity = shared.capacity;
+    if (shared.cache_ram_bytes > 0)
+      options.engine.ram_budget = std::make_shared<RamBudget>(shared.cache_ram_bytes);
     for (size_t i = 0; i < opened_.size(); ++i) prepare_loading(opened_[i], shared.models[i]);
 
     auto set = std::make_unique<ModelSet>(std::move(offers_), std::move(options));
@@ -134,13 +118,11 @@ class SetBuilder {
   }
 
   void open(ModelOptions& options) {
+    options.plan.is_one_of_several = models_.size() > 1 || hosting_.are_found;
     try {
       const Devices& devices = devices_for(options);
-      std::unique_ptr<ServedModel> model = open_model(options, [&](const Checkpoint& headers) {
-        cut_context_to_model(options.plan, read_model_spec(headers));
-        check_before_download(headers, devices, options);
-      });
-      cut_context_to_model(options.plan, model->spec);
+      std::unique_ptr<ServedModel> model = open_model(
+          options, [&](const Checkpoint& headers) { check_before_download(headers, devices, options); });
       ModelToPlace to_place{.options = options.whole_plan(),
                             .cards = devices.gpus.empty() ? std::vector<int>() : options.device.cards,
                             .plan = [&spec = model->spec, &devices](const PlanOptions& plan) {
@@ -207,14 +189,13 @@ SharedPlan preview_shared_plan(const std::vector<ModelOptions>& models) {
   for (const ModelOptions& options : settled) {
     const PlanPreview& preview = previews.emplace_back(options);
     PlanOptions given = preview.options();
-    cut_context_to_model(given, preview.spec());
+    given.is_one_of_several = true;
     const Plan alone = preview.plan(given);
     throw_if_refused(alone.report);
     to_place.push_back({.options = given,
                         .cards = alone.report.gpus.empty() ? std::vector<int>() : options.device.cards,
                         .plan = [&preview](const PlanOptions& plan) { return preview.plan(plan); }});
   }
-  divide_tiers(to_place);
   return plan_together(to_place, kContextOfNamedModels);
 }
 

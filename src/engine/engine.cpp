@@ -188,6 +188,7 @@ class Engine::Loop {
       open_tiers_when_due();
       while (auto inbox = wait_for_work()) {
         apply(*inbox);
+        if (are_tiers_open_) mover_->balance(scheduler_.cache());
         if (progression_) progression_->before_step();
         pipeline_.advance();
         if (!should_run_ahead()) pipeline_.drain();
@@ -230,7 +231,7 @@ class Engine::Loop {
   // Pinning RAM and hashing the weights would also compete with the later stages of a progressive start.
   void open_tiers_when_due() {
     if (!mover_ || are_tiers_open_ || scheduler_.cache().is_closed()) return;
-    mover_->open(waker());
+    mover_->open(waker(), options_.ram_budget);
     are_tiers_open_ = true;
   }
 

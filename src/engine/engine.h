@@ -27,6 +27,7 @@ struct EngineOptions {
   std::function<void(const std::string& message)> on_failure;
   bool switches_stages_manually = false;
   std::shared_ptr<const ParkedCache> parked_cache;  // From the same model's last engine, to start with.
+  std::shared_ptr<RamBudget> ram_budget;            // If the RAM tier is shared with other models.
 };
 
 enum class Refusal { kQueueFull, kStopped };

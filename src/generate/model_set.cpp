@@ -292,6 +292,7 @@ void ModelSet::load(int index) {
   const std::scoped_lock changing(changing_);
   Slot& slot = slots_[index];
   ServedModel& model = *slot.offer.model;
+  fit_ram_budget(index);
   EngineOptions engine = options_.engine;
   engine.on_failure = [this, index](const std::string& message) { note_engine_failure(index, message); };
   engine.parked_cache = std::exchange(slot.parked, nullptr);
@@ -300,6 +301,7 @@ void ModelSet::load(int index) {
     std::async(std::launch::async, slot.offer.load, std::ref(model), std::move(engine)).get();
   } catch (const std::exception& error) {
     log::error("{} failed to load: {}", model.name, error.what());
+    fit_ram_budget(std::nullopt);
   }
   const std::scoped_lock lock(usage_->mutex);
   slot.text = model.text.get();
@@ -318,6 +320,7 @@ void ModelSet::unload(int index) {
   slot.offer.model->engine->stop();
   park_cache(slot);
   slot.offer.model->engine.reset();
+  fit_ram_budget(std::nullopt);
   for (const StoredTensor& tensor : slot.offer.model->checkpoint->tensors()) tensor.release_pages();
   log::info("Unloaded {} in {:.2f} s. {} of its cache stay in RAM.", name(index),
             Seconds(Clock::now() - start).count(), format_size(slot.parked ? slot.parked->bytes() : 0));
@@ -349,6 +352,17 @@ void ModelSet::park_cache(Slot& slot) {
     bytes += slots_[index].parked->bytes();
     if (bytes > options_.parking_bytes) slots_[index].parked.reset();
   }
+}
+
+// Needs no mutex, since only the loader's thread changes what it reads.
+void ModelSet::fit_ram_budget(std::optional<int> loading) {
+  RamBudget* budget = options_.engine.ram_budget.get();
+  if (budget == nullptr) return;
+  std::vector<const Plan*> plans;
+  for (int index = 0; index < size(); ++index) {
+    if (slots_[index].is_loaded || index == loading) plans.push_back(&slots_[index].offer.plan);
+  }
+  budget->set_room(room_for_ram_tier(plans, budget->most_bytes(), options_.capacity));
 }
 
 void ModelSet::note_engine_failure(int index, const std::string& message) {

@@ -106,6 +106,7 @@ class ModelSet {
   void load(int index);
   void unload(int index);
   void park_cache(Slot& slot);
+  void fit_ram_budget(std::optional<int> loading);
   void note_engine_failure(int index, const std::string& message);
 
   const ModelSetOptions options_;

@@ -242,14 +242,22 @@ class ModelSizer {
     const uint64_t stages = cards_in_use(placement) + (placement.cpu_layers > 0 ? 1 : 0);
     const uint64_t sampling =
         Sampler::staging_bytes(limits) + (limits.has_draft_head ? 2 * DraftHead::staging_bytes(limits) : 0);
-    const uint64_t staging =
-        std::max<size_t>(ranks_.size(), 1) * sampling + 2 * stages * BatchUploader::device_bytes(limits);
+    const uint64_t staging = std::max<size_t>(ranks_.size(), 1) * sampling +
+                             2 * stages * BatchUploader::device_bytes(limits) +
+                             hidden_row_bytes(placement) * limits.tokens;
     const uint64_t relays = stages - 1 + (stages > 1 && limits.has_draft_head ? 1 : 0);
     const uint64_t relay = ranks_.empty() ? relays * Relay::kSlots * sizeof(float) * limits.tokens *
                                                 spec_.width * spec_.residual_streams
                                           : ranks_.size() * collective(limits).outbox_bytes();
     return kProgramBytes + kBytesPerVocabularyEntry * spec_.vocab_size + staging + relay +
            (gpus_.empty() ? 0 : kCudaHostBytes);
+  }
+
+  // Of a row of hidden states on its way to the host. A model that generates text sends none.
+  uint64_t hidden_row_bytes(const Placement& placement) const {
+    if (!spec_.pooler) return 0;
+    const DType type = cards_in_use(placement) > 0 ? gpus_.back()->activation_type() : DType::kF32;
+    return stored_bytes(type, spec_.pooler->width);
   }
 
   // A matrix, or a layer's experts, stay mapped until they have been copied. On the CPU that adds to the peak

@@ -48,6 +48,7 @@ struct PlanOptions {
   std::optional<SplitMode> split_mode;  // A model that cannot be split as asked draws a warning.
   bool progressive = false;
   SpeculationOptions speculation;
+  bool is_one_of_several = false;  // Other models get the same options.
 
   // What a progressive start sets for itself. Its repairs need every page of a sequence, in one pool.
   bool keeps_all_pages = false;

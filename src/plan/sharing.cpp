@@ -5,6 +5,7 @@
 #include "base/arithmetic.h"
 #include "device/cuda/cuda.h"
 #include "plan/load_guard.h"
+#include "step/tier_sizes.h"
 
 namespace stoker {
 namespace {
@@ -17,6 +18,29 @@ constexpr uint64_t kContextBytes = kCudaStartBytes - kCudaSecondStreamBytes;
 
 // With less room than for this many tokens, the planner moves a model's experts to RAM.
 constexpr int kContextOfExperts = 32768;
+
+// Whether the model keeps anything of a request in a cache. An encoder does not.
+bool has_cache(const Plan& plan) { return plan.kv_bytes > 0 || plan.states > 0; }
+
+uint64_t ram_tier_bytes(const Plan& plan) { return plan.cache_ram_is_buffer ? 0 : plan.cache_ram_bytes; }
+
+// Gives each model with a cache a part of --cache-ram to plan with. Returns SharedPlan::cache_ram_bytes.
+uint64_t divide_ram_tier(std::span<ModelToPlace> models) {
+  std::vector<std::pair<PlanOptions*, Plan>> caching;
+  for (ModelToPlace& model : models) {
+    if (Plan alone = model.plan(model.options); has_cache(alone))
+      caching.emplace_back(&model.options, std::move(alone));
+  }
+  if (caching.size() < 2) return 0;
+  uint64_t whole = 0;
+  for (const auto& [options, alone] : caching) {
+    whole = std::max(whole, options->cache_ram_bytes.value_or(ram_tier_bytes(alone)));
+    if (!options->cache_ram_bytes) continue;
+    const uint64_t least = std::min(total_bytes({{1, 1, 1}}, alone.entry_bytes()), *options->cache_ram_bytes);
+    options->cache_ram_bytes = std::max(*options->cache_ram_bytes / caching.size(), least);
+  }
+  return whole;
+}
 
 bool leaves_weights_in_ram(const Plan& plan) {
   return !plan.report.gpus.empty() && plan.placement.has_ram_weights();
@@ -90,7 +114,7 @@ class Demand {
       options.state_snapshots = options.state_snapshots.value_or(kSnapshots);
     }
     if (alone_.kv_bytes == 0 || options.kv_cache_memory_bytes) return options;
-    const int tokens = options.max_model_len.value_or(std::min(context, alone_.max_model_len));
+    const int tokens = std::min(options.max_model_len.value_or(context), alone_.max_model_len);
     const uint64_t pages = divide_up(tokens, kPageTokens) + 1;
     options.kv_cache_memory_bytes =
         std::min(pages * (alone_.page_bytes + alone_.window_page_bytes), alone_.kv_bytes);
@@ -147,8 +171,9 @@ bool MemoryClaim::add_within(const MemoryClaim& other, const MemoryClaim& capaci
   return true;
 }
 
-SharedPlan plan_together(std::span<const ModelToPlace> models, int least_context) {
-  SharedPlan shared{.models = std::vector<Allotment>(models.size())};
+SharedPlan plan_together(std::vector<ModelToPlace> models, int least_context) {
+  SharedPlan shared{.models = std::vector<Allotment>(models.size()),
+                    .cache_ram_bytes = divide_ram_tier(models)};
   std::vector<Demand> demands;
   demands.reserve(models.size());
   std::vector<const Demand*> by_size;
@@ -175,6 +200,18 @@ SharedPlan plan_together(std::span<const ModelToPlace> models, int least_context
   for (Allotment& model : shared.models)
     model.is_resident = resident.add_within(model.claim, shared.capacity);
   return shared;
+}
+
+uint64_t room_for_ram_tier(std::span<const Plan* const> loaded, uint64_t cache_ram_bytes,
+                           const MemoryClaim& capacity) {
+  uint64_t parts = 0;
+  uint64_t planned = 0;
+  for (const Plan* plan : loaded) {
+    parts += ram_tier_bytes(*plan);
+    planned += plan->report.ram.peak_bytes();
+  }
+  return parts + std::min(saturating_subtract(cache_ram_bytes, parts),
+                          saturating_subtract(capacity.of(kRam), planned));
 }
 
 }  // namespace stoker

@@ -40,14 +40,18 @@ struct Allotment {
 struct SharedPlan {
   MemoryClaim capacity;  // Any models whose claims fit in this together may be loaded together.
   std::vector<Allotment> models;
+  // The RAM tier that the models share. Each plan counts only a part. 0 unless several models have a cache.
+  uint64_t cache_ram_bytes = 0;
 };
 
 // As many models as fit with `least_context` tokens of KV cache each, the smallest first, share the machine,
 // and divide what is left over. Each other model gets all but the part of the smallest ones that can stay
 // beside it. A pure function.
-SharedPlan plan_together(std::span<const ModelToPlace> models, int least_context);
+SharedPlan plan_together(std::vector<ModelToPlace> models, int least_context);
 
-// Whether the model keeps anything of a request in a cache. An encoder does not.
-inline bool has_cache(const Plan& plan) { return plan.kv_bytes > 0 || plan.states > 0; }
+// How much of SharedPlan::cache_ram_bytes the `loaded` models may use together: their own parts, and those of
+// the others as far as RAM has room.
+uint64_t room_for_ram_tier(std::span<const Plan* const> loaded, uint64_t cache_ram_bytes,
+                           const MemoryClaim& capacity);
 
 }  // namespace stoker

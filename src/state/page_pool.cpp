@@ -7,6 +7,29 @@
 
 namespace stoker {
 
+std::optional<std::vector<PagePool::Relocation>> PagePool::shrink_to(int capacity) {
+  const int kept = std::min(capacity, used_count());
+  if (std::any_of(pages_.begin() + kept, pages_.end(), [](const Page& page) { return page.holders > 0; }))
+    return std::nullopt;
+  while (filled_count() > capacity) forget(next_victim());
+  std::erase_if(emptied_, [&](PageId page) { return page >= kept; });
+  std::vector<Relocation> relocations;
+  for (PageId from = kept; from < used_count(); ++from) {
+    const Page& page = pages_[from];
+    if (!page.key) continue;
+    const PageId to = emptied_.back();
+    emptied_.pop_back();
+    index_.remove(*page.key, tier_);
+    index_.add(*page.key, tier_, to);
+    page.place->second = to;
+    pages_[to] = page;
+    relocations.push_back({from, to});
+  }
+  pages_.resize(kept);
+  capacity_ = capacity;
+  return relocations;
+}
+
 PageId PagePool::take() {
   STOKER_CHECK(held_count_ < capacity_);
   if (emptied_.empty() && used_count() < capacity_) {

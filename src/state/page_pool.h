@@ -36,6 +36,15 @@ class PagePool {
   int capacity() const { return capacity_; }
   void grow_to(int capacity) { capacity_ = capacity; }
 
+  struct Relocation {
+    PageId from;
+    PageId to;
+  };
+
+  // Evicts the pages that are too many, and gives lower ids to the others that need them. The caller must
+  // copy their content. Nothing, and no change, while a page with one of the higher ids is held.
+  std::optional<std::vector<Relocation>> shrink_to(int capacity);
+
   int held_count() const { return held_count_; }
   int dirty_count() const { return static_cast<int>(dirty_.size()); }          // Not held.
   int ready_count() const { return capacity_ - held_count_ - dirty_count(); }  // Empty or clean.

@@ -67,7 +67,7 @@ bool Tiers::can_save_soon() const {
 
 // With a disk below it, RAM gives up only what has been written.
 bool Tiers::has_ram_room() const {
-  return ram_.ready_count() + (limits_.disk_pages == 0 ? ram_.dirty_count() : 0) > 0;
+  return ram_.ready_count() + (limits_.disk_pages == 0 && !ram_can_grow_ ? ram_.dirty_count() : 0) > 0;
 }
 
 bool Tiers::stage(Fetch& fetch, const PrefixKeys& keys, int first, int end, bool needs_page) {
@@ -265,6 +265,10 @@ void Tiers::open_disk(const DiskContent& content) {
     disk_.publish(page, key);
     disk_.release(page);
   }
+}
+
+void Tiers::forget_on_disk(const Digest& key) {
+  if (const auto page = disk_.find(key)) disk_.forget(*page);
 }
 
 bool Tiers::has_open_transfers() const { return planned_count_.values != finished_count_.values; }

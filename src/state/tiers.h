@@ -76,6 +76,11 @@ class Tiers {
   void receive(const Completions& completions);
   bool expects_completions() const;
 
+  // For tiers that are shared with other models. RAM that can still grow evicts nothing.
+  void set_ram_can_grow(bool can_grow) { ram_can_grow_ = can_grow; }
+  std::optional<std::vector<PagePool::Relocation>> shrink_ram(int pages) { return ram_.shrink_to(pages); }
+  void forget_on_disk(const Digest& key);  // Its file has made way.
+
   // Measures computing, to be weighed against fetching.
   void count_computed(int tokens, Seconds took);
 
@@ -109,6 +114,7 @@ class Tiers {
   int ram_lead_;
   bool is_closed_ = false;
   bool is_flushing_ = false;
+  bool ram_can_grow_ = false;
   std::set<TenantId> forgotten_on_disk_;  // A disk that opens late may still report their files.
 
   PrefixIndex index_;

@@ -267,7 +267,6 @@ def test_models_share_a_cache_folder_and_a_reset_empties_it(tmp_path: Path):
         with serve(PLAIN, HYBRID, flags=flags, folder=tmp_path) as server:
             wait_until(lambda: server.log.count("The disk cache in") == 2)
             wait_until(lambda: server.tier_metric("capacity_bytes", "disk") > 0)
-            assert server.tier_metric("capacity_bytes", "disk") <= 32 * 2**20
             if (
                 DEVICE == "cpu" or expected == 0
             ):  # A GPU may compute so short a prompt sooner than it reads it.
@@ -280,7 +279,7 @@ def test_models_share_a_cache_folder_and_a_reset_empties_it(tmp_path: Path):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU waits for the disk cache")
-def test_a_model_that_fills_its_part_of_the_disk_leaves_the_other_part_alone(tmp_path: Path):
+def test_a_model_that_fills_the_disk_leaves_the_little_that_another_has(tmp_path: Path):
     other = {"model": shutil.copy(PLAIN, tmp_path / "other.gguf"), "kv-cache-dtype": "q8"}
     flags = ("--cache-dir", tmp_path / "cache", "--cache-disk", "128KiB")
     with serve(PLAIN, other, flags=flags, folder=tmp_path) as server:
@@ -290,11 +289,60 @@ def test_a_model_that_fills_its_part_of_the_disk_leaves_the_other_part_alone(tmp
             server.complete([first, *PROMPT], model="a", max_tokens=1)
     with serve(PLAIN, other, flags=flags, folder=tmp_path) as server:
         assert ask(server, "b")[1] == 64
-    assert (
-        64 * 2**10
-        < sum(file.stat().st_blocks * 512 for file in (tmp_path / "cache").rglob("*.kv"))
-        <= 128 * 2**10
+    assert sum(file.stat().st_blocks * 512 for file in (tmp_path / "cache").rglob("*.kv")) == 128 * 2**10
+
+
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+def test_a_lone_busy_model_has_a_whole_tier_until_another_needs_half(tier: str, tmp_path: Path):
+    plan = json.loads(run_stoker("plan", PLAIN, "--json", "--device", "cpu").stdout)
+    page_bytes = (
+        16
+        * next(part["bytes"] for part in plan["ram_parts"] if part["name"] == "KV cache")
+        // plan["kv_tokens"]
     )
+    entry_bytes = page_bytes if tier == "ram" else (page_bytes // 4096 + 1) * 4096
+    flags = (
+        "--kv-cache-memory-bytes",
+        16 * page_bytes,
+        "--max-model-len",
+        128,
+        "--max-num-batched-tokens",
+        32,
+    )
+    flags += ("--max-num-seqs", 2, f"--cache-{tier}", 128 * entry_bytes)
+    flags += ("--cache-dir", tmp_path / "cache") if tier == "disk" else ()
+    other = shutil.copy(PLAIN, tmp_path / "other.gguf")
+    with serve(
+        PLAIN,
+        {"model": other, "kv-cache-dtype": "q8" if tier == "disk" else "auto"},
+        flags=flags,
+        folder=tmp_path,
+    ) as server:
+
+        def pages(name: str) -> float:
+            line = rf'^stoker:cache_bytes\{{tier="{tier}".*model_name="{name}"\}} (\S+)$'
+            return float(re.findall(line, server.http.get("/metrics").text, re.MULTILINE)[0]) / page_bytes
+
+        def converse(name: str, number: int) -> tuple[list[float], int]:
+            reply = server.complete([number, *PROMPT], model=name, max_tokens=2, ignore_eos=True, logprobs=0)
+            return reply["choices"][0]["logprobs"]["token_logprobs"], reply["usage"]["prompt_tokens_details"][
+                "cached_tokens"
+            ]
+
+        wait_until(lambda: server.tier_metric("capacity_bytes", tier) > 0)
+        cold = [converse("a", number)[0] for number in range(50)]
+        wait_until(lambda: pages("a") > 115)
+        for number in range(50):
+            converse("b", number)
+        wait_until(lambda: 56 <= pages("a") <= 72)
+        assert pages("b") > 25
+        for number in range(49, 43, -1):  # Most of these have left the pool.
+            scores, cached = converse("a", number)
+            assert scores == pytest.approx(cold[number], abs=0 if DEVICE == "cpu" else 0.05)
+            assert (
+                cached == 64 or DEVICE != "cpu"
+            )  # A GPU may compute so short a prompt sooner than it reads it.
+        assert "warning" not in server.log
 
 
 def gpu_memory_in_use() -> int:

@@ -6,7 +6,8 @@ namespace stoker::cpu {
 // that are busy at once use, all together, no more threads than the most demanding one asks for. Each gets a
 // part in proportion to its demand, and at least itself.
 //
-// The calling thread is busy while this lives, and for a moment after, which bridges the gap to its next loop.
+// The calling thread is busy while this lives, and for a moment after, which bridges the gap to its next
+// loop.
 class CoreShare {
  public:
   explicit CoreShare(int wanted_threads);

@@ -74,7 +74,7 @@ class ThreadPool {
   std::vector<std::thread> workers_;
   // Read only after a claim has succeeded, which keeps the loop from ending.
   alignas(kApart) Loop loop_{};
-  std::atomic<int> invited_ = 0;  // Threads from this number on sleep.
+  std::atomic<int> invited_ = 0;                     // Threads from this number on sleep.
   std::atomic<int> loop_number_ = 0;                 // Or kStop.
   alignas(kApart) std::atomic<int> unfinished_ = 0;  // Grains.
 };

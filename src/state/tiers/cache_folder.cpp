@@ -17,6 +17,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "state/prefix_keys.h"
+#include "state/tiers/disk_ledger.h"
 
 namespace stoker {
 namespace {
@@ -116,12 +117,15 @@ std::vector<CacheNamespace> read_namespaces(const fs::path& folder) try {
 }
 
 CacheFolder::CacheFolder(fs::path path)
-    : path_(std::move(path)), lock_(std::make_shared<Descriptor>(lock_folder(path_))) {}
+    : path_(std::move(path)),
+      lock_(std::make_shared<Descriptor>(lock_folder(path_))),
+      ledger_(std::make_shared<DiskLedger>()) {}
 
 std::vector<CacheNamespace> CacheFolder::clear(TenantId tenant) const {
+  const auto lock = ledger_->lock();
   std::error_code ignored;
-  if (fs::status(path_, ignored).type() == fs::file_type::not_found) return {};
-  std::vector<CacheNamespace> namespaces = read_namespaces(path_);
+  std::vector<CacheNamespace> namespaces;
+  if (fs::status(path_, ignored).type() != fs::file_type::not_found) namespaces = read_namespaces(path_);
   std::string failure;
   const auto is_anothers = [&](const EntryFile& file) { return !owns_entry(tenant, file.key); };
   for (CacheNamespace& space : namespaces) {
@@ -135,6 +139,7 @@ std::vector<CacheNamespace> CacheFolder::clear(TenantId tenant) const {
     if (is_empty) remove_namespace(space.path);
   }
   if (!failure.empty()) throw Error(failure);
+  ledger_->forget_all(tenant);
   return namespaces;
 }
 

@@ -50,6 +50,8 @@ struct CacheNamespace {
 // In the order of their names. Throws Error if the folder cannot be read.
 std::vector<CacheNamespace> read_namespaces(const std::filesystem::path& folder);
 
+class DiskLedger;
+
 // A folder that no other Stoker changes while this, or a copy of it, lives.
 class CacheFolder {
  public:
@@ -57,6 +59,7 @@ class CacheFolder {
   explicit CacheFolder(std::filesystem::path path);
 
   const std::filesystem::path& path() const { return path_; }
+  DiskLedger& ledger() const { return *ledger_; }  // The same for all copies.
 
   // Removes a tenant's files and the namespaces that become empty, and returns what was removed. Throws Error
   // if a file stays, after trying all.
@@ -65,6 +68,7 @@ class CacheFolder {
  private:
   std::filesystem::path path_;
   std::shared_ptr<const Descriptor> lock_;
+  std::shared_ptr<DiskLedger> ledger_;
 };
 
 // Removes the folder of a namespace that has no entries left, unless it holds files that are not Stoker's.

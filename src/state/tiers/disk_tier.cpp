@@ -20,7 +20,6 @@
 #include "base/ids.h"
 #include "base/log.h"
 #include "base/units.h"
-#include "state/prefix_keys.h"
 #include "step/tier_sizes.h"
 
 namespace stoker {
@@ -122,10 +121,20 @@ DiskTier::DiskTier(DiskOptions options, uint64_t limit_bytes, const PerKind<uint
   capacities_ = divide_tier(limit_bytes, file_bytes());
 }
 
+DiskTier::~DiskTier() {
+  if (namespace_.empty()) return;
+  const auto lock = ledger().lock();
+  ledger().close(namespace_, on_eviction_);
+}
+
 // If all attention layers have a window, a window page holds all layers, just as an ordinary page does when
 // they share one pool. So it has the same file, and a cache serves the model in either case.
 EntryKind DiskTier::stored_as(EntryKind kind) const {
   return kind == EntryKind::kWindowPage && entry_bytes_[EntryKind::kPage] == 0 ? EntryKind::kPage : kind;
+}
+
+EntryKind DiskTier::read_as(EntryKind stored) const {
+  return stored == stored_as(EntryKind::kWindowPage) ? EntryKind::kWindowPage : stored;
 }
 
 uint64_t DiskTier::essential_bytes(EntryKind kind) const {
@@ -142,13 +151,6 @@ PerKind<uint64_t> DiskTier::file_bytes() const {
   return bytes;
 }
 
-uint64_t DiskTier::used_bytes() {
-  const std::scoped_lock lock(mutex_);
-  PerKind<int> files{};
-  for (const EntryKind kind : kEntryKinds) files[kind] = static_cast<int>(stored_[kind].size());
-  return foreign_bytes_ + total_bytes(files, file_bytes());
-}
-
 // How much the folder may grow before its disk runs short. Some network file systems report no size.
 uint64_t DiskTier::spare_bytes() const {
   struct statvfs disk{};
@@ -157,10 +159,11 @@ uint64_t DiskTier::spare_bytes() const {
   return saturating_subtract<uint64_t>(disk.f_bavail * disk.f_frsize, reserved);
 }
 
-PerKind<DiskContent> DiskTier::open(const std::stop_token& stop) {
+PerKind<DiskContent> DiskTier::open(const std::stop_token& stop, std::function<void()> on_eviction) {
   const std::filesystem::path& folder = options_.folder.path();
   const std::optional<Digest> fingerprint = options_.fingerprint(stop);
   if (!fingerprint) return {};
+  const auto lock = ledger().lock();
   std::vector<CacheNamespace> namespaces;
   try {
     namespaces = read_namespaces(folder);
@@ -170,47 +173,52 @@ PerKind<DiskContent> DiskTier::open(const std::stop_token& stop) {
   }
   fingerprint_ = *fingerprint;
   namespace_ = folder / namespace_name(fingerprint_);
-  for (const CacheNamespace& space : namespaces) {
-    if (space.path == namespace_) {
-      adopt(space, stop);
-    } else if (!belongs_to_neighbour(space, options_)) {
-      note_foreign(space);
+  on_eviction_ = [this, notify = std::move(on_eviction)](const DiskLedger::Entry& entry) {
+    {
+      const std::scoped_lock own_lock(mutex_);
+      evicted_.emplace_back(read_as(entry.first), entry.second);
     }
-  }
-  std::ranges::stable_sort(foreign_, {}, [](const ForeignFile& foreign) { return foreign.file.last_used; });
+    notify();
+  };
+  ledger().take_stock(namespaces,
+                      [&](const CacheNamespace& space) { return belongs_to_neighbour(space, options_); });
+  ledger().open(namespace_, on_eviction_);
+  const auto own = std::ranges::find(namespaces, namespace_, &CacheNamespace::path);
+  if (own != namespaces.end()) adopt(*own, stop);
 
   fit_capacities();
+  for (const EntryKind kind : kEntryKinds) keep_newest(kind);
+  make_room(0, EntryKind::kPage);
   PerKind<DiskContent> content;
   PerKind<int> found{};
   for (const EntryKind kind : kEntryKinds) {
-    content[kind] = {keep_newest(kind), capacity(kind)};
-    found[kind] = static_cast<int>(content[kind].keys.size());
+    std::vector<Digest> keys = stored_keys(kind);
+    keys.erase(keys.begin(),
+               keys.end() - std::min<ptrdiff_t>(std::ssize(keys), capacity(kind)));  // They would not go.
+    found[kind] = static_cast<int>(keys.size());
+    content[kind] = {std::move(keys), capacity(kind)};
   }
-  make_room(0, EntryKind::kPage);
   log::info("The disk cache in {} has {} of this model, and holds up to {} in {}.", folder.string(),
             describe_entries(found), describe_entries(capacities_),
-            format_size(std::min(limit_bytes_, used_bytes() + spare_bytes())));
+            format_size(std::min(limit_bytes_, ledger().bytes() + spare_bytes())));
   return content;
 }
 
-void DiskTier::note_foreign(const CacheNamespace& space) {
-  for (const EntryFile& file : space.files) {
-    foreign_.push_back(
-        {space.path / entry_file_name(file.kind, file.key), file, &file == &space.files.back()});
-    foreign_bytes_ += disk_bytes(file.length);
-  }
+std::vector<DiskLedger::Entry> DiskTier::take_evicted() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(evicted_, {});
 }
 
 void DiskTier::adopt(const CacheNamespace& space, const std::stop_token& stop) {
   for (const EntryFile& file : space.files) {
     if (stop.stop_requested()) return;
-    const EntryKind kind =
-        file.kind == stored_as(EntryKind::kWindowPage) ? EntryKind::kWindowPage : file.kind;
+    const EntryKind kind = read_as(file.kind);
     if (entry_bytes_[kind] > 0 && (file.length == file_length(kind) || fit_page(file))) {
-      count_use(kind, file.key);
+      ledger().note(namespace_, {file.kind, file.key, file_length(kind), file.last_used});
     } else if (kind != EntryKind::kPage || !split_page(file)) {
       complain("dropped", kind, "its file has the wrong length");
       unlink((namespace_ / entry_file_name(file.kind, file.key)).c_str());
+      ledger().forget(namespace_, {file.kind, file.key});
     }
   }
 }
@@ -245,68 +253,38 @@ bool DiskTier::split_page(const EntryFile& file) {
 
 // On a disk with less room than the limit, the cache then evicts in its usual order, and no write fails.
 void DiskTier::fit_capacities() {
-  const uint64_t room = used_bytes() + spare_bytes();
+  const uint64_t room = ledger().bytes() + spare_bytes();
   if (room >= limit_bytes_) return;
   log::warning("The disk of {} has room for only {} of the {} that --cache-disk allows.",
                options_.folder.path().string(), format_size(room), format_size(limit_bytes_));
   const PerKind<int> fitting = divide_tier(room, file_bytes());
   for (const EntryKind kind : kEntryKinds) {
-    capacities_[kind] = std::min(capacities_[kind], std::max<int>(fitting[kind], stored_[kind].size()));
+    capacities_[kind] = std::min(capacities_[kind], std::max<int>(fitting[kind], stored_keys(kind).size()));
   }
 }
 
-// Removes what exceeds the capacity, and returns the other keys, least recently used first.
-std::vector<Digest> DiskTier::keep_newest(EntryKind kind) {
-  std::map<uint64_t, Digest> by_use;
-  for (const auto& [key, use] : stored_[kind]) by_use.emplace(use, key);
-  std::vector<Digest> keys;
-  auto left = std::ssize(by_use);
-  for (const auto& [use, key] : by_use) {
-    if (left-- > capacity(kind)) {
-      remove(kind, key);
-    } else {
-      keys.push_back(key);
-    }
-  }
-  return keys;
+// Least recently used first.
+std::vector<Digest> DiskTier::stored_keys(EntryKind kind) const {
+  if (entry_bytes_[kind] == 0) return {};
+  return ledger().keys(namespace_, stored_as(kind));
 }
 
-void DiskTier::count_use(EntryKind kind, const Digest& key) {
-  const std::scoped_lock lock(mutex_);
-  stored_[kind][key] = ++uses_;
+void DiskTier::keep_newest(EntryKind kind) {
+  const std::vector<Digest> keys = stored_keys(kind);
+  for (ptrdiff_t i = 0; i + capacity(kind) < std::ssize(keys); ++i) remove_file(kind, keys[i]);
 }
 
 bool DiskTier::make_room(uint64_t new_bytes, EntryKind kind) {
-  const uint64_t limit = std::min(limit_bytes_, used_bytes() + spare_bytes());
-  while (used_bytes() + new_bytes > limit) {
-    if (!remove_oldest(kind)) return complain("cannot make room for", kind, std::strerror(errno));
+  const uint64_t limit = std::min(limit_bytes_, ledger().bytes() + spare_bytes());
+  while (ledger().bytes() + new_bytes > limit) {
+    const std::optional<DiskLedger::Victim> victim = ledger().next_victim();
+    if (!victim) return complain("cannot make room for", kind, std::strerror(ENOSPC));
+    const std::filesystem::path path =
+        victim->space / entry_file_name(victim->entry.first, victim->entry.second);
+    if (unlink(path.c_str()) != 0 && errno != ENOENT)
+      return complain("cannot make room for", kind, std::strerror(errno));
+    if (ledger().note_eviction(*victim)) remove_namespace(victim->space);
   }
-  return true;
-}
-
-// The caller evicts this model's entries. They are removed here only if other programs have filled the disk,
-// or a fault has left a file that the caller no longer counts.
-bool DiskTier::remove_oldest(EntryKind kind) {
-  if (foreign_.empty()) {
-    std::unique_lock lock(mutex_);
-    for (const EntryKind each : kEntryKinds) {
-      if (std::ssize(stored_[each]) > capacity(each)) kind = each;
-    }
-    const auto oldest =
-        std::ranges::min_element(stored_[kind], {}, [](const auto& use) { return use.second; });
-    if (oldest == stored_[kind].end()) {
-      errno = ENOSPC;
-      return false;
-    }
-    const Digest key = oldest->first;
-    lock.unlock();
-    return remove(kind, key);
-  }
-  const ForeignFile& foreign = foreign_.front();
-  if (unlink(foreign.path.c_str()) != 0 && errno != ENOENT) return false;
-  if (foreign.is_last_of_namespace) remove_namespace(foreign.path.parent_path());
-  foreign_bytes_ -= disk_bytes(foreign.file.length);
-  foreign_.pop_front();
   return true;
 }
 
@@ -319,6 +297,7 @@ bool DiskTier::make_namespace() const {
 }
 
 bool DiskTier::write(EntryKind kind, const Digest& key, const std::byte* content) {
+  const auto lock = ledger().lock();
   return !namespace_.empty() && make_room(disk_bytes(file_length(kind)), kind) &&
          write_file(kind, key, content);
 }
@@ -333,30 +312,39 @@ bool DiskTier::write_file(EntryKind kind, const Digest& key, const std::byte* co
   };
   if (!try_writing() && (errno != ENOENT || !make_namespace() || !try_writing())) {
     complain("cannot write", kind, std::strerror(errno));
-    remove(kind, key);
+    remove_file(kind, key);
     return false;
   }
   stamp(path);
-  count_use(kind, key);
+  ledger().note_use(namespace_, {stored_as(kind), key}, file_length(kind));
   return true;
 }
 
 // Only a missing file is a failure: on a read-only disk the stamp fails, but the entry is still there.
 bool DiskTier::refresh(EntryKind kind, const Digest& key) {
   if (namespace_.empty()) return false;
-  if (!stamp(path_of(kind, key)) && errno == ENOENT) {
-    remove(kind, key);
-    return complain("has lost", kind, "its file is gone");
-  }
-  count_use(kind, key);
+  const auto lock = ledger().lock();
+  if (!stamp(path_of(kind, key)) && errno == ENOENT) return lose("has lost", kind, key, "its file is gone");
+  ledger().note_use(namespace_, {stored_as(kind), key}, file_length(kind));
   return true;
 }
 
 bool DiskTier::remove(EntryKind kind, const Digest& key) {
-  if (namespace_.empty() || (unlink(path_of(kind, key).c_str()) != 0 && errno != ENOENT)) return false;
-  const std::scoped_lock lock(mutex_);
-  stored_[kind].erase(key);
+  const auto lock = ledger().lock();
+  return !namespace_.empty() && remove_file(kind, key);
+}
+
+bool DiskTier::remove_file(EntryKind kind, const Digest& key) {
+  if (unlink(path_of(kind, key).c_str()) != 0 && errno != ENOENT) return false;
+  ledger().forget(namespace_, {stored_as(kind), key});
   return true;
+}
+
+// A file that has just made way for another is no fault.
+bool DiskTier::lose(const std::string& what, EntryKind kind, const Digest& key, const std::string& why) {
+  if (!ledger().contains(namespace_, {stored_as(kind), key})) return false;
+  remove_file(kind, key);
+  return complain(what, kind, why);
 }
 
 void DiskTier::read_ahead(EntryKind kind, const Digest& key) const {
@@ -368,20 +356,11 @@ bool DiskTier::read(EntryKind kind, const Digest& key, std::byte* content) {
   const std::optional<std::string> fault = read_entry(path_of(kind, key), stored_as(kind), fingerprint_, key,
                                                       {content, entry_bytes_[kind]}, essential_bytes(kind));
   if (!fault) return true;
-  remove(kind, key);
-  return complain("dropped", kind, *fault);
+  const auto lock = ledger().lock();
+  return lose("dropped", kind, key, *fault);
 }
 
-void DiskTier::clear(TenantId tenant) {
-  options_.folder.clear(tenant);
-  std::erase_if(foreign_, [&](const ForeignFile& foreign) { return owns_entry(tenant, foreign.file.key); });
-  foreign_bytes_ = 0;
-  for (const ForeignFile& foreign : foreign_) foreign_bytes_ += disk_bytes(foreign.file.length);
-  const std::scoped_lock lock(mutex_);
-  for (const EntryKind kind : kEntryKinds) {
-    std::erase_if(stored_[kind], [&](const auto& use) { return owns_entry(tenant, use.first); });
-  }
-}
+void DiskTier::clear(TenantId tenant) const { options_.folder.clear(tenant); }
 
 bool DiskTier::complain(const std::string& what, EntryKind kind, const std::string& why) {
   const std::string message = fmt::format("The disk cache in {} {} a {}: {}.",

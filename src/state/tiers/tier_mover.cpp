@@ -41,7 +41,7 @@ const Device& pinning_device(const PerKind<PagePools>& pools) {
 }  // namespace
 
 TierMover::TierMover(const PerKind<PagePools>& pools, const RamTierSize& ram, std::unique_ptr<DiskTier> disk)
-    : device_(pinning_device(pools)), disk_(std::move(disk)) {
+    : device_(pinning_device(pools)), disk_(std::move(disk)), is_buffer_(ram.is_buffer) {
   for (const EntryKind kind : kEntryKinds) {
     const size_t bytes = ram.entry_bytes[kind];
     if (bytes == 0) continue;
@@ -52,9 +52,12 @@ TierMover::TierMover(const PerKind<PagePools>& pools, const RamTierSize& ram, st
         .ram_is_buffer = ram.is_buffer,
         .compute_is_slow = !device_.is_asynchronous()};
     const int slab_entries = static_cast<int>(divide_up(kSlabBytes, bytes));
+    const int slabs = divide_up(ram.entries[kind], slab_entries);
     stores_[kind] = {.entry_bytes = bytes,
                      .slab_entries = slab_entries,
-                     .slabs = std::vector<Slab>(divide_up<size_t>(ram.entries[kind], slab_entries)),
+                     .most_entries = ram.entries[kind],
+                     .ordered_slabs = slabs,
+                     .slabs = std::vector<Slab>(slabs),
                      .saves = pools[kind].make_copy_queue(),
                      .restores = pools[kind].make_copy_queue()};
   }
@@ -62,12 +65,15 @@ TierMover::TierMover(const PerKind<PagePools>& pools, const RamTierSize& ram, st
 
 TierMover::~TierMover() { stop_.request_stop(); }
 
-void TierMover::open(std::function<void()> on_completion) {
+void TierMover::open(std::function<void()> on_completion, std::shared_ptr<RamBudget> budget) {
   on_completion_ = std::move(on_completion);
-  pinner_ = std::jthread([this] { pin_ram(stop_.get_token()); });
+  if (budget && !is_buffer_) join(std::move(budget));
+  PerKind<int> slabs{};
+  for (const EntryKind kind : kEntryKinds) slabs[kind] = stores_[kind].ordered_slabs;
+  pinner_.run([this, slabs] { pin_first_slabs(slabs); });
   if (!disk_) return;
   threads_[Route::kWrite].run([this] {
-    PerKind<DiskContent> content = disk_->open(stop_.get_token());
+    PerKind<DiskContent> content = disk_->open(stop_.get_token(), on_completion_);
     {  // With no RAM to read them into, these pages would be misses.
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return has_tried_pinning_; });
@@ -78,38 +84,39 @@ void TierMover::open(std::function<void()> on_completion) {
   });
 }
 
-void TierMover::pin_ram(const std::stop_token& stop) {
+void TierMover::pin_first_slabs(const PerKind<int>& slabs) {
   if (device_.is_asynchronous()) {
     std::unique_lock lock(mutex_);
-    std::condition_variable_any().wait_for(lock, stop, kPinningDelay, [] { return false; });
+    std::condition_variable_any().wait_for(lock, stop_.get_token(), kPinningDelay, [] { return false; });
   }
+  for (int round = 0; round < std::max(std::ranges::max(slabs.values), 1); ++round) {
+    for (const EntryKind kind : kEntryKinds) {  // By turns, as no kind is of use without the others.
+      if (round < slabs[kind]) pin_next_slab(kind);
+    }
+    notify([&] { has_tried_pinning_ = true; });
+  }
+}
+
+void TierMover::pin_next_slab(EntryKind kind) {
+  if (!can_pin_ || stop_.stop_requested()) return;
   PerKind<int> pinned{};
   uint64_t pinned_bytes = 0;
-  size_t most_slabs = 0;
-  for (const Store& store : stores_.values) most_slabs = std::max(most_slabs, store.slabs.size());
+  for (const std::scoped_lock lock(mutex_); const EntryKind each : kEntryKinds) {
+    pinned[each] = completions_[each].usable_ram_pages;
+    pinned_bytes += pinned[each] * stores_[each].entry_bytes;
+  }
+  Store& store = stores_[kind];
+  const int entries = std::min(store.slab_entries, store.most_entries - pinned[kind]);
   try {
-    for (size_t i = 0; i < most_slabs && !stop.stop_requested(); ++i) {
-      for (const EntryKind kind : kEntryKinds) {  // By turns, as no kind is of use without the others.
-        Store& store = stores_[kind];
-        if (i >= store.slabs.size()) continue;
-        const int entries = std::min(store.slab_entries, limits_[kind].ram_pages - pinned[kind]);
-        const size_t bytes = entries * store.entry_bytes;
-        if (device_.is_asynchronous()) check_ram_is_left();
-        Slab& slab = store.slabs[i];
-        slab.memory = map_memory(bytes);
-        slab.pin = device_.pin({slab.memory.get(), bytes});
-        pinned[kind] += entries;
-        pinned_bytes += bytes;
-      }
-      notify([&] {
-        for (const EntryKind kind : kEntryKinds) completions_[kind].usable_ram_pages = pinned[kind];
-        has_tried_pinning_ = true;
-      });
-    }
+    if (device_.is_asynchronous()) check_ram_is_left();
+    Slab slab{.memory = map_memory(entries * store.entry_bytes)};
+    slab.pin = device_.pin({slab.memory.get(), entries * store.entry_bytes});
+    store.slabs[pinned[kind] / store.slab_entries] = std::move(slab);
+    notify([&] { completions_[kind].usable_ram_pages += entries; });
   } catch (const std::exception& error) {
     log::warning("The prefix cache stays at {} of RAM: {}", format_size(pinned_bytes), error.what());
+    notify([&] { can_pin_ = false; });
   }
-  notify([&] { has_tried_pinning_ = true; });
 }
 
 void TierMover::start(EntryKind kind, Transfer transfer) {

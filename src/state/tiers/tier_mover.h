@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -8,16 +9,19 @@
 #include <mutex>
 #include <optional>
 #include <span>
-#include <thread>
 #include <vector>
 
 #include "base/worker_pool.h"
 #include "device/device.h"
 #include "state/tiers/disk_tier.h"
 #include "state/tiers/page_pools.h"
+#include "state/tiers/ram_budget.h"
 #include "step/mover.h"
 
 namespace stoker {
+
+class StateCache;
+class Tiers;
 
 // The size of the RAM tier.
 struct RamTierSize {
@@ -34,8 +38,11 @@ class TierMover final : public Mover {
   ~TierMover() override;
 
   // Call this before all else. Pins RAM and opens the disk in the background. `on_completion` is called on
-  // any thread.
-  void open(std::function<void()> on_completion);
+  // any thread. With a budget, the RAM tier starts small, and takes and gives back RAM as `balance` finds.
+  void open(std::function<void()> on_completion, std::shared_ptr<RamBudget> budget = nullptr);
+
+  // Between steps: brings the cache in line with what other models have taken of the tiers, or left.
+  void balance(StateCache& cache);
 
   const PerKind<TierLimits>& limits() const override { return limits_; }
   void start(EntryKind kind, Transfer transfer) override;
@@ -58,14 +65,24 @@ class TierMover final : public Mover {
       return slabs[id / slab_entries].memory.get() + id % slab_entries * entry_bytes;
     }
 
+    size_t slab_bytes() const { return slab_entries * entry_bytes; }
+
     size_t entry_bytes = 0;
     int slab_entries = 0;
+    int most_entries = 0;
+    int ordered_slabs = 0;  // Pinned, or about to be.
+    int taken_slabs = 0;    // From the budget. Some may wait for another model to give way.
     std::vector<Slab> slabs;
     std::unique_ptr<CopyQueue> saves;
     std::unique_ptr<CopyQueue> restores;
   };
 
-  void pin_ram(const std::stop_token& stop);
+  void join(std::shared_ptr<RamBudget> budget);
+  void grow(EntryKind kind, Tiers& tiers);
+  void give_way(StateCache& cache);
+
+  void pin_first_slabs(const PerKind<int>& slabs);
+  void pin_next_slab(EntryKind kind);
   void run(EntryKind kind, Transfer& transfer);
   void write(EntryKind kind, Move& move);
   void notify(const std::function<void()>& change);
@@ -74,7 +91,10 @@ class TierMover final : public Mover {
   PerKind<TierLimits> limits_{};
   PerKind<Store> stores_;
   std::unique_ptr<DiskTier> disk_;
+  bool is_buffer_;
   std::function<void()> on_completion_;
+  std::optional<RamBudget::Account> account_;
+  std::atomic<bool> can_pin_ = true;
 
   std::mutex mutex_;  // Guards this group.
   std::condition_variable changed_;
@@ -84,7 +104,7 @@ class TierMover final : public Mover {
   std::exception_ptr failure_;
 
   std::stop_source stop_;
-  std::jthread pinner_;
+  WorkerPool pinner_{1};
   PerRoute<WorkerPool> threads_{{WorkerPool(1), WorkerPool(1), WorkerPool(1), WorkerPool(1)}};
 };
 
