@@ -313,8 +313,9 @@ Plan plan_with_guesses(const ModelSpec& spec, int most_guesses, std::span<const 
 Plan plan_model(const ModelSpec& spec, const Machine& machine, std::span<const DeviceSizes* const> gpus,
                 int threads, const PlanOptions& options) {
   PlanOptions own = options;
-  // A long context is meant for the language model that is served beside this one.
-  if (spec.pooler && own.max_model_len > spec.context_length) own.max_model_len.reset();
+  // A context that is too long may be meant for another model, and an encoder seldom comes alone.
+  if ((spec.pooler || own.is_one_of_several) && own.max_model_len > spec.context_length)
+    own.max_model_len = spec.context_length;
   Plan plan = plan_split(spec, machine, own, [&](std::span<const double> tensor_shares) {
     return plan_speculation(spec, own.speculation, [&](const ModelSpec& variant, int most_guesses) {
       return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, own);
