@@ -13,10 +13,12 @@
 #include "host/bandwidth.h"
 #include "host/gpus.h"
 #include "host/resources.h"
+#include "cli/command.h"
 #include "hub/resolve.h"
 #include "hub/selection.h"
 #include "plan/footprint.h"
 #include "plan/limits.h"
+#include "models/fp8_rounding.h"
 #include "plan/load_guard.h"
 
 namespace stoker::cli {
@@ -157,7 +159,7 @@ ModelFiles files_of(const ServedModel& model) {
 
 void check_before_download(const Checkpoint& headers, const Devices& devices, const ModelOptions& options) {
   const Checkpoint overridden = headers.with_overrides(options.overrides);
-  const ModelSpec spec = read_model_spec(overridden);
+  const ModelSpec spec = options.read_spec(overridden);
   PlanOptions least = options.whole_plan();
   least.speculation = {};  // A draft head may yet come in a file of its own.
   throw_if_refused(plan_on(devices, spec, least).report);
@@ -202,6 +204,7 @@ void ModelOptions::declare_settings(Options& options) {
                  check_overrides(json);
                  overrides = json;
                }});
+  options.choice("--quantization", {"auto", "fp8"}, quantization, "fp8 rounds an unquantised model to 8 bits while it loads");
   declare_devices(options);
   declare_placement(options);
   declare_sizes(options);
@@ -317,10 +320,20 @@ void ModelOptions::apply_log_level() const {
   log::set_level(static_cast<log::Level>(std::ranges::find(levels, log_level) - levels.begin()));
 }
 
+ModelSpec ModelOptions::read_spec(const Checkpoint& checkpoint) const {
+  ModelSpec spec = read_model_spec(checkpoint);
+  if (quantization == "fp8") round_to_fp8(spec);
+  return spec;
+}
+
 PlanOptions ModelOptions::whole_plan() const {
   PlanOptions whole = cache.added_to(plan);
   if (tensor_parallel_size > 0 && !whole.split_mode)
     whole.split_mode = tensor_parallel_size > 1 ? SplitMode::kTensor : SplitMode::kLayer;
+  // Weights that stayed in the file would be rounded again for every token.
+  if (quantization == "fp8" && plan.load_mode == LoadMode::kMmap)
+    throw UsageError("--quantization fp8 makes new weights, so they cannot stay in the file. Leave out --load-mode mmap.");
+  if (quantization == "fp8") whole.load_mode = plan.load_mode.value_or(LoadMode::kRead);
   whole.progressive = start.is_progressive();
   whole.speculation = speculation.checked();
   return whole;
@@ -328,7 +341,7 @@ PlanOptions ModelOptions::whole_plan() const {
 
 PlanPreview::PlanPreview(const ModelOptions& options)
     : checkpoint_(open_headers(options.model).with_overrides(options.overrides)),
-      spec_(read_model_spec(checkpoint_)),
+      spec_(options.read_spec(checkpoint_)),
       draft_head_file_(
           options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kHeaders, spec_)),
       machine_{.ram_bytes = read_ram().total},
@@ -376,7 +389,7 @@ std::unique_ptr<ServedModel> open_model(const ModelOptions& options,
   model->name = options.name();
   model->checkpoint = std::make_unique<const Checkpoint>(
       Checkpoint(resolve_model(options.model, check_first)).with_overrides(options.overrides));
-  model->spec = read_model_spec(*model->checkpoint);
+  model->spec = options.read_spec(*model->checkpoint);
   model->draft_head_file =
       options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kWeights, model->spec);
   return model;
@@ -397,6 +410,8 @@ void start_engine(ServedModel& model, const ModelOptions& options, PlanOptions p
   });
   Devices devices = take_devices(plan_options);
   start.end_phase("device");
+  if (options.quantization == "fp8" && !model.spec.rounded_tensors)
+    log::info("--quantization fp8 changes nothing, since the model is quantised already.");
   log::info("Loading {} ({}, {} layers).", options.model, model.spec.family, model.spec.layers.size());
   const auto open_disk = [&](const std::string& arithmetic_version) {
     return options.cache.open_disk(*model.checkpoint, model.spec, arithmetic_version);

@@ -19,6 +19,7 @@ struct ModelOptions {
   std::string served_name;  // Empty for `model` itself.
   std::string alias;        // See OfferedModel.
   std::string overrides;    // Of the model's settings, as JSON. Empty for none.
+  std::string quantization = "auto";
   DeviceChoice device;
   int threads = 0;               // As many as are usable.
   int tensor_parallel_size = 0;  // 0 unless given.
@@ -32,6 +33,7 @@ struct ModelOptions {
   void declare(Options& options);
   const std::string& name() const { return served_name.empty() ? model : served_name; }
   void apply_log_level() const;
+  ModelSpec read_spec(const Checkpoint& checkpoint) const;  // With --quantization applied. Throws Error.
   PlanOptions whole_plan() const;  // `plan`, with what the other flags mean for it.
 
   // Parts of `declare`.

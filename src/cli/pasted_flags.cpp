@@ -184,6 +184,8 @@ class Translator {
       result_.arguments.push_back(name);
     } else if (own != own_.all().end() && own->value_name.empty()) {
       result_.arguments.push_back(name + "=" + *flag.value);
+    } else if (name == "--quantization") {
+      translate_quantization(flag, *flag.value);
     } else if (name == "--cache-ram" && is_from_llama_) {
       translate_cache_ram(flag, *flag.value);
     } else if (name == "--api-key" && is_from_llama_ && !is_from_vllm_) {
@@ -233,6 +235,7 @@ class Translator {
         {"--kv-cache-dtype", &Translator::translate_kv_type},
         {"--load-mode", &Translator::translate_load_mode},
         {"--max-model-len", &Translator::translate_context},
+        {"--quantization", &Translator::translate_quantization},
         {"--reasoning-parser", &Translator::translate_reasoning_format},
         {"--speculate", &Translator::read_speculation},
         {"--temperature", &Translator::translate_sampling}};
@@ -245,6 +248,12 @@ class Translator {
     const bool is_count =
         row.detail == "--max-num-seqs" || row.detail == "--max-tokens" || row.detail == "--idle-unload";
     if (!is_count || signed_count(*flag.value) >= 0) emit(row.detail, *flag.value);
+  }
+
+  // vLLM's other values, such as awq_marlin, name the scheme that the files have.
+  void translate_quantization(const PastedFlag& flag, const std::string& value) {
+    if (lower_case(value) == "fp8" || value == "auto") return emit("--quantization", lower_case(value));
+    note(flag, "Stoker needs no such flag: the model's files tell their format. Only fp8 quantises while loading");
   }
 
   void translate_model(const PastedFlag& flag, const std::string& value) {

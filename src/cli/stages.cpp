@@ -39,7 +39,7 @@ class StagesCommand final : public Command {
     if (!stage_file_.empty()) check_output(stage_file_);  // Before a download.
     const Checkpoint checkpoint(
         resolve_model(model_.model, [this](const Checkpoint& headers) { check_before_download(headers); }));
-    ModelSpec spec = read_model_spec(checkpoint);
+    ModelSpec spec = model_.read_spec(checkpoint);
     spec.draft_head.clear();
     const LayerRange usual = default_late_layers(spec, late_count_);
     const std::vector<TokenId> text = read_text(Tokenizer(checkpoint), spec);
@@ -112,7 +112,7 @@ class StagesCommand final : public Command {
   }
 
   void check_before_download(const Checkpoint& headers) const {
-    const ModelSpec spec = read_model_spec(headers);
+    const ModelSpec spec = model_.read_spec(headers);
     default_late_layers(spec, late_count_);
     read_text(Tokenizer(headers), spec);
     ModelOptions options = model_;

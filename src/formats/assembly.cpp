@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -87,8 +87,24 @@ void assemble_row(const StoredTensor& tensor, int row, IndexRange columns, Block
   }
 }
 
+// The scale is the whole row's, so that a cut of a matrix holds the same numbers.
+template <int Length>
+void round_row(const StoredTensor& floats, int row, IndexRange columns, Fp8Block<Length>* out) {
+  std::vector<float> numbers(floats.columns());
+  decode_row(floats, row, {0, static_cast<int>(numbers.size())}, numbers.data());
+  int32_t largest = 0;  // As bits, whose maximum the compiler may find with vectors.
+  for (const float number : numbers) largest = std::max(largest, std::bit_cast<int32_t>(number) & INT32_MAX);
+  const float scale = std::max(std::bit_cast<float>(largest), 1e-30F) / kLargestE4M3;
+  for (int column = columns.first; column < columns.end(); column += Length, ++out) {
+    Fp8Block<Length> block{.scale_float = scale};
+    for (int i = 0; i < Length; ++i) block.codes[i] = float_to_e4m3(numbers[column + i] / scale);
+    *out = block;
+  }
+}
+
 template <int Length>
 void assemble_row(const StoredTensor& tensor, int row, IndexRange columns, Fp8Block<Length>* out) {
+  if (tensor.unrounded) return round_row(*tensor.unrounded, row / tensor.row_step, columns, out);
   const std::byte* codes = &tensor.bytes[row * tensor.columns()];
   for_groups(tensor, row, columns, [&](int64_t column, int64_t end, int64_t /*group*/, int64_t index) {
     for (const float scale = scale_at(tensor.scales, index); column < end; column += Length, ++out) {
@@ -251,12 +267,6 @@ const std::byte* blocks_in_place(const StoredTensor& tensor, int row, int column
   return &tensor.bytes[stored_bytes(tensor.type, row * tensor.columns() + column)];
 }
 
-// The longest blocks that tile `range`, from its start, and cross no edge of the file's blocks.
-int aligned_block(IndexRange range, int64_t block) {
-  if (range.first / block == (range.end() - 1) / block) return range.count;
-  return static_cast<int>(std::gcd<int64_t>(range.first, block));
-}
-
 }  // namespace
 
 bool needs_assembly(const WeightView& view) { return needs_assembly(*view.tensors.front()); }
@@ -293,69 +303,24 @@ void assemble(const WeightView& view, std::byte* out) {
   assemble(*view.tensors.front(), view.rows, view.columns, out);
 }
 
-StoredTensor copy_to(const StoredTensor& matrix, std::byte* memory) {
-  const auto append = [&](std::span<const std::byte> part) {
-    const std::span<const std::byte> copied(memory, part.size());
-    memory = std::ranges::copy(part, memory).out;
-    return copied;
-  };
-  StoredTensor copy = matrix;
-  copy.file_backed = false;
-  if (matrix.type == DType::kF8E4M3 || !needs_assembly(matrix)) {
-    copy.bytes = append(matrix.bytes);
-    copy.scales.bytes = append(matrix.scales.bytes);
-  } else {
-    const WeightView whole = WeightView::of(matrix);
-    assemble(whole, memory);
-    copy.bytes = {memory, whole.bytes()};
-    memory += whole.bytes();
-    copy.packing = Packing::kBlocks;
-    copy.row_step = 1;
-    copy.scales = copy.zeros = {};
-  }
-  copy.factors.bytes = append(matrix.factors.bytes);
-  return copy;
-}
-
-size_t resident_bytes(const StoredTensor& matrix) {
-  if (matrix.type == DType::kF8E4M3) return matrix.file_bytes();
-  return stored_bytes(matrix.type, matrix.rows() * matrix.columns()) + matrix.factors.bytes.size();
-}
-
 void decode_row(const StoredTensor& tensor, int row, IndexRange columns, float* out) {
   const std::span<float> numbers(out, columns.count);
-  if (tensor.type == DType::kF8E4M3) {
+  if (tensor.type == DType::kF8E4M3 && !tensor.unrounded) {
     decode(tensor.type, blocks_in_place(tensor, row, columns.first), numbers);
     for_groups(tensor, row, columns, [&](int64_t column, int64_t end, int64_t /*group*/, int64_t index) {
       const float scale = scale_at(tensor.scales, index);
       for (float& number : numbers.subspan(column - columns.first, end - column)) number *= scale;
     });
   } else if (needs_assembly(tensor)) {
-    std::vector<std::byte> blocks(stored_bytes(tensor.type, columns.count));
+    const DType type = assembled_type(tensor, columns);
+    std::vector<std::byte> blocks(stored_bytes(type, columns.count));
     assemble(tensor, {row, 1}, columns, blocks.data());
-    decode(tensor.type, blocks.data(), numbers);
+    decode(type, blocks.data(), numbers);
   } else {
     decode(tensor.type, blocks_in_place(tensor, row, columns.first), numbers);
   }
   if (tensor.factors.bytes.empty()) return;
   for (const float factor = tensor.factor(row); float& number : numbers) number *= factor;
-}
-
-Fp8Scales fp8_scales(const WeightView& view) {
-  const StoredTensor& tensor = *view.tensors.front();
-  const BlockValues& stored = tensor.scales;
-  if (stored.bytes.empty()) return {{1}, 1, 1, view.rows.count, view.columns.count};
-  Fp8Scales scales{.block_rows = aligned_block(view.rows, stored.block_rows),
-                   .block_columns = aligned_block(view.columns, stored.block_columns)};
-  scales.rows = divide_up(view.rows.count, scales.block_rows);
-  scales.columns = divide_up(view.columns.count, scales.block_columns);
-  const int64_t stride = divide_up(tensor.columns(), stored.block_columns);
-  for (int row = view.rows.first; row < view.rows.end(); row += scales.block_rows) {
-    for (int column = view.columns.first; column < view.columns.end(); column += scales.block_columns)
-      scales.values.push_back(
-          scale_at(stored, row / stored.block_rows * stride + column / stored.block_columns));
-  }
-  return scales;
 }
 
 }  // namespace stoker

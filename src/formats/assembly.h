@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
 #include "base/index_range.h"
 #include "formats/weight_view.h"
@@ -11,7 +10,7 @@
 // know the schemes. All of this is safe from any thread.
 namespace stoker {
 
-// True of all FP8 too, although a device may rather take its rows as they lie, with `fp8_scales`.
+// True of all FP8, which gets a scale beside each block even if the file has none.
 inline bool needs_assembly(const StoredTensor& tensor) {
   return tensor.packing != Packing::kBlocks || tensor.type == DType::kF8E4M3;
 }
@@ -27,24 +26,7 @@ DType assembled_type(const WeightView& view);
 void assemble(const StoredTensor& tensor, IndexRange rows, IndexRange columns, std::byte* out);
 void assemble(const WeightView& view, std::byte* out);
 
-// A matrix that needs neither the file nor, unless it is FP8, assembly. `memory` has resident_bytes.
-StoredTensor copy_to(const StoredTensor& matrix, std::byte* memory);
-size_t resident_bytes(const StoredTensor& matrix);
-
 // Part of a row of any tensor, with all scales and the factor applied.
 void decode_row(const StoredTensor& tensor, int row, IndexRange columns, float* out);
-
-// The scales of an FP8 view. Number (r, c) of the view is multiplied by
-// values[r / block_rows * columns + c / block_columns]. So one value is a scale for the whole tensor, and one
-// column a scale for each row. A view that starts inside a block of the file gets smaller blocks.
-struct Fp8Scales {
-  std::vector<float> values;
-  int rows;
-  int columns;
-  int block_rows;
-  int block_columns;
-};
-
-Fp8Scales fp8_scales(const WeightView& view);
 
 }  // namespace stoker

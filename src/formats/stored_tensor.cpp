@@ -7,7 +7,8 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "formats/assembly.h"
+#include "formats/copies.h"
+#include "formats/weight_view.h"
 
 namespace stoker {
 namespace {
@@ -49,7 +50,7 @@ size_t StoredTensor::file_bytes() const {
 // The schemes with zero points, or with transposed codes, have no stacks.
 StoredTensor StoredTensor::slice(int64_t first_row, int64_t row_count) const {
   STOKER_CHECK((packing == Packing::kBlocks || packing == Packing::kRows) && row_step == 1 &&
-               zeros.bytes.empty());
+               zeros.bytes.empty() && !unrounded);
   const size_t row_bytes = bytes.size() / WeightView::of(*this).rows.count;
   StoredTensor part = *this;
   part.shape = {row_count, columns()};
@@ -79,6 +80,16 @@ StoredTensor StoredTensor::alternate_rows(int first_row) const {
   return half;
 }
 
+StoredTensor StoredTensor::rounded_to_fp8() const {
+  STOKER_CHECK(shape.size() == 2 && is_plain_float(type));
+  StoredTensor rounded = *this;
+  rounded.type = DType::kF8E4M3;
+  rounded.packing = Packing::kRows;
+  rounded.has_fp8_activations = true;
+  rounded.unrounded = std::make_shared<const StoredTensor>(*this);
+  return rounded;
+}
+
 void StoredTensor::release_pages() const {
   if (!file_backed) return;
   for (const std::span<const std::byte> part : parts()) {
@@ -90,7 +101,7 @@ void StoredTensor::release_pages() const {
 }
 
 size_t StoredExpert::bytes() const {
-  return resident_bytes(gate) + resident_bytes(up) + resident_bytes(down);
+  return copy_bytes(gate) + copy_bytes(up) + copy_bytes(down);
 }
 
 std::vector<float> decode(const StoredTensor& tensor) { return decode(WeightView::of(tensor)); }

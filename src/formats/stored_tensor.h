@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -49,6 +50,9 @@ struct StoredTensor {
   bool factors_divide = false;
   bool has_fp8_activations = false;  // It was calibrated for them, so a device may round its inputs to FP8.
 
+  // If set, this is FP8 only once assembly has rounded these floats, and `bytes` are theirs.
+  std::shared_ptr<const StoredTensor> unrounded;
+
   int64_t rows() const { return shape.front(); }
   int64_t columns() const { return shape.back(); }
 
@@ -68,6 +72,8 @@ struct StoredTensor {
   // apart.
   StoredTensor transposed() const;
   StoredTensor alternate_rows(int first_row) const;  // The even ones or the odd ones.
+
+  StoredTensor rounded_to_fp8() const;  // Of a matrix of floats.
 
   // Drops the mapped pages from this process's resident memory, once they have been copied elsewhere.
   // `bytes` stays readable. Does nothing unless `file_backed`.

@@ -41,7 +41,7 @@ WeightView WeightView::cut_columns(IndexRange kept) const {
 float WeightView::factor() const { return tensors.front()->factor(rows.first); }
 
 std::span<const std::byte> WeightView::row(int index) const {
-  STOKER_CHECK(encoding == DType::kF8E4M3 || !needs_assembly(*tensors.front()));
+  STOKER_CHECK(!needs_assembly(*this));
   return tensors.front()->bytes.subspan(
       (rows.first + index) * row_stride() + stored_bytes(encoding, columns.first),
       stored_bytes(encoding, columns.count));

@@ -30,7 +30,7 @@ struct WeightView {
   // What every number, or every product with the matrix, must still be multiplied by. It is 1 but for NVFP4.
   float factor() const;
 
-  // These three are for FP8, and for views that need no assembly: see assembly.h.
+  // These three are for views that need no assembly: see assembly.h.
   std::span<const std::byte> row(int index) const;
   size_t row_stride() const;  // Bytes from the start of one row to that of the next.
 

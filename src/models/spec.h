@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
@@ -36,6 +37,7 @@ struct ModelSpec {
       draft_head_fault;  // Why a head that the files have cannot be used. The model runs all the same.
   std::optional<Pooler> pooler;  // Set if the model embeds or reranks. It then generates nothing.
   bool is_encoder = false;       // It has no state, and reads each text in one step.
+  std::shared_ptr<const std::deque<StoredTensor>> rounded_tensors;  // What round_to_fp8 has added, if it ran.
 };
 
 // The tensors of a layer's weights, in the order of loading.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/arena.h"
+#include "formats/copies.h"
 #include "base/error.h"
 
 namespace stoker {
@@ -44,18 +45,11 @@ size_t vector_bytes(const DeclaredLayer& layer) {
 std::unique_ptr<Matrix> load_matrix(const MatrixWeight& weight, Device& loader) {
   if (weight.split.column_runs.empty()) return loader.load_matrix(weight.parts);
   STOKER_CHECK(loader.matrix_bytes(weight.parts) > 0);
-  WeightView run = weight.parts.front();
-  std::vector<std::byte> bytes(run.bytes());
-  std::byte* next = bytes.data();
-  for (int row = 0; row < run.rows.count; ++row) {
-    for (const IndexRange columns : weight.split.column_runs) {
-      run.columns = columns;
-      next = std::copy_n(run.row(row).data(), run.row(row).size(), next);
-    }
-  }
-  run.stored_rows().release_pages();
-  const StoredTensor joined{
-      run.tensors.front()->name, run.encoding, {weight.outputs(), weight.inputs()}, bytes};
+  const WeightView& whole = weight.parts.front();
+  const StoredTensor& tensor = *whole.tensors.front();
+  std::vector<std::byte> bytes(copy_bytes(tensor, whole.rows, weight.split.column_runs));
+  const StoredTensor joined = copy_matrix(tensor, whole.rows, weight.split.column_runs, bytes.data());
+  whole.stored_rows().release_pages();
   return loader.load_matrix(std::array{WeightView::of(joined)});
 }
 

@@ -13,6 +13,9 @@ from pathlib import Path
 
 import gguf
 import pytest
+from shape_folder import scales
+from support.quantised_folders import DENSE, quantised_tensors, write_quantised
+from support.random_models import write_folder
 from support.server import DEVICE, STOKER, Server, run_stoker, wait_until
 
 PAGE_BYTES = 32 * 1024  # Of the tiny model.
@@ -131,6 +134,20 @@ def test_only_the_same_weights_and_settings_match(tiny_model, filled, tmp_path, 
         reader.data.flush()
     with serve(model, filled, "--kv-cache-dtype", "q8" if change == "q8" else "auto") as server:
         assert ask(server, 0)[1] == (0 if change else CACHED)
+
+
+def test_other_scales_and_rounding_to_fp8_do_not_match(tmp_path):
+    def cached_tokens(model, *flags):
+        with serve(model, tmp_path / "cache", *flags) as server:
+            return server.complete([7] * 40, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    tensors = quantised_tensors(DENSE, "nvfp4_modelopt")
+    folder = write_quantised(DENSE, "nvfp4_modelopt", tmp_path / "nvfp4", tensors)
+    assert [cached_tokens(folder), cached_tokens(folder)] == [0, 32]
+    tensors["model.layers.0.mlp.up_proj.weight_scale_2"] = scales("F32", (), 1e-3)
+    assert cached_tokens(write_quantised(DENSE, "nvfp4_modelopt", folder, tensors)) == 0
+    floats = write_folder(DENSE, tmp_path / "floats")
+    assert [cached_tokens(floats), cached_tokens(floats, "--quantization", "fp8")] == [0, 0]
 
 
 def flip_byte(offset):

@@ -12,6 +12,7 @@ import huggingface_hub
 import pytest
 from support.mock_hub import RENAMED_REPOSITORY, REPOSITORY, MockHub
 from support.model_probe import PROBE, output_of, probe, refusal_of, spec_of
+from support.quantised_folders import DENSE, write_quantised
 from support.random_models import MODELS, write_folder, write_gguf
 from support.random_weights import random_bytes
 from support.server import STOKER, Server
@@ -333,6 +334,16 @@ def test_serve_refuses_a_model_before_it_downloads_the_weights(hub, env, tmp_pat
     assert result.returncode in (1, 78)
     assert cause in result.stderr
     assert hub.sent_bytes < len(files["model.safetensors"]) / 10
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_quantised_folder_is_judged_by_its_headers(hub, env, tmp_path, act_order):
+    folder = write_quantised(DENSE.with_config(vocab_size=8192), "gptq", tmp_path / "m", desc_act=act_order)
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"quantize_config.json": b"{}"}
+    command = [STOKER, "plan", REPOSITORY, "--device", "cpu"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60, check=False)
+    assert (result.returncode != 0, "desc_act" in result.stderr) == (act_order, act_order)
+    assert hub.sent_bytes < len(hub.files["model.safetensors"]) / 10
 
 
 @pytest.mark.parametrize("command", ["stages", "tune"])

@@ -19,7 +19,7 @@ from support.quantised_folders import (
     write_float_twin,
     write_quantised,
 )
-from support.random_models import gguf_weights, write_gguf
+from support.random_models import gguf_weights, write_folder, write_gguf
 from support.random_weights import Type, Weight, from_values, random_bytes
 from support.server import STOKER
 
@@ -81,12 +81,32 @@ def test_nvfp4_in_a_gguf_takes_each_expert_s_scale(tmp_path):
     assert spec_of(path)["family"] == "qwen3moe"
 
 
+@pytest.mark.parametrize("model", [DENSE, SPARSE], ids=lambda model: model.name)
+def test_a_float_model_is_rounded_to_fp8_only_on_request(model, tmp_path):
+    folder = write_folder(model, tmp_path)
+    plain, rounded = (agreement.served_scores(folder, PROMPT, *flags) for flags in ([], ["-q", "fp8"]))
+    gap = Gap.between(rounded, plain, routed=model.experts > 0)
+    assert gap.mean > 0.01
+    assert gap.within(Gap(0.2, 1))
+    assert planned_weight_bytes(folder, "--quantization", "fp8") < 0.7 * planned_weight_bytes(folder)
+
+
+def test_a_quantised_model_is_not_rounded_again(tmp_path):
+    folder = write_quantised(DENSE, "awq", tmp_path)
+    for scheme in ("fp8", "awq_marlin"):
+        assert planned_weight_bytes(folder, "--quantization", scheme) == planned_weight_bytes(folder)
+
+
+def planned_weight_bytes(folder, *flags):
+    command = [STOKER, "plan", folder, "--device", "cpu", "--json", *flags]
+    plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return next(part["bytes"] for part in plan["ram_parts"] if part["name"] == "Weights")
+
+
 def test_a_plan_counts_about_the_file_s_size(tmp_path):
     folder = write_quantised(DENSE, "int4", tmp_path)
-    command = [STOKER, "plan", folder, "--device", "cpu", "--json"]
-    plan = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    weights = next(part["bytes"] for part in plan["ram_parts"] if part["name"] == "Weights")
-    assert weights == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.05)
+    size = (folder / "model.safetensors").stat().st_size
+    assert planned_weight_bytes(folder) == pytest.approx(size, rel=0.05)
 
 
 def with_weights(scheme, **changes):

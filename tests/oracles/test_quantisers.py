@@ -112,6 +112,20 @@ def test_gptq_decodes_as_in_the_converter_of_llama_cpp(scheme, tmp_path):
         )
 
 
+def test_rounding_to_fp8_gives_the_weights_of_torch(tmp_path):
+    def rounded(values: np.ndarray) -> np.ndarray:
+        scales = np.abs(values).max(axis=1, keepdims=True) / np.float32(448)
+        return torch.from_numpy(values / scales).to(torch.float8_e4m3fn).float().numpy() * scales
+
+    model = DENSE.with_config(num_key_value_heads=2)
+    values = {name: weight.values for name, weight in model.weights().items()}
+    served = write_float_twin(model, values, tmp_path / "floats")
+    values |= {name: rounded(values[name]) for name in values if name.endswith("_proj.weight")}
+    expected = oracle_scores(load(write_float_twin(model, values, tmp_path / "rounded")), PROMPT)
+    scores = agreement.served_scores(served, PROMPT, "--quantization", "fp8", "--device", "cpu")
+    assert Gap.between(scores, expected).within(Gap(0.005, 0.05))
+
+
 def test_stacks_of_mxfp4_decode_as_in_transformers(tmp_path):
     parts = {
         "experts.down_proj_blocks": Tensor("U8", (3, 10, 5, 16), random_bits()),

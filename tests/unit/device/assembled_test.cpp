@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "device/device_test.h"
 #include "formats/assembly.h"
+#include "formats/copies.h"
 
 // Weights whose scales lie apart from their codes. The oracles' tests vouch for how a whole tensor decodes.
 namespace stoker {
@@ -179,6 +180,38 @@ TEST_P(AssembledTest, MultipliesAndEmbedsCuts) {
       EXPECT_TRUE(is_close(get(residual), decoded.pick(tokens), tolerance(1e-6, 6e-3)));
     }
   }
+}
+
+TEST_P(AssembledTest, MultipliesByJoinedColumns) {
+  start_in(CpuLayout::kPacked);
+  constexpr IndexRange kRows{8, 80};
+  constexpr IndexRange kRuns[] = {{384, 128}, {0, 256}};
+  for (const SplitForm& form : kSplitForms) {
+    SCOPED_TRACE(form);
+    const StoredTensor& whole = tensor(form, 96, 512);
+    const StoredTensor joined = copy_matrix(whole, kRows, kRuns, bytes(copy_bytes(whole, kRows, kRuns)).data());
+    std::vector<float> expected;
+    for (int row = kRows.first; row < kRows.end(); ++row) {
+      for (const IndexRange run : kRuns)
+        std::ranges::copy(decode(WeightView::of(whole).cut_rows({row, 1}).cut_columns(run)), std::back_inserter(expected));
+    }
+    EXPECT_TRUE(decode(joined) == expected);
+    check_product(std::array{WeightView::of(joined)});
+  }
+}
+
+TEST_P(AssembledTest, RoundsFloatsToFp8WhileLoading) {
+  start_in(CpuLayout::kPacked);
+  const reference::Weights floats[] = {random_.weights(DType::kBF16, 128, 256), random_.weights(DType::kF32, 256, 128)};
+  const StoredTensor wide = floats[0].tensor.rounded_to_fp8();
+  EXPECT_TRUE(is_close(table_of(WeightView::of(wide)), table_of(WeightView::of(floats[0].tensor)), 4e-2));
+  std::vector<StoredExpert> experts(2, {wide, wide, floats[1].tensor.rounded_to_fp8()});
+  check_experts(experts);
+  StoredExpert* moved[] = {experts.data()};
+  const Buffer memory = read_into_ram(moved, false);
+  EXPECT_TRUE(decode(experts[0].up) == decode(wide));
+  EXPECT_EQ(experts[0].up.file_bytes(), 128 * (256 + sizeof(float)));
+  check_experts(experts);
 }
 
 TEST_P(AssembledTest, MixesExpertsInTheFileAndInRam) {

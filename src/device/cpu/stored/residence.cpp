@@ -9,7 +9,7 @@
 #include "device/cpu/kernels.h"
 #include "device/cpu/thread_pool.h"
 #include "device/host_memory.h"
-#include "formats/assembly.h"
+#include "formats/copies.h"
 #include "host/resources.h"
 
 namespace stoker {
@@ -43,12 +43,12 @@ Buffer read_into_ram(std::span<StoredExpert* const> experts, bool locks) {
   const std::vector<StoredTensor*> tensors = in_file_order(experts);
   std::vector<size_t> offsets = {0};
   for (const StoredTensor* tensor : tensors)
-    offsets.push_back(round_up(offsets.back() + resident_bytes(*tensor), cpu::kCacheLine));
+    offsets.push_back(round_up(offsets.back() + copy_bytes(*tensor), cpu::kCacheLine));
   Buffer memory = map_memory(offsets.back());
   if (locks) lock_memory({memory.get(), offsets.back()});
   cpu::ThreadPool(usable_threads())
       .for_each(static_cast<int>(tensors.size()), 1, [&](int index, int /*thread*/) {
-        StoredTensor copy = copy_to(*tensors[index], memory.get() + offsets[index]);
+        StoredTensor copy = copy_matrix(*tensors[index], memory.get() + offsets[index]);
         tensors[index]->release_pages();
         *tensors[index] = std::move(copy);
       });
