@@ -54,7 +54,8 @@ std::optional<DiskOptions> CacheOptions::open_disk(const Checkpoint& checkpoint,
                                                    const std::string& arithmetic_version) const {
   if (!folder || disk_bytes == 0) return std::nullopt;
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files is then a failed write like any other.
-  const std::string format = fmt::format("KV {}; {}{}", kv_type, spec.rounded_tensors ? "weights rounded to FP8; " : "", arithmetic_version);
+  const std::string format = fmt::format(
+      "KV {}; {}{}", kv_type, spec.rounded_tensors ? "weights rounded to FP8; " : "", arithmetic_version);
   return DiskOptions{.folder = shared_folder ? *shared_folder : CacheFolder(*folder),
                      .label = name_in_cache(checkpoint) + format,
                      .fingerprint =

@@ -9,16 +9,16 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text_lists.h"
+#include "cli/command.h"
 #include "device/cuda/cuda.h"
 #include "host/bandwidth.h"
 #include "host/gpus.h"
 #include "host/resources.h"
-#include "cli/command.h"
 #include "hub/resolve.h"
 #include "hub/selection.h"
+#include "models/fp8_rounding.h"
 #include "plan/footprint.h"
 #include "plan/limits.h"
-#include "models/fp8_rounding.h"
 #include "plan/load_guard.h"
 
 namespace stoker::cli {
@@ -204,7 +204,8 @@ void ModelOptions::declare_settings(Options& options) {
                  check_overrides(json);
                  overrides = json;
                }});
-  options.choice("--quantization", {"auto", "fp8"}, quantization, "fp8 rounds an unquantised model to 8 bits while it loads");
+  options.choice("--quantization", {"auto", "fp8"}, quantization,
+                 "fp8 rounds an unquantised model to 8 bits while it loads");
   declare_devices(options);
   declare_placement(options);
   declare_sizes(options);
@@ -332,7 +333,8 @@ PlanOptions ModelOptions::whole_plan() const {
     whole.split_mode = tensor_parallel_size > 1 ? SplitMode::kTensor : SplitMode::kLayer;
   // Weights that stayed in the file would be rounded again for every token.
   if (quantization == "fp8" && plan.load_mode == LoadMode::kMmap)
-    throw UsageError("--quantization fp8 makes new weights, so they cannot stay in the file. Leave out --load-mode mmap.");
+    throw UsageError(
+        "--quantization fp8 makes new weights, so they cannot stay in the file. Leave out --load-mode mmap.");
   if (quantization == "fp8") whole.load_mode = plan.load_mode.value_or(LoadMode::kRead);
   whole.progressive = start.is_progressive();
   whole.speculation = speculation.checked();

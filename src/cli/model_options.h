@@ -34,7 +34,7 @@ struct ModelOptions {
   const std::string& name() const { return served_name.empty() ? model : served_name; }
   void apply_log_level() const;
   ModelSpec read_spec(const Checkpoint& checkpoint) const;  // With --quantization applied. Throws Error.
-  PlanOptions whole_plan() const;  // `plan`, with what the other flags mean for it.
+  PlanOptions whole_plan() const;                           // `plan`, with what the other flags mean for it.
 
   // Parts of `declare`.
   void declare_settings(Options& options);  // All but MODEL.

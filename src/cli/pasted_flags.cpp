@@ -253,7 +253,8 @@ class Translator {
   // vLLM's other values, such as awq_marlin, name the scheme that the files have.
   void translate_quantization(const PastedFlag& flag, const std::string& value) {
     if (lower_case(value) == "fp8" || value == "auto") return emit("--quantization", lower_case(value));
-    note(flag, "Stoker needs no such flag: the model's files tell their format. Only fp8 quantises while loading");
+    note(flag,
+         "Stoker needs no such flag: the model's files tell their format. Only fp8 quantises while loading");
   }
 
   void translate_model(const PastedFlag& flag, const std::string& value) {

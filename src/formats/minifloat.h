@@ -17,8 +17,8 @@ constexpr float e4m3_to_float(uint8_t bits) {
   return 256 * half_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7);
 }
 
-// Rounds to the nearest value, ties to even. What is too large, NaN too, becomes the largest. It has no branches,
-// so that loops over it can use vectors.
+// Rounds to the nearest value, ties to even. What is too large, NaN too, becomes the largest. It has no
+// branches, so that loops over it can use vectors.
 constexpr uint8_t float_to_e4m3(float value) {
   const auto bits = std::bit_cast<int32_t>(value);
   const int32_t magnitude = std::min(bits & INT32_MAX, std::bit_cast<int32_t>(kLargestE4M3));

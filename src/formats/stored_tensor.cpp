@@ -100,9 +100,7 @@ void StoredTensor::release_pages() const {
   }
 }
 
-size_t StoredExpert::bytes() const {
-  return copy_bytes(gate) + copy_bytes(up) + copy_bytes(down);
-}
+size_t StoredExpert::bytes() const { return copy_bytes(gate) + copy_bytes(up) + copy_bytes(down); }
 
 std::vector<float> decode(const StoredTensor& tensor) { return decode(WeightView::of(tensor)); }
 

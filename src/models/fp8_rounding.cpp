@@ -14,17 +14,20 @@ bool is_worth_rounding(const StoredTensor& tensor) {
   constexpr auto kRouters = std::to_array<std::string_view>({".gate.weight", "router", "ffn_gate_inp"});
   const auto is_in_name = [&](std::string_view part) { return tensor.name.find(part) != std::string::npos; };
   return tensor.shape.size() == 2 && tensor.rows() >= kLeastRoundedRows &&
-         tensor.columns() % column_multiple(DType::kF8E4M3) == 0 && std::ranges::none_of(kRouters, is_in_name);
+         tensor.columns() % column_multiple(DType::kF8E4M3) == 0 &&
+         std::ranges::none_of(kRouters, is_in_name);
 }
 
 bool is_quantized(const Layer& layer) {
   return !std::ranges::all_of(weights_of(layer), [](Weight weight) { return is_plain_float(weight->type); });
 }
 
-void round_matrix(MatrixWeight& matrix, std::deque<StoredTensor>& owned, std::unordered_map<Weight, Weight>& rounded) {
+void round_matrix(MatrixWeight& matrix, std::deque<StoredTensor>& owned,
+                  std::unordered_map<Weight, Weight>& rounded) {
   for (WeightView& part : matrix.parts) {
     const Weight tensor = part.tensors.front();
-    const bool is_whole_blocks = (part.columns.first | part.columns.count) % column_multiple(DType::kF8E4M3) == 0;
+    const bool is_whole_blocks =
+        (part.columns.first | part.columns.count) % column_multiple(DType::kF8E4M3) == 0;
     if (!is_worth_rounding(*tensor) || !is_whole_blocks) continue;
     if (!rounded.contains(tensor)) rounded[tensor] = &owned.emplace_back(tensor->rounded_to_fp8());
     part = {DType::kF8E4M3, {rounded[tensor]}, part.rows, part.columns};

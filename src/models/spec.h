@@ -1,7 +1,7 @@
 #pragma once
 
-#include <memory>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "base/arena.h"
-#include "formats/copies.h"
 #include "base/error.h"
+#include "formats/copies.h"
 
 namespace stoker {
 namespace {

@@ -189,11 +189,13 @@ TEST_P(AssembledTest, MultipliesByJoinedColumns) {
   for (const SplitForm& form : kSplitForms) {
     SCOPED_TRACE(form);
     const StoredTensor& whole = tensor(form, 96, 512);
-    const StoredTensor joined = copy_matrix(whole, kRows, kRuns, bytes(copy_bytes(whole, kRows, kRuns)).data());
+    const StoredTensor joined =
+        copy_matrix(whole, kRows, kRuns, bytes(copy_bytes(whole, kRows, kRuns)).data());
     std::vector<float> expected;
     for (int row = kRows.first; row < kRows.end(); ++row) {
       for (const IndexRange run : kRuns)
-        std::ranges::copy(decode(WeightView::of(whole).cut_rows({row, 1}).cut_columns(run)), std::back_inserter(expected));
+        std::ranges::copy(decode(WeightView::of(whole).cut_rows({row, 1}).cut_columns(run)),
+                          std::back_inserter(expected));
     }
     EXPECT_TRUE(decode(joined) == expected);
     check_product(std::array{WeightView::of(joined)});
@@ -202,7 +204,8 @@ TEST_P(AssembledTest, MultipliesByJoinedColumns) {
 
 TEST_P(AssembledTest, RoundsFloatsToFp8WhileLoading) {
   start_in(CpuLayout::kPacked);
-  const reference::Weights floats[] = {random_.weights(DType::kBF16, 128, 256), random_.weights(DType::kF32, 256, 128)};
+  const reference::Weights floats[] = {random_.weights(DType::kBF16, 128, 256),
+                                       random_.weights(DType::kF32, 256, 128)};
   const StoredTensor wide = floats[0].tensor.rounded_to_fp8();
   EXPECT_TRUE(is_close(table_of(WeightView::of(wide)), table_of(WeightView::of(floats[0].tensor)), 4e-2));
   std::vector<StoredExpert> experts(2, {wide, wide, floats[1].tensor.rounded_to_fp8()});

@@ -74,43 +74,65 @@ struct GridLayout {
   [[gnu::flatten]] static void expand(const std::byte* panel, int blocks, std::byte* expanded) {
     static_assert(kSliceLength / kLength * sizeof(typename Expanded::Weights) <= kMostExpandedBytes);
     Prefetcher prefetcher({panel + blocks * sizeof(Weights), kCacheLine});
-    for (int block = 0; block < blocks; ++block) {
-      const Weights& weights = reinterpret_cast<const Weights*>(panel)[block];
-      auto& out = reinterpret_cast<typename Expanded::Weights*>(expanded)[block];
-      prefetcher.keep_up_with(weights);
-      std::memcpy(out.scales, weights.halves, sizeof(weights.halves));
-      for (int row = 0; row < kPanelRows; row += kLanes) expand_rows(weights, row, out);
+    const auto* weights = reinterpret_cast<const Weights*>(panel);
+    alignas(sizeof(Octets)) uint16_t digits[2][kPointsOfVector];
+    read_points(*weights, 0, digits[0]);
+    look_up_digits<Block, kPointsOfVector>(digits[0]);
+    for (int turn = 0, turns = blocks * kPanelVectors; turn < turns; ++turn) {
+      const Weights& own = weights[turn / kPanelVectors];
+      auto& out = reinterpret_cast<typename Expanded::Weights*>(expanded)[turn / kPanelVectors];
+      if (turn % kPanelVectors == 0) {
+        prefetcher.keep_up_with(own);
+        std::memcpy(out.scales, own.halves, sizeof(own.halves));
+      }
+      const int next = turn + 1;
+      uint16_t* next_points = next < turns ? digits[next % 2] : nullptr;
+      if (next_points) read_points(weights[next / kPanelVectors], next % kPanelVectors * kLanes, next_points);
+      expand_rows(own, turn % kPanelVectors * kLanes, digits[turn % 2], next_points, out);
     }
   }
 
  private:
+  static constexpr int kPointsOfVector = kLanes * kLength / Block::kPointLength;
+
   // With one point to an octet, a word's even bytes serve one step and its odd bytes the next.
   static constexpr int place(int i) { return kTwoPoints ? i : (i & ~3) | (i & 1) << 1 | (i & 2) >> 1; }
 
-  STOKER_INLINE static void expand_rows(const Weights& weights, int row, typename Expanded::Weights& out) {
+  template <typename Planes>
+  STOKER_INLINE static Octets bytes_of_step(const Planes& planes, int row, int quad, int odd) {
+    return Octets(planes.quad(row, quad)) >> 8 * odd & 0xff;
+  }
+
+  STOKER_INLINE static void read_points(const Weights& weights, int row, uint16_t* points) {
+    STOKER_UNROLL for (int i = 0; i < kPointsOfVector / kOctetLanes; ++i) {
+      Octets own = bytes_of_step(weights.low, row, i / 2, i % 2);
+      if constexpr (kHighBits > 0)
+        own |= bytes_of_step(weights.high, row, i / 2, i % 2) << 8 & (Block::kPoints - 1);
+      store(points + i * kOctetLanes, own);
+    }
+  }
+
+  // Meanwhile it looks up the next vector's points, which needs other parts of the processor.
+  STOKER_INLINE static void expand_rows(const Weights& weights, int row, const uint16_t* digits,
+                                        uint16_t* next_points, typename Expanded::Weights& out) {
     constexpr auto kRaise = static_cast<uint32_t>(Block::kUnit / ExpandedGrid<Block::kGroup>::kUnit);
     STOKER_UNROLL for (int quad = 0; quad < kGroups / 4; ++quad) {
       out.factors.set_quad(row, quad,
                            (2 * weights.scales.quad(row, quad) + 0x01010101) * kRaise + 0x80808080);
     }
-    for (int unit = 0; unit < kOctets / 4; ++unit) {
-      STOKER_UNROLL for (int half = 0; half < 2; ++half) {
-        const int step = 2 * unit + half;
-        const auto own_bytes = [&](const auto& planes) {
-          return Octets(planes.quad(row, unit)) >> 8 * half & 0xff;
-        };
-        Octets points = kTwoPoints ? Octets(weights.low.quad(row, step)) : own_bytes(weights.low);
-        if constexpr (kHighBits > 0) points |= own_bytes(weights.high) << 8;
-        Octets signs{};
-        if constexpr (kShifted) {
-          signs = Octets(Shorts(points << 4) >> 15);
-          points &= Block::kPoints - 1;
-        } else {
-          signs = Octets(weights.signs.quad(row, step));
-        }
-        expand_points<Block>(
-            points, signs, [&](int j, Words levels) { out.units[unit].set_quad(row, 4 * half + j, levels); });
+    STOKER_UNROLL for (int step = 0; step < kOctets / 2; ++step) {
+      constexpr int kPointsOfStep = kPointsPerOctet<Block> * kOctetLanes;
+      if (next_points) look_up_digits<Block, kPointsOfStep>(next_points + step * kPointsOfStep);
+      Octets own[kPointsPerOctet<Block>];
+      std::memcpy(own, digits + step * kPointsOfStep, sizeof(own));
+      Octets signs{};
+      if constexpr (kShifted) {
+        signs = -(bytes_of_step(weights.high, row, step / 2, step % 2) >> 3);
+      } else {
+        signs = Octets(weights.signs.quad(row, step));
       }
+      STOKER_UNROLL for (int j = 0; j < 4; ++j) out.units[step / 2].set_quad(
+          row, step % 2 * 4 + j, grid_levels<Block>(own, signs, j));
     }
   }
 };

@@ -3,9 +3,9 @@
 #include <array>
 
 #include "device/cpu/kernels/simd.h"
-#include "formats/grid_blocks.h"
+#include "formats/blocks.h"
 
-// Turns the points of the IQ1, IQ2 and IQ3_XXS grids into levels, for both layouts of weights. Each 16-bit
+// Turns the points of the IQ1, IQ2 and IQ3 grids into levels, for both layouts of weights. Each 16-bit
 // lane works on an octet. Its eight levels come out in four vectors, of which the jth has numbers j and j +
 // 4, so activations are put in that order too.
 namespace stoker::cpu::STOKER_ISA {
@@ -19,15 +19,25 @@ constexpr int kGridOffset = 64;
 template <typename Block>
 constexpr bool kIsShiftedGrid = requires(const Block& block) { block.is_lowered(0); };
 
+// IQ3's points have four coordinates, so an octet has two.
+template <typename Block>
+constexpr int kPointsPerOctet = requires { Block::digits(0); } ? 1 : 2;
+
+template <typename Block>
+constexpr int kGridPoints = Block::kPoints;
+template <>
+inline constexpr int kGridPoints<BlockIQ3_S> = 512;
+
 // A point's first half of coordinates is in the low byte.
 template <typename Block>
 alignas(64) constexpr auto kGridDigits = [] {
-  std::array<uint16_t, Block::kPoints + 1> table{};  // A gather reads a whole word.
-  for (int point = 0; point < Block::kPoints; ++point) {
-    if constexpr (Block::kPointLength == 8) {
+  std::array<uint16_t, kGridPoints<Block> + 1> table{};  // A gather reads a whole word.
+  for (int point = 0; point < kGridPoints<Block>; ++point) {
+    if constexpr (kPointsPerOctet<Block> == 1) {
       table[point] = Block::digits(point);
     } else {
-      for (int i = 0; i < 4; ++i) table[point] |= iq3_xxs_digit(point, i) << 4 * i;
+      for (int i = 0; i < 4; ++i)
+        table[point] |= (Block::kGrid ? iq3_xxs_digit(point, i) : iq3_magnitude(point, i) / 2) << 4 * i;
     }
   }
   return table;
@@ -36,9 +46,12 @@ alignas(64) constexpr auto kGridDigits = [] {
 // By digit, with the sign or the shift in the highest of the four bits.
 template <typename Block>
 constexpr auto kGridLevels = [] {
+  constexpr bool kIsIq3 = kPointsPerOctet<Block> == 2;
   std::array<uint8_t, 16> levels{};
-  for (int digit = 0; digit < (Block::kPointLength == 8 ? 3 : 8); ++digit) {
-    const int magnitude = Block::kPointLength == 8 ? iq2_magnitude(digit) : iq3_xxs_magnitude(digit);
+  for (int digit = 0; digit < (kIsIq3 ? 8 : 3); ++digit) {
+    const int magnitude = !kIsIq3        ? iq2_magnitude(digit)
+                          : Block::kGrid ? iq3_xxs_magnitude(digit)
+                                         : 2 * digit + 1;
     levels[digit] = kGridOffset + (kIsShiftedGrid<Block> ? 8 * digit - 7 : magnitude);
     levels[8 + digit] = kGridOffset + (kIsShiftedGrid<Block> ? 8 * digit - 9 : -magnitude);
   }
@@ -69,26 +82,37 @@ STOKER_INLINE Octets look_up_shorts(const uint16_t* table, Octets indices) {
 #endif
 }
 
-// Calls use(j, levels) for the four vectors. IQ3_XXS has an octet's two points in the two bytes of `points`.
-// `signs` has four bits in each byte: those of numbers 0 to 3, then of 4 to 7. For IQ1, all eight are the
-// shift.
-template <typename Block, typename Use>
-STOKER_INLINE void expand_points(Octets points, Octets signs, const Use& use) {
-  const auto digits_of = [](Octets indices) {
-    return look_up_shorts<Block::kPoints>(kGridDigits<Block>.data(), indices);
-  };
-  const auto emit = [&](int j, Octets digits) {
-    use(j, look_up_bytes(kGridLevels<Block>.data(), Words(digits | (signs << (3 - j) & 0x0808))));
-  };
-  if constexpr (Block::kPointLength == 8) {
-    const Octets digits = digits_of(points);
-    STOKER_UNROLL for (int j = 0; j < 4; ++j) emit(j, digits >> 2 * j & 0x0303);
+template <typename Block>
+STOKER_INLINE Octets digits_of(Octets points) {
+  return look_up_shorts<kGridPoints<Block>>(kGridDigits<Block>.data(), points);
+}
+
+// Replaces many points by their digits. Plain loads outrun gathers and large trees, if their results are
+// read as vectors only much later.
+template <typename Block, int Count>
+STOKER_INLINE void look_up_digits(uint16_t* points) {
+  if constexpr (kLanes == 16 && kGridPoints<Block> <= 1024) {
+    for (int i = 0; i < Count; i += kOctetLanes)
+      store(points + i, digits_of<Block>(load<Octets>(points + i)));
   } else {
-    const Octets first = digits_of(points & 0xff);
-    const Octets second = digits_of(points >> 8);
-    const Octets halves[] = {(first & 0xff) | second << 8, first >> 8 | (second & 0xff00)};
-    STOKER_UNROLL for (int j = 0; j < 4; ++j) emit(j, halves[j / 2] >> j % 2 * 4 & 0x0707);
+    STOKER_UNROLL for (int i = 0; i < Count; ++i) {
+      uint32_t digits = kGridDigits<Block>[points[i]];
+      asm("" : "+r"(digits));  // Or the compiler would gather.
+      points[i] = digits;
+    }
   }
+}
+
+// The jth vector of levels. `digits` are those of each octet's kPointsPerOctet points. `signs` has four bits
+// in each byte: those of numbers 0 to 3, then of 4 to 7. For IQ1, all eight are the shift.
+template <typename Block>
+STOKER_INLINE Words grid_levels(const Octets* digits, Octets signs, int j) {
+  Octets own = digits[0] >> 2 * j & 0x0303;
+  if constexpr (kPointsPerOctet<Block> == 2) {
+    const Octets pairs = j < 2 ? (digits[0] & 0xff) | digits[1] << 8 : digits[0] >> 8 | (digits[1] & 0xff00);
+    own = pairs >> j % 2 * 4 & 0x0707;
+  }
+  return look_up_bytes(kGridLevels<Block>.data(), Words(own | (signs << (3 - j) & 0x0808)));
 }
 
 // Puts the activations of `Count` octets in the order of the levels.

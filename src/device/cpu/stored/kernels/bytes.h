@@ -2,6 +2,9 @@
 
 #include "device/cpu/kernels/simd.h"
 
+// GCC would leave these as calls, even within a function that it is told to flatten.
+#define STOKER_INLINE_LAMBDA __attribute__((always_inline))
+
 // Vectors of bytes, seen as pieces of 16: no shuffle here crosses from one piece into another.
 namespace stoker::cpu::STOKER_ISA::stored {
 
@@ -22,7 +25,7 @@ STOKER_INLINE constexpr Words make_words(const Function& word_of_lane) {
 // Calls body.operator()<First>() with the index of each vector's first byte, out of `Length` bytes.
 template <int Length, typename Body>
 STOKER_INLINE void for_byte_vectors(const Body& body) {
-  [&]<int... Index>(std::integer_sequence<int, Index...>) {
+  [&]<int... Index>(std::integer_sequence<int, Index...>) STOKER_INLINE_LAMBDA {
     (body.template operator()<Index * kBytes>(), ...);
   }(std::make_integer_sequence<int, Length / kBytes>{});
 }

@@ -3,7 +3,7 @@
 #include "device/cpu/kernels/grid_points.h"
 #include "device/cpu/stored/kernels/steps.h"
 
-// The step along a stored row for the IQ1, IQ2 and IQ3_XXS types. `First` counts a block's octets.
+// The step along a stored row for the IQ1, IQ2 and IQ3 types. `First` counts a block's octets.
 namespace stoker::cpu::STOKER_ISA::stored {
 
 // Where a block has a field of each octet, in bits. The fields of `run` octets follow each other from `start`
@@ -56,11 +56,12 @@ STOKER_INLINE Octets complete_signs(Octets seven) {
   return signs | Octets(look_up_bytes(kEighth, Words((signs ^ signs << 8) & 0x0f00)));
 }
 
-// The points and signs as expand_points takes them, and the scales without their lowest bit.
+// The signs as grid_levels takes them, and the scales without their lowest bit.
 struct OctetFields {
   Octets points;
   Octets signs;
   Octets scales;
+  Octets second_points{};  // For IQ3.
 };
 
 template <int First, typename Block>
@@ -79,8 +80,15 @@ STOKER_INLINE OctetFields octet_fields(const Block& block) {
     constexpr int kAt = First / 16 * 16;
     const Words groups =
         load_pieces<kAt, kAt, kAt + 16, kAt + 16>(reinterpret_cast<const uint8_t*>(block.groups));
-    return {load<Octets>(&block.points[2 * First]), complete_signs(bit_fields<First, kSigns>(groups)),
-            bit_fields<First, kScales>(groups)};
+    const auto both = load<Octets>(&block.points[2 * First]);
+    return {both & 0xff, complete_signs(bit_fields<First, kSigns>(groups)),
+            bit_fields<First, kScales>(groups), both >> 8};
+  } else if constexpr (kIsOneOf<Block, BlockIQ3_S>) {
+    const auto both = load<Octets>(&block.points_low[2 * First]);
+    const Octets high = bit_fields<First, FieldPlaces{.bits = 2}>(repeat_array(block.points_high));
+    const Words scales = load<uint32_t>(block.scales) + Words{};
+    return {(both & 0xff) | (high & 1) << 8, spread_signs(widen_bytes(block.signs + First)),
+            bit_fields<First, FieldPlaces{.bits = 4, .sharing = 4}>(scales), both >> 8 | (high & 2) << 7};
   } else if constexpr (kIsOneOf<Block, BlockIQ2_XS>) {
     const auto both = load<Octets>(block.points_and_signs + First);
     return {both & 511, complete_signs(both >> 9),
@@ -132,7 +140,7 @@ struct GridStep {
   static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
     const auto& block = *reinterpret_cast<const Block*>(stored);
     Ints dots[Tokens] = {};
-    for_byte_vectors<kLength / 4>([&]<int FirstByte>() {
+    for_byte_vectors<kLength / 4>([&]<int FirstByte>() STOKER_INLINE_LAMBDA {
       constexpr int kFirst = FirstByte / 2;
       const OctetFields octets = octet_fields<kFirst>(block);
       const auto scales = Shorts(2 * octets.scales + 1);
@@ -140,12 +148,15 @@ struct GridStep {
         dots[token] = add_products(dots[token], load<Shorts>(inputs[token]->negated_sums + kFirst),
                                    scales * kGridOffset);
       }
-      expand_points<Block>(octets.points, octets.signs, [&](int j, Words levels) {
+      Octets digits[kPointsPerOctet<Block>] = {digits_of<Block>(octets.points)};
+      if constexpr (kPointsPerOctet<Block> == 2) digits[1] = digits_of<Block>(octets.second_points);
+      STOKER_UNROLL for (int j = 0; j < 4; ++j) {
+        const Words levels = grid_levels<Block>(digits, octets.signs, j);
         STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
           const auto activations = load<Words>(inputs[token]->codes + 8 * kFirst + j * kBytes);
           dots[token] = add_products(dots[token], multiply_bytes<false>(levels, activations), scales);
         }
-      });
+      }
     });
     const Floats scale = splat_half(block.super_scale());
     STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {

@@ -75,7 +75,7 @@ struct RowProduct {
 
 template <typename Block>
 constexpr StoredFormat block_format() {
-  if constexpr (Block::kGrid) {
+  if constexpr (Block::kGrid || kIsOneOf<Block, BlockIQ3_S>) {
     return RowProduct<GridStep<Block>>::kFormat;
   } else if constexpr (IsFp8Block<Block>) {
     return RowProduct<Fp8Step<Block>>::kFormat;

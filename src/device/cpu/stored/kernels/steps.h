@@ -57,7 +57,7 @@ struct LongBlockStep {
     const GroupFactors factors = group_factors(*block);
     const Words scale_table = repeat(factors.scales);
     Ints dots[Tokens] = {};
-    for_byte_vectors<kLength>([&]<int First>() {
+    for_byte_vectors<kLength>([&]<int First>() STOKER_INLINE_LAMBDA {
       const Words weights = codes<First>(block);
       const Shorts scales = spread<First>(scale_table);
       STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -140,7 +140,7 @@ struct MiddleBlockStep {
   static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
     const auto* block = reinterpret_cast<const Block*>(stored);
     Ints dots[Tokens] = {};
-    for_byte_vectors<kLength>([&]<int First>() {
+    for_byte_vectors<kLength>([&]<int First>() STOKER_INLINE_LAMBDA {
       const Words weights = codes<First>(block);
       STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
         const Input& input = *inputs[token];
@@ -216,7 +216,7 @@ struct ShortBlockStep {
   template <int Tokens>
   static void accumulate(const std::byte* stored, const Input* const* inputs, RowSums* sums) {
     const auto* blocks = reinterpret_cast<const Block*>(stored);
-    for_byte_vectors<kLength>([&]<int First>() {
+    for_byte_vectors<kLength>([&]<int First>() STOKER_INLINE_LAMBDA {
       const Block& first = blocks[First / Block::kLength];
       const Block& last = blocks[(First + kBytes - 1) / Block::kLength];
       const Words weights = codes<First>(blocks);

@@ -39,12 +39,6 @@ STOKER_INLINE Words flags(const Block* /*blocks*/, const uint8_t* member) {
   return Words(Bytes(shuffle(tables, kIndices) & kBits) == Bytes(kBits));
 }
 
-constexpr auto kIq3Points = [] {
-  std::array<uint32_t, 512> points{};
-  for (int i = 0; i < 4 * 512; ++i) points[i / 4] |= iq3_magnitude(i / 4, i % 4) << i % 4 * 8;
-  return points;
-}();
-
 // These types come as signed levels, less 128 where they have a zero point. The others come with
 // kLevelOffset.
 template <typename Block>
@@ -82,18 +76,11 @@ STOKER_INLINE Words codes(const Block* blocks) {
     return fields<First, 4, 32>(blocks, blocks->low) | fields<First, 1, 32, 4>(blocks, blocks->high);
   } else if constexpr (kIsOneOf<Block, BlockQ6_K>) {
     return fields<First, 4, 64>(blocks, blocks->low) | fields<First, 2, 32, 4>(blocks, blocks->high);
-  } else if constexpr (Block::kLookup) {
+  } else {
+    static_assert(Block::kLookup);
     constexpr int kOffset = kComesSigned<Block> ? 0 : kLevelOffset<Block>;
     return look_up_bytes(kLevelTable<Block, kOffset>.data(),
                          fields<First, Block::kBits, 16>(blocks, blocks->codes));
-  } else {
-    static_assert(kIsOneOf<Block, BlockIQ3_S>);
-    const auto magnitudes = Bytes(make_words([&](int lane) {
-      const int quad = First / 4 + lane;
-      return kIq3Points[blocks->points_low[quad] | packed_field<1, 1>(blocks->points_high, quad) << 8];
-    }));
-    const auto negative = Bytes(flags<First>(blocks, blocks->signs));
-    return Words((magnitudes ^ negative) - negative + int8_t{Block::kZero});
   }
 }
 
