@@ -84,10 +84,15 @@ void ChoiceDecoder::add_token(ScoredToken token, bool is_stop_token, ChoiceDelta
   parser_.pause_stop_strings(++reply_tokens_ <= job_.settings.min_tokens);
   const std::string text = reply_text_.push(id);
   characters_ += count_characters(text);
-  parser_.push(text, delta.pieces);
-  if (!job_.decoding.keep_control_tokens && tokenizer_.is_control(id)) {
-    parser_.push_hidden(tokenizer_.bytes(id), delta.pieces);
-  }
+  // A marker goes to the parser as a token, even if the client wants to see control tokens.
+  const std::string_view spelling = tokenizer_.bytes(id);
+  const bool is_hidden =
+      tokenizer_.is_control(id) && (!job_.decoding.keep_control_tokens || job_.syntax.is_marker(spelling));
+  std::string_view shown = text;
+  if (is_hidden && job_.decoding.keep_control_tokens && shown.ends_with(spelling))
+    shown.remove_suffix(spelling.size());
+  parser_.push(shown, delta.pieces);
+  if (is_hidden) parser_.push_hidden(spelling, delta.pieces);
 }
 
 void ChoiceDecoder::finish(Ending ending, ChoiceDelta& delta) {

@@ -130,6 +130,17 @@ std::vector<TokenId> encode_prompt(const MarkedText& prompt, const Conversation&
   return tokens;
 }
 
+// The model would write them in its own way, and the client would get them as text. Forced calls are in ours.
+void refuse_unreadable_calls(const ReplyDemands& demands, const ModelText& text) {
+  const bool calls_freely =
+      demands.tools && demands.tool_choice == ToolChoice::kAuto && !demands.answer_schema;
+  if (!calls_freely || text.reply_format().are_calls_known || !text.chat_template().shows_tools()) return;
+  refuse_field("tools",
+               "cannot be used, because Stoker does not know the format in which this model's chat template "
+               "has it write calls. Start the server with --tool-call-parser if one of those fits, or with "
+               "another --chat-template");
+}
+
 ReplyDemands demands_of(const Conversation& conversation, const Json& tools) {
   ReplyDemands demands;
   demands.tools = tools.is_null() ? nullptr : &tools;
@@ -166,6 +177,7 @@ void add_conversation(Job& job, const Conversation& conversation, const ServedMo
   add_prompt(job, encode_prompt(prompt, conversation, *model.text), conversation.fields.messages, model);
 
   const ReplyDemands demands = demands_of(conversation, tools);
+  refuse_unreadable_calls(demands, *model.text);
   job.syntax =
       blaming("tool_choice", [&] { return ReplySyntax(model.text->reply_format(), demands, prompt); });
   const bool forces_call =

@@ -189,12 +189,21 @@ class HistoryAdapter {
       return add_text_turn(std::move(message));
     }
     ensure_user_turn_for_tools();
+    if (habits_.takes_one_text_per_call) move_content_to_reasoning(message);
     if (habits_.takes_one_call_per_turn) {
       held_calls_.assign(calls.rbegin(), calls.rend() - 1);
       calls.resize(1);
     }
     message.set("tool_calls", arena_.make_list(std::move(calls)));
     turns_.push_back(std::move(message));
+  }
+
+  void move_content_to_reasoning(Dict& message) {
+    const Value reasoning = message.get("reasoning_content");
+    const Value content = message.get("content");
+    if (!reasoning.is_string() || !content.is_string() || !content.is_truthy()) return;
+    message.set("reasoning_content", arena_.join_strings(arena_.join_strings(reasoning, "\n\n"), content));
+    message.set("content", "");
   }
 
   // Parallel calls become turns of one call, each just before its result.

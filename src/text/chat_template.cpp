@@ -115,6 +115,7 @@ class Variant {
 
   std::string_view source() const { return source_; }
   const EffortLevels& efforts() const { return efforts_; }
+  bool shows_tools() const { return habits_.shows_tools; }
 
   MarkedText render(const ChatInput& input) const {
     Arena arena;
@@ -129,7 +130,12 @@ class Variant {
     const Value tools = jinja::adapt_tools(arena, given, habits_);
     const Value messages = jinja::from_json(arena, *input.messages);
     const auto render_with = [&](const jinja::TemplateHabits& habits) {
-      return run(arena, jinja::adapt_history(arena, messages, tools, habits), tools, input);
+      MarkedText prompt = run(arena, jinja::adapt_history(arena, messages, tools, habits), tools, input);
+      // After a tool's result, Gemma 4's template ends the turn if the call came with text, and opens no
+      // other.
+      if (input.add_generation_prompt && !input.continue_final_message && prompt.text.ends_with("<turn|>\n"))
+        prompt.text += "<|turn>model\n";
+      return prompt;
     };
     try {
       return render_with(habits_);
@@ -159,6 +165,10 @@ class Variant {
         variables.set(name, value);
       }
     }
+    // Muse-Glimmer's name for it.
+    if (const Value effort = variables.get("reasoning_effort");
+        effort.is_string() && !variables.find("reasoning_strength"))
+      variables.set("reasoning_strength", effort);
     variables.set("messages", tidy_messages(arena, messages, options.continue_final_message));
     variables.set("tools", tools);
     variables.set("add_generation_prompt", options.add_generation_prompt && !options.continue_final_message);
@@ -258,6 +268,8 @@ MarkedText ChatTemplate::render_api_messages(const ChatInput& input) const {
 }
 
 const EffortLevels& ChatTemplate::efforts() const { return content_->plain.efforts(); }
+
+bool ChatTemplate::shows_tools() const { return content_->variant(true).shows_tools(); }
 
 std::string_view ChatTemplate::source() const { return content_->variant(true).source(); }
 

@@ -50,6 +50,9 @@ class ChatTemplate {
 
   const EffortLevels& efforts() const;
 
+  // If not, `render_api_messages` describes them, and asks for calls in Hermes's form.
+  bool shows_tools() const;
+
   // The text of the template that renders conversations with tools.
   std::string_view source() const;
 

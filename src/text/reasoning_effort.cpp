@@ -12,6 +12,7 @@ namespace {
 constexpr auto kEffortsByRank =
     std::to_array<std::string_view>({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
 constexpr int kRankOfNone = 0;
+constexpr int kRankOfLow = 2;
 
 bool quotes(std::string_view source, std::string_view word) {
   return source.find(fmt::format("'{}'", word)) != std::string_view::npos ||
@@ -24,7 +25,15 @@ bool quotes(std::string_view source, std::string_view word) {
 // then renders like nonsense too, but is spelled out in the source.
 EffortLevels::EffortLevels(std::string_view template_source, const TrialRender& render)
     : has_off_switch_(template_source.find("enable_thinking") != std::string_view::npos) {
-  if (template_source.find("reasoning_effort") == std::string_view::npos) return;
+  const auto shows = [&](std::string_view text) {
+    return template_source.find(text) != std::string_view::npos;
+  };
+  if (!shows("reasoning_effort") && !shows("reasoning_strength")) return;
+  // Templates with channels print any level as it is. Their models have learnt these three.
+  if (shows("<|message|>")) {
+    ranks_ = {kRankOfLow, kRankOfLow + 1, kRankOfLow + 2};
+    return;
+  }
   const std::optional<std::string> with_nonsense = render("nonsense");
   for (int rank = 0; rank < std::ssize(kEffortsByRank); ++rank) {
     const std::string_view level = kEffortsByRank.at(rank);

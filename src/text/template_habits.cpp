@@ -23,9 +23,10 @@ std::string trial_call(std::string_view id = "abc123XYZ", std::string_view argum
       arguments);
 }
 
-std::string trial_turn_with(std::string_view calls) {
+std::string trial_turn_with(std::string_view calls, std::string_view content = "") {
   return fmt::format(
-      R"({{"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [{}]}})", calls);
+      R"({{"role": "assistant", "content": "{}", "reasoning_content": "Hm.", "tool_calls": [{}]}})", content,
+      calls);
 }
 
 class Trials {
@@ -45,7 +46,8 @@ class Trials {
         .needs_user_turn_for_tools = shows_tools && needs_user_turn_for_tools(),
         .user_turn_rewrites_history = shows_tools && user_turn_rewrites_history(),
         .needs_short_call_ids = takes_call && !takes_calls(trial_call("call_0123456789")),
-        .takes_one_call_per_turn = takes_call && !takes_calls(trial_call() + ", " + trial_call()),
+        .takes_one_call_per_turn = takes_call && takes_one_call_per_turn(),
+        .takes_one_text_per_call = takes_call && !render({user_, trial_turn_with(trial_call(), "Well.")}),
         .needs_object_arguments = takes_call && !takes_calls(trial_call("abc123XYZ", R"("text")")),
         .needs_tool_list = !render({user_}, "null"),
         .needs_full_tools = !render({user_}, R"([{"type": "function", "function": {"name": "f"}}])"),
@@ -65,6 +67,14 @@ class Trials {
 
   bool takes_calls(std::string_view calls) const {
     return render({user_, trial_turn_with(calls)}).has_value();
+  }
+
+  // Llama's template refuses a second call, and gpt-oss's drops it.
+  bool takes_one_call_per_turn() const {
+    const Output two =
+        render({user_, trial_turn_with(trial_call() + ", " + trial_call("def456XYZ", R"({"@second@": 1})"))});
+    const Output one = render({user_, trial_turn_with(trial_call("def456XYZ", R"({"@second@": 1})"))});
+    return !two || (shows(one, "@second@") && !shows(two, "@second@"));
   }
 
   bool keeps_later_system_messages() const {

@@ -20,6 +20,7 @@ struct TemplateHabits {
   bool user_turn_rewrites_history = false;  // It then drops earlier reasoning, or moves the tools.
   bool needs_short_call_ids = false;        // Mistral's nine letters and digits.
   bool takes_one_call_per_turn = false;
+  bool takes_one_text_per_call = false;  // Reasoning or content, but not both.
   bool needs_object_arguments = false;
   bool needs_tool_list = false;   // An empty one will do.
   bool needs_full_tools = false;  // With a description and parameters, which OpenAI's clients may leave out.

@@ -16,6 +16,7 @@ void pooling_files(std::string_view input);
 void jinja_template(std::string_view input);
 void schema(std::string_view input);
 void tool_calls(std::string_view input);
+void token_formats(std::string_view input);
 void event_stream(std::string_view input);
 void cache_file(std::string_view input);
 void request_json(std::string_view input);

@@ -31,6 +31,7 @@ Target find_target(std::span<char*> arguments) {
       {"jinja", jinja_template},
       {"schema", schema},
       {"tool_calls", tool_calls},
+      {"token_formats", token_formats},
       {"config_ini", config_ini},
       {"event_stream", event_stream},
       {"cache_file", cache_file},

@@ -16,6 +16,7 @@ from support import random_encoders
 from support.chats import TEMPLATE_FOLDER
 from support.quantised_folders import DENSE, write_quantised
 from support.random_models import CHAT_TEMPLATE, MODELS, write_folder, write_gguf
+from support.token_formats import write_reply
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 
@@ -139,6 +140,18 @@ def replies() -> Iterator[bytes]:
         yield bytes([index + 5]) + f"<think>\nHm.\n</think>\n\nSo: {call}\n{call}".encode()
 
 
+def replies_with_tokens() -> Iterator[bytes]:
+    tokens = '<|start|> <|channel|> <|message|> <|end|> <|channel> <channel|> <|tool_call> <tool_call|> <|"|>'
+    calls = [("f", {"s": 'é"\n', "n": -1.5, "l": [True, "a", {"b": None}]})] * 2
+    for index, form in enumerate(("gemma", "harmony", "atem")):
+        text = (
+            write_reply(form, "Hm.", "So.", calls).replace("<|eom|>", "<|end|>").replace("<|constrain|>", "")
+        )
+        for number, token in enumerate(tokens.split()):
+            text = text.replace(token, chr(number))
+        yield bytes([index]) + text.encode()
+
+
 def event_streams() -> Iterator[bytes]:
     yield b'\xef\xbb\xbfdata: {"a": 1}\n\n: ping\r\n\r\nevent: x\rdata\rdata:b\r\rdata: [DONE]\n\n'
 
@@ -162,6 +175,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "jinja": templates,
     "schema": schemas,
     "tool_calls": replies,
+    "token_formats": replies_with_tokens,
     "config_ini": config_inis,
     "event_stream": event_streams,
     "cache_file": cache_changes,

@@ -80,15 +80,32 @@ std::optional<std::string> walk(const Grammar& grammar, const Tokenizer& tokeniz
   return std::nullopt;
 }
 
+void check_calls(const std::vector<ReplyPiece>& pieces) {
+  for (size_t at = 1; at < pieces.size(); ++at) {
+    if (pieces[at].kind != ReplyPiece::Kind::kCallEnd) continue;
+    STOKER_CHECK(pieces[at - 1].kind == ReplyPiece::Kind::kCallArguments);
+    check_is_json(pieces[at - 1].text);
+  }
+}
+
+// A byte below the number of `tokens` stands for one of them.
 std::vector<ReplyPiece> parse_reply(const ReplySyntax& syntax, std::span<const std::string> stops,
-                                    const std::vector<std::string_view>& chunks) {
+                                    const std::vector<std::string_view>& chunks,
+                                    std::span<const std::string_view> tokens = {}) {
   ReplyParser parser(syntax, stops);
   std::vector<ReplyPiece> pieces;
   std::string unfinished;
   for (const std::string_view chunk : chunks) {
     std::string characters;  // As the detokenizer hands them on.
     unfinished = std::string(tokenizing::append_characters(unfinished.append(chunk), characters));
-    parser.push(characters, pieces);
+    std::string_view rest = characters;
+    const auto is_token = [&](uint8_t byte) { return byte < tokens.size(); };
+    while (!rest.empty()) {
+      const size_t at = std::ranges::find_if(rest, is_token) - rest.begin();
+      parser.push(rest.substr(0, at), pieces);
+      if (at < rest.size()) parser.push_hidden(tokens[rest[at]], pieces);
+      rest.remove_prefix(std::min(at + 1, rest.size()));
+    }
   }
   parser.finish(pieces);
   return pieces;
@@ -150,11 +167,22 @@ void tool_calls(std::string_view input) {
   if (choice / 40 % 4 == 3) stops = {"\n\n", "ab", "</tool_call>"};
   const std::vector<ReplyPiece> pieces = parse_reply(syntax, stops, {input.substr(1)});
   STOKER_CHECK(pieces == parse_reply(syntax, stops, cut_up(input.substr(1))));
-  for (size_t at = 1; at < pieces.size(); ++at) {
-    if (pieces[at].kind != ReplyPiece::Kind::kCallEnd) continue;
-    STOKER_CHECK(pieces[at - 1].kind == ReplyPiece::Kind::kCallArguments);
-    check_is_json(pieces[at - 1].text);
-  }
+  check_calls(pieces);
+}
+
+// The first byte picks a format whose markers are tokens, and in the rest, the lowest bytes stand for those.
+void token_formats(std::string_view input) {
+  if (input.empty()) return;
+  constexpr auto kTokens =
+      std::to_array<std::string_view>({"<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|channel>",
+                                       "<channel|>", "<|tool_call>", "<tool_call|>", R"(<|"|>)"});
+  constexpr auto kParsers =
+      std::to_array<ParserNames>({{"gemma4", "gemma4"}, {"openai", ""}, {"muse_glimmer", ""}});
+  const auto choice = static_cast<uint8_t>(input[0]);
+  const ReplySyntax syntax(recognise_reply_format("", kParsers[choice % 3]), {.tools = &sample("tools")}, {});
+  const std::vector<ReplyPiece> pieces = parse_reply(syntax, {}, {input.substr(1)}, kTokens);
+  STOKER_CHECK(pieces == parse_reply(syntax, {}, cut_up(input.substr(1)), kTokens));
+  check_calls(pieces);
 }
 
 void event_stream(std::string_view input) {

@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 from support import agreement
 from support.agreement import Gap, tolerance
-from support.random_families import FAMILY_MODELS, GLOBAL, LOCAL, PROMPT, recorded_part, recorded_scores
+from support.random_families import (
+    FAMILY_MODELS,
+    GLOBAL,
+    LOCAL,
+    PROMPT,
+    pack_experts,
+    recorded_part,
+    recorded_scores,
+)
 from support.random_weights import Type, from_values, random_weight
 from support.server import STOKER, Server
 
@@ -20,6 +28,13 @@ def agrees(name: str, path: Path, *flags: object) -> bool:
 @pytest.mark.parametrize("name", FAMILY_MODELS)
 def test_a_folder_agrees(name, tmp_path):
     assert agrees(name, FAMILY_MODELS[name].write_folder(tmp_path))
+
+
+def test_gpt_oss_agrees_in_mxfp4(tmp_path):
+    scores = agreement.served_scores(pack_experts(FAMILY_MODELS["gpt-oss"].write_folder(tmp_path)), PROMPT)
+    assert Gap.between(recorded_part(scores), recorded_scores("gpt-oss"), routed=True).within(
+        tolerance(quantised=True)
+    )
 
 
 def test_gemma4_agrees_as_it_is_published_and_in_odd_chunks(tmp_path):

@@ -99,12 +99,23 @@ def sentencepiece(scheme, split=False):
     return tokenizer
 
 
+_LEAD, _UPPER, _LOWER = (
+    r"[^\r\n\p{L}\p{N}]?",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+)
+_SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K_WORDS = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # Byte-level pipelines go by their names in GGUF files.
 BYTE_LEVEL = {
     "gpt-2": lambda: byte_level(pre.ByteLevel(add_prefix_space=False)),
     "smollm": lambda: byte_level(pre.Digits(individual_digits=True), pre.ByteLevel(add_prefix_space=False)),
     "llama-bpe": lambda: byte_level(*split_by(LLAMA3_WORDS), ignore_merges=True),
     "qwen2": lambda: byte_level(*split_by(LLAMA3_WORDS.replace("{1,3}", "")), nfc=True),
+    "gpt-4o": lambda: byte_level(*split_by(O200K_WORDS), ignore_merges=True),
 }
 PIPELINES = BYTE_LEVEL | {
     "prefix-space": lambda: byte_level(pre.ByteLevel(add_prefix_space=True)),

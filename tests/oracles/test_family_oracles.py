@@ -16,7 +16,14 @@ import transformers
 from llama_cpp_converter import convert, needs_converter
 from support import agreement
 from support.agreement import Gap, tolerance
-from support.random_families import FAMILY_MODELS, PROMPT, RECORDS, recorded_part, recorded_scores
+from support.random_families import (
+    FAMILY_MODELS,
+    PROMPT,
+    RECORDS,
+    pack_experts,
+    recorded_part,
+    recorded_scores,
+)
 from transformers_oracle import oracle_scores
 
 SMALL_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -90,6 +97,14 @@ def test_a_converted_file_agrees(name, flags, tmp_path):
     prompt = PROMPT[:300]
     scores, expected = agreement.served_scores(path, prompt), oracle_scores(load_family(folder), prompt)
     assert Gap.between(scores, expected, FAMILY_MODELS[name].is_routed).within(tolerance(quantised=False))
+
+
+@needs_converter
+def test_a_file_converted_from_mxfp4_agrees(tmp_path):
+    folder, prompt = convertible_family("gpt-oss", tmp_path / "folder"), PROMPT[:300]
+    expected = oracle_scores(load_family(folder), prompt)
+    scores = agreement.served_scores(convert(pack_experts(folder), tmp_path / "m.gguf"), prompt)
+    assert Gap.between(scores, expected, routed=True).within(tolerance(quantised=True))
 
 
 def main() -> None:

@@ -70,14 +70,18 @@ Tokenizer make_marker_tokenizer() {
   using enum tokenizing::TokenKind;
   tokenizing::Definition definition;
   for (int byte = 0; byte < 256; ++byte) definition.tokens.push_back({std::string(1, char(byte)), kNormal});
-  for (const char* text : {"</parameter>", "\n</parameter>", "<parameter=", "</function>"}) {
+  for (const char* text :
+       {"</parameter>", "\n</parameter>", "<parameter=", "</function>", "</atem:parameter>"}) {
     definition.tokens.push_back({text, kNormal});
   }
-  for (const std::string text : {"<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]",
-                                 "[ARGS]", "[THINK]", "[/THINK]", "[END]"}) {
+  for (const std::string text :
+       {"<think>",    "</think>",   "<tool_call>",  "</tool_call>",  "[TOOL_CALLS]", "[ARGS]",  "[THINK]",
+        "[/THINK]",   "<|start|>",  "<|channel|>",  "<|constrain|>", "<|message|>",  "<|end|>", "<|eom|>",
+        "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",  "<|\"|>",       "[END]"}) {
+    const bool is_control = text.find_first_of("[|") != std::string::npos;
     definition.eos = static_cast<TokenId>(definition.tokens.size());
-    definition.added.push_back({text, *definition.eos, text.starts_with('[')});
-    definition.tokens.push_back({text, text.starts_with('[') ? kControl : kAdded});
+    definition.added.push_back({text, *definition.eos, is_control});
+    definition.tokens.push_back({text, is_control ? kControl : kAdded});
   }
   return Tokenizer(std::move(definition));
 }
@@ -132,6 +136,15 @@ std::vector<TokenId> tokens_in(std::span<const uint32_t> mask) {
   return lots;
 }
 
+// A byte, or a control token of the kind that has bars in its spelling.
+TokenId take_free_token(std::string_view text, size_t& taken) {
+  const std::string_view tag = text.substr(taken, text.find('>', taken) + 1 - taken);
+  const auto added =
+      tag.find('|') != std::string_view::npos ? marker_tokenizer().find_added(tag) : std::nullopt;
+  taken += added ? tag.size() : 1;
+  return added.value_or(static_cast<uint8_t>(text[taken - 1]));
+}
+
 // A reply as a server would pass it to the parser. It is drawn at random wherever there is a mask, and
 // elsewhere it goes on with the text "free". Null if nothing limits it.
 Json sample(const Json& order) {
@@ -148,8 +161,8 @@ Json sample(const Json& order) {
   size_t free_bytes = 0;
   std::string text;
   while (!guide.is_free() || free_bytes < free_text.size()) {
-    const std::vector<TokenId> lots = guide.is_free() ? std::vector<TokenId>{uint8_t(free_text[free_bytes++])}
-                                                      : tokens_in(guide.next_mask());
+    const std::vector<TokenId> lots =
+        guide.is_free() ? std::vector{take_free_token(free_text, free_bytes)} : tokens_in(guide.next_mask());
     const TokenId token = lots[random() % lots.size()];
     if (tokenizer.ends_generation(token)) break;
     guide.accept(token);
@@ -159,12 +172,19 @@ Json sample(const Json& order) {
   return text;
 }
 
+Json describe(const Json& order) {
+  const ChatTemplate chat_template = template_of(order);
+  return {{"shows_tools", chat_template.shows_tools()},
+          {"are_calls_known", recognise_reply_format(chat_template.source()).are_calls_known}};
+}
+
 Json answer(const Json& order) {
   try {
     const Json& action = order["action"];
-    return {{"result", action == "render"  ? render(order)
-                       : action == "parse" ? parse(order)
-                                           : sample(order)}};
+    return {{"result", action == "render"     ? render(order)
+                       : action == "describe" ? describe(order)
+                       : action == "parse"    ? parse(order)
+                                              : sample(order)}};
   } catch (const Error& error) {
     return {{"error", error.what()}};
   }

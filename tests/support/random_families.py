@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from support import agreement
 from support.draft_heads import weights_with_head
 from support.random_models import (
@@ -22,11 +23,20 @@ from support.random_models import (
     write_safetensors,
     write_tokenizer,
 )
-from support.random_weights import Type, Weight, from_values, power_of_two_near, random_norm, random_weight
+from support.random_weights import (
+    Type,
+    Weight,
+    from_values,
+    power_of_two_near,
+    random_bytes,
+    random_norm,
+    random_weight,
+)
 
 RECORDS = Path(__file__).parents[1] / "integration/transformers_family_scores.json"
 PROMPT = agreement.random_prompt()[:700]
 WIDTH = 128
+FP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 Tensors = Iterator[tuple[str, Weight]]
@@ -119,6 +129,19 @@ def gemma4_tensors(config: dict) -> Tensors:
             yield factors(f"{prefix}.post_per_layer_input_norm.weight", WIDTH, POST_NORM_GAIN / 2)
 
 
+def mxfp4_experts(config: dict, layer: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each stack's name, its codes in blocks of 32, and their exponents. Gate and up meet the clamp."""
+    count, hidden = config["num_local_experts"], config["intermediate_size"]
+    for role, outputs, inputs, exponent in [("gate_up", 2 * hidden, WIDTH, -3), ("down", WIDTH, hidden, -15)]:
+        name, shape = f"model.layers.{layer}.mlp.experts.{role}_proj", (count, outputs, inputs // 32)
+        blocks = random_bytes(name, math.prod(shape) * 16).reshape(*shape, 16)
+        yield (
+            name,
+            blocks,
+            random_bytes(f"{name}_scales", math.prod(shape)).reshape(shape) % 2 + (126 + exponent),
+        )
+
+
 def gpt_oss_tensors(config: dict) -> Tensors:
     heads, count, hidden = (
         config["num_attention_heads"],
@@ -141,10 +164,11 @@ def gpt_oss_tensors(config: dict) -> Tensors:
         yield factors(f"{prefix}.self_attn.sinks", heads, 8)
         for name in ("input_layernorm", "post_attention_layernorm"):
             yield factors(f"{prefix}.{name}.weight", WIDTH)
-        # Large enough to meet the clamp.
-        yield numbers(f"{prefix}.mlp.experts.gate_up_proj", (count, WIDTH, 2 * hidden), 4 / math.sqrt(WIDTH))
+        for name, blocks, scales in mxfp4_experts(config, layer):
+            codes = np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(*scales.shape, 32)
+            values = FP4_VALUES[codes] * np.exp2(scales[..., None] - 127.0)
+            yield name, from_values(np.ascontiguousarray(values.reshape(*scales.shape[:2], -1).mT), Type.BF16)
         yield numbers(f"{prefix}.mlp.experts.gate_up_proj_bias", (count, 2 * hidden), 2)
-        yield numbers(f"{prefix}.mlp.experts.down_proj", (count, hidden, WIDTH), 0.001 / math.sqrt(hidden))
         yield numbers(f"{prefix}.mlp.experts.down_proj_bias", (count, WIDTH), 0.004)
 
 
@@ -277,6 +301,21 @@ FAMILY_MODELS = {
     "muse-glimmer": FamilyModel(MUSE_GLIMMER, muse_glimmer_tensors),
     "qwen3-next": FamilyModel(QWEN3_NEXT, qwen3_next_tensors, is_routed=True),
 }
+
+
+def pack_experts(folder: Path) -> Path:
+    """Rewrites a folder of gpt-oss as OpenAI publishes it, with the same numbers in MXFP4."""
+    config = json.loads((folder / "config.json").read_text())
+    tensors = {name: weight.values for name, weight in gpt_oss_tensors(config)}
+    for layer in range(config["num_hidden_layers"]):
+        for name, blocks, scales in mxfp4_experts(config, layer):
+            del tensors[name]
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def recorded_part(scores: np.ndarray) -> np.ndarray:

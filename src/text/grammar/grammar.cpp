@@ -88,6 +88,12 @@ GrammarBuilder::Part GrammarBuilder::json(const nlohmann::ordered_json& schema,
 
 GrammarBuilder::Part GrammarBuilder::json_object() { return json_syntax_->any_object(); }
 
+GrammarBuilder::Part GrammarBuilder::json_with_raw_strings(const nlohmann::ordered_json& schema,
+                                                           std::string_view quote) {
+  if (!raw_syntax_) raw_syntax_ = std::make_unique<grammar::JsonSyntax>(*program_, literal(quote));
+  return compile_schema(*raw_syntax_, schema, schema, schema_budget_);
+}
+
 Grammar GrammarBuilder::build(Part whole) {
   auto program = std::make_shared<const grammar::Program>(std::move(*program_).finish(whole));
   if (!(*program)[whole].productive) fail("no value can meet all that the schema demands");

@@ -90,6 +90,10 @@ class GrammarBuilder {
   Part json(const nlohmann::ordered_json& schema, const nlohmann::ordered_json& document);
   Part json_object();
 
+  // The same values in Gemma's notation, whose strings have no escapes and stand between two of `quote`. That
+  // is a control token, and always the same.
+  Part json_with_raw_strings(const nlohmann::ordered_json& schema, std::string_view quote);
+
   // Uses up the builder. Throws Error if no text matches `whole`.
   Grammar build(Part whole);
 
@@ -97,6 +101,7 @@ class GrammarBuilder {
   const Tokenizer* tokenizer_;
   std::unique_ptr<grammar::ProgramBuilder> program_;
   std::unique_ptr<grammar::JsonSyntax> json_syntax_;
+  std::unique_ptr<grammar::JsonSyntax> raw_syntax_;
   grammar::SchemaBudget schema_budget_;
 };
 

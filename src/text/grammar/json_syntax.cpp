@@ -11,6 +11,9 @@ namespace stoker::grammar {
 namespace {
 
 constexpr uint32_t kMaxIndent = 40;
+constexpr uint32_t kMaxBareKey = 64;
+constexpr std::string_view kBareKeyBytes =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.$";
 
 uint32_t fewer(uint32_t count, uint32_t taken) {
   return count == kUnbounded ? count : count - std::min(count, taken);
@@ -50,9 +53,10 @@ Part byte_automaton(ProgramBuilder& program, Languages& languages, Language lang
   return program.automaton(std::move(automaton.states), std::move(labels), kUnbounded);
 }
 
-JsonSyntax::JsonSyntax(ProgramBuilder& program)
+JsonSyntax::JsonSyntax(ProgramBuilder& program, std::optional<Part> raw_quote)
     : program_(program),
       quote_(program.text("\"")),
+      raw_quote_(raw_quote),
       gap_(make_gap(program)),
       comma_(program.sequence({program.text(","), gap_})),
       colon_(program.sequence({program.text(":"), program.optional(program.text(" "))})) {}
@@ -73,14 +77,16 @@ Part JsonSyntax::any_object() {
 Part JsonSyntax::string(Language content, CountRange length, Spelling spelling) {
   const std::tuple key{content, length, spelling};
   if (const auto known = strings_.find(key); known != strings_.end()) return known->second;
-  const Part quoted = program_.sequence({quote_, string_content(content, length, spelling), quote_});
-  return strings_[key] = quoted;
+  const Part inside = string_content(content, length, spelling);
+  return strings_[key] =
+             is_raw(spelling) ? in_raw_quotes(inside) : program_.sequence({quote_, inside, quote_});
 }
 
 Part JsonSyntax::string_content(Language content, CountRange length, Spelling spelling) {
   if (content == Languages::kEverything) {
-    const Part character =
-        spelling == Spelling::kAny ? any_string_char() : string_char(CharSet::all_characters());
+    const Part character = spelling == Spelling::kAny && !raw_quote_
+                               ? any_string_char()
+                               : string_char(CharSet::all_characters(), is_raw(spelling));
     return program_.repeat(character, length.min, length.max);
   }
   // The upper bound is kept by counting, since it is often large and would multiply the states.
@@ -88,7 +94,7 @@ Part JsonSyntax::string_content(Language content, CountRange length, Spelling sp
   CharAutomaton automaton = languages_.automaton(long_enough, CharSet::all_characters());
   std::vector<Part> labels;
   labels.reserve(automaton.labels.size());
-  for (const CharSet& label : automaton.labels) labels.push_back(string_char(label));
+  for (const CharSet& label : automaton.labels) labels.push_back(string_char(label, is_raw(spelling)));
   return program_.automaton(std::move(automaton.states), std::move(labels), length.max);
 }
 
@@ -104,9 +110,10 @@ Language JsonSyntax::format(std::string_view name) {
 }
 
 // Escaped only where JSON demands it.
-Part JsonSyntax::string_char(const CharSet& characters) {
-  if (const auto known = string_chars_.find(characters); known != string_chars_.end()) return known->second;
-  const CharSet unescaped = CharSet::unescaped_in_json();
+Part JsonSyntax::string_char(const CharSet& characters, bool is_raw) {
+  if (const auto known = string_chars_.find({characters, is_raw}); known != string_chars_.end())
+    return known->second;
+  const CharSet unescaped = is_raw ? CharSet::all_characters() : CharSet::unescaped_in_json();
   std::vector<std::string> escapes;
   for (char32_t character = 0; character <= '\\'; ++character) {
     if (characters.contains(character) && !unescaped.contains(character))
@@ -124,7 +131,7 @@ Part JsonSyntax::string_char(const CharSet& characters) {
     options.push_back(program_.sequence(std::move(bytes)));
   }
   options.push_back(program_.byte_from(ascii));
-  return string_chars_[characters] = program_.choice(std::move(options));
+  return string_chars_[{characters, is_raw}] = program_.choice(std::move(options));
 }
 
 // Surrogates come in pairs only, as many parsers refuse a lone one.
@@ -166,12 +173,19 @@ Part JsonSyntax::object(std::vector<Member> named, std::span<const FreeMember> f
                         Spelling spelling) {
   const bool may_be_empty = count.min == 0 && std::ranges::none_of(named, &Member::required);
   for (Member& member : named) {
-    member.key = json_quoted(member.key);
-    member.value = after_key(member.value);
+    // The colon keeps one bare key from being the start of another.
+    const bool is_bare = is_raw(spelling) && !member.key.empty() &&
+                         member.key.find_first_not_of(kBareKeyBytes) == std::string::npos;
+    member.key = is_bare ? member.key + ':' : json_quoted(member.key);
+    if (!is_bare) member.value = after_key(member.value);
   }
   std::vector<Part> others;
-  for (const auto& [key, value] : free)
+  for (const auto& [key, value] : free) {
     others.push_back(program_.sequence({string(key, {}, spelling), after_key(value)}));
+    if (is_raw(spelling) && key == Languages::kEverything)
+      others.push_back(program_.sequence(
+          {program_.repeat(program_.byte_from(kBareKeyBytes), 1, kMaxBareKey), after_key(value)}));
+  }
   const Part members = program_.members(std::move(named), program_.choice(std::move(others)), comma_,
                                         count & CountRange{.min = 1});
   return enclosed("{", members, "}", may_be_empty);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "text/grammar/languages.h"
@@ -26,7 +27,9 @@ class JsonSyntax {
   // kCanonical gives each string one spelling, with escapes only where JSON demands them.
   enum class Spelling : uint8_t { kAny, kCanonical };
 
-  explicit JsonSyntax(ProgramBuilder& program);  // Borrows it.
+  // Borrows the program. With a `raw_quote`, it is Gemma's notation: strings stand between two of those with
+  // no escapes, and simple keys are bare. kCanonical remains JSON's.
+  explicit JsonSyntax(ProgramBuilder& program, std::optional<Part> raw_quote = {});
 
   ProgramBuilder& program() { return program_; }
   Languages& languages() { return languages_; }
@@ -37,6 +40,9 @@ class JsonSyntax {
   // Lengths count code points. Both throw Unenforceable.
   Part string(Language content, CountRange length = {}, Spelling spelling = Spelling::kAny);
   Part number(const NumberRules& rules);
+
+  bool is_raw(Spelling spelling) const { return raw_quote_ && spelling == Spelling::kAny; }
+  Part in_raw_quotes(Part content) { return program_.sequence({*raw_quote_, content, *raw_quote_}); }
 
   Language format(std::string_view name);  // A known one.
 
@@ -51,7 +57,7 @@ class JsonSyntax {
   Part distinct_object(FreeMember member, CountRange count);  // No key comes twice.
 
  private:
-  Part string_char(const CharSet& characters);
+  Part string_char(const CharSet& characters, bool is_raw = false);
   Part any_string_char();
   Part string_content(Language content, CountRange length, Spelling spelling);
   Part after_key(Part value);
@@ -60,12 +66,13 @@ class JsonSyntax {
   ProgramBuilder& program_;
   Languages languages_;
   Part quote_;
+  std::optional<Part> raw_quote_;
   Part gap_;
   Part comma_;
   Part colon_;
   std::optional<Part> any_value_;
   std::optional<Part> any_string_char_;
-  std::map<CharSet, Part> string_chars_;
+  std::map<std::pair<CharSet, bool>, Part> string_chars_;
   // Alternatives that share a part are followed as one while they are inside it.
   std::map<std::tuple<Language, CountRange, Spelling>, Part> strings_;
   std::map<Part, Part> after_keys_;

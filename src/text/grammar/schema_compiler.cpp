@@ -129,6 +129,7 @@ class SchemaCompiler {
     const Language numbers =
         (outline.types & kNumber) != 0 ? numbers_within(languages_, number_rules(flat)) : Languages::kNothing;
     std::vector<std::string> texts;
+    std::vector<std::string> raw_strings;
     for (const uint32_t listed : *outline.values) {
       const Json& value = reader_.scalar(listed);
       // Before draft 6, 1.0 is no integer.
@@ -137,9 +138,12 @@ class SchemaCompiler {
       budget_.spend(8 + text.size() / 4);
       if (value.is_string() && !languages_.contains(strings, value.get<std::string_view>())) continue;
       if (value.is_number() && !languages_.contains(numbers, decimal_text(value))) continue;
-      texts.push_back(std::move(text));
+      const bool is_raw = value.is_string() && syntax_.is_raw(spelling());
+      is_raw ? raw_strings.push_back(value.get<std::string>()) : texts.push_back(std::move(text));
     }
-    return program_.one_of(std::move(texts));
+    const Part plain = program_.one_of(std::move(texts));
+    if (raw_strings.empty()) return plain;
+    return program_.choice({plain, syntax_.in_raw_quotes(program_.one_of(std::move(raw_strings)))});
   }
 
   Part words(const Schemas& flat, TypeSet types) {

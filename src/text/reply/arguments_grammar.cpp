@@ -35,25 +35,46 @@ bool fits_in_tag(std::string_view name) {
          name.find_first_of("<>\n") == std::string_view::npos;
 }
 
+const ArgumentsGrammar::Schema& ArgumentsGrammar::object_schema(const ToolDefinition& tool) {
+  const Schema& schema = *tool.parameters;
+  if (shapes_.shape_of(schema, schema).types == kObject) return schema;
+  if (schema.contains("type")) fail("their type must be \"object\"");
+  Schema& typed = typed_schemas_.emplace_back(schema);
+  typed["type"] = "object";
+  return typed;
+}
+
 ArgumentsGrammar::Part ArgumentsGrammar::as_json(const ToolDefinition& tool) {
-  return naming_tool(tool, [&] {
-    const Schema& schema = *tool.parameters;
-    if (shapes_.shape_of(schema, schema).types == kObject) return g_.json(schema);
-    if (schema.contains("type")) fail("their type must be \"object\"");
-    Schema& typed = typed_schemas_.emplace_back(schema);
-    typed["type"] = "object";
-    return g_.json(typed);
-  });
+  return naming_tool(tool, [&] { return g_.json(object_schema(tool)); });
+}
+
+ArgumentsGrammar::Part ArgumentsGrammar::as_gemma(const ToolDefinition& tool) {
+  return naming_tool(tool, [&] { return g_.json_with_raw_strings(object_schema(tool), kGemmaQuote); });
+}
+
+ArgumentsGrammar::Part ArgumentsGrammar::as_atem_body(const ToolDefinition& tool) {
+  constexpr Element kAtem{"<atem:parameter name=\"", "\">", "", kAtemParameterClose,
+                          kAtemParameterClose,       "null"};
+  const std::optional<Part> all = fits_in_tag(tool.name) ? elements(tool, kAtem) : std::nullopt;
+  if (!all) return as_json(tool);
+  return g_.sequence(
+      {g_.literal(fmt::format("<atem:function_calls>\n{} name=\"{}\">\n", kAtemInvoke, tool.name)), *all,
+       g_.literal(fmt::format("{}\n</atem:function_calls>", kAtemInvokeClose))});
 }
 
 std::optional<ArgumentsGrammar::Part> ArgumentsGrammar::as_xml(const ToolDefinition& tool,
                                                                std::string_view end_of_text) {
+  return elements(tool, {"<parameter=", ">", "\n", kParameterClose, end_of_text, "None"});
+}
+
+std::optional<ArgumentsGrammar::Part> ArgumentsGrammar::elements(const ToolDefinition& tool,
+                                                                 const Element& element) {
   if (!is_plain_object(*tool.parameters)) return std::nullopt;
-  return naming_tool(tool, [&] { return parameters(*tool.parameters, end_of_text); });
+  return naming_tool(tool, [&] { return parameters(*tool.parameters, element); });
 }
 
 std::optional<ArgumentsGrammar::Part> ArgumentsGrammar::parameters(const Schema& schema,
-                                                                   std::string_view end_of_text) {
+                                                                   const Element& element) {
   std::set<std::string> required;
   for (const auto& name : schema.value("required", Schema::array())) {
     if (!name.is_string()) return std::nullopt;
@@ -68,20 +89,20 @@ std::optional<ArgumentsGrammar::Part> ArgumentsGrammar::parameters(const Schema&
   std::vector<GrammarBuilder::Member> members;
   for (const auto& [name, property] : properties.items()) {
     if (!fits_in_tag(name)) return std::nullopt;
-    const std::optional<Part> value = bare_value(shapes[members.size()], property, schema, end_of_text);
+    const std::optional<Part> value = bare_value(shapes[members.size()], property, schema, element);
     if (!value) return std::nullopt;
-    members.push_back({fmt::format("<parameter={}>", name), g_.sequence({*value, g_.literal("\n")}),
-                       required.erase(name) > 0});
+    members.push_back({fmt::format("{}{}{}", element.before_key, name, element.after_key),
+                       g_.sequence({*value, g_.literal("\n")}), required.erase(name) > 0});
   }
   if (!required.empty()) return std::nullopt;
   return g_.any_order(std::move(members));
 }
 
-// The line break before the value, the value and its closing tag.
+// The value with its padding, and its closing tag.
 std::optional<ArgumentsGrammar::Part> ArgumentsGrammar::bare_value(const ValueShape& shape,
                                                                    const Schema& schema,
                                                                    const Schema& document,
-                                                                   std::string_view end_of_text) {
+                                                                   const Element& element) {
   std::vector<Part> spellings;
   if ((shape.types & kString) == 0) {
     spellings.push_back(g_.json(schema, document));
@@ -93,16 +114,17 @@ std::optional<ArgumentsGrammar::Part> ArgumentsGrammar::bare_value(const ValueSh
     if (!shape.is_exact || (shape.types & ~(kString | kNull)) != 0) return std::nullopt;
     if (shape.takes_any_text) {
       // An empty value has one line break, which is then the one before the closing tag.
-      const Part text = g_.text_until(end_of_text);
-      return end_of_text.starts_with('\n') ? text : g_.sequence({g_.literal("\n"), text});
+      const Part text = g_.text_until(element.end_of_text);
+      return element.end_of_text.starts_with('\n') ? text : g_.sequence({g_.literal(element.padding), text});
     }
     for (const std::string& word : shape.words) {
-      if (word.find(kParameterClose) != std::string::npos) return std::nullopt;
+      if (word.find(element.close) != std::string::npos) return std::nullopt;
       spellings.push_back(g_.literal(word));
     }
-    if ((shape.types & kNull) != 0) spellings.push_back(g_.literal("None"));
+    if ((shape.types & kNull) != 0) spellings.push_back(g_.literal(element.null));
   }
-  return g_.sequence({g_.literal("\n"), g_.choice(spellings), g_.literal("\n</parameter>")});
+  return g_.sequence({g_.literal(element.padding), g_.choice(spellings),
+                      g_.literal(fmt::format("{}{}", element.padding, element.close))});
 }
 
 }  // namespace stoker::reply

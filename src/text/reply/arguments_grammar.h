@@ -23,6 +23,10 @@ class ArgumentsGrammar {
   explicit ArgumentsGrammar(GrammarBuilder& builder) : g_(builder) {}
 
   Part as_json(const ToolDefinition& tool);
+  Part as_gemma(const ToolDefinition& tool);
+
+  // The whole body of a message to the tool: ATEM's elements, or JSON where those cannot keep every rule.
+  Part as_atem_body(const ToolDefinition& tool);
 
   // All <parameter> elements, in which a free string runs up to the first `end_of_text`. Nothing if bare text
   // cannot keep every rule, such as a string's length.
@@ -31,9 +35,21 @@ class ArgumentsGrammar {
  private:
   using Schema = nlohmann::ordered_json;
 
-  std::optional<Part> parameters(const Schema& schema, std::string_view end_of_text);
+  // How a format writes one parameter.
+  struct Element {
+    std::string_view before_key;
+    std::string_view after_key;
+    std::string_view padding;  // On either side of the value.
+    std::string_view close;
+    std::string_view end_of_text;
+    std::string_view null;
+  };
+
+  const Schema& object_schema(const ToolDefinition& tool);
+  std::optional<Part> elements(const ToolDefinition& tool, const Element& element);
+  std::optional<Part> parameters(const Schema& schema, const Element& element);
   std::optional<Part> bare_value(const ValueShape& shape, const Schema& schema, const Schema& document,
-                                 std::string_view end_of_text);
+                                 const Element& element);
 
   GrammarBuilder& g_;
   std::deque<Schema> typed_schemas_;  // The builder may know schemas by their addresses.

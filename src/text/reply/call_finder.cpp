@@ -183,6 +183,7 @@ bool CallFinder::read_frame() {
   if (in_.take("{")) return begin_call([&](Call& call) { return read_json_call(rules_, call, marked_); });
   if (in_.is_starved()) return false;
   const CallFormat format = rules_.format.calls;
+  if (format == CallFormat::kGemma && !is_after_call_) return begin_call(read_gemma_call);
   const bool is_mistral = format == CallFormat::kMistralList || format == CallFormat::kMistralArgs;
   return is_mistral && !is_after_call_ ? begin_call(read_mistral_call) : go_back();
 }

@@ -15,13 +15,6 @@
 
 namespace stoker::reply {
 
-// A call of a strict tool, just after its head has named the tool.
-struct OpenedCall {
-  std::string tool;
-  CallHead head;
-  std::string rest;  // The text that has come since.
-};
-
 // Finds the calls in the thinking or in the answer, and passes them and all other text to the output.
 //
 // What follows a marker is read on trial: if no call comes of it, the finder goes back and reads it as text.

@@ -30,5 +30,7 @@ std::unique_ptr<CallReader> read_xml_call(const Rules& rules, Call& call,
 std::unique_ptr<CallReader> read_json_call(const Rules& rules, Call& call, Marked marked);  // After its "{".
 std::unique_ptr<CallReader> read_json_arguments(Call& call);  // After their "{".
 std::unique_ptr<CallReader> read_mistral_call(Call& call);    // From its name.
+std::unique_ptr<CallReader> read_gemma_call(Call& call);      // From "call:".
+std::unique_ptr<CallReader> read_atem_call(Call& call);       // After "<atem:invoke".
 
 }  // namespace stoker::reply

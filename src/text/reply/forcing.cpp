@@ -23,17 +23,25 @@ class ReplyGrammar {
     std::vector<Part> answers;
     if (!rules_.tools.empty()) answers.push_back(calls());
     if (demands.tool_choice == ToolChoice::kAuto || demands.tool_choice == ToolChoice::kNone) {
-      answers.push_back(g_.json(*demands.answer_schema));
+      answers.push_back(g_.sequence({before_answer(), g_.json(*demands.answer_schema)}));
     }
     return g_.build(g_.sequence({thinking(), g_.choice(answers)}));
   }
 
  private:
+  Part before_answer() {
+    if (!rules_.format.has_channels()) return g_.sequence({});
+    const Part plain = g_.literal(reply::header_of_answer(rules_.format.calls));
+    if (rules_.format.calls != CallFormat::kHarmony) return plain;
+    return g_.choice({plain, g_.literal("<|channel|>final <|constrain|>json<|message|>")});
+  }
+
   Part thinking() {
     const ThinkingMarkers& markers = rules_.format.thinking;
-    if (rules_.opening != Opening::kMayThink && rules_.opening != Opening::kInThinking)
-      return g_.sequence({});
-    const Part rest = g_.sequence({g_.text_until(markers.close), g_.whitespace()});
+    const bool may_think = rules_.opening == Opening::kMayThink || rules_.opening == Opening::kInThinking;
+    if (!may_think || markers.close.empty()) return g_.sequence({});
+    const Part after = rules_.format.has_channels() ? g_.literal(reply::kNextMessage) : g_.whitespace();
+    const Part rest = g_.sequence({g_.text_until(markers.close), after});
     return rules_.opening == Opening::kInThinking
                ? rest
                : g_.optional(g_.sequence({g_.literal(markers.open), rest}));
@@ -48,12 +56,28 @@ class ReplyGrammar {
       case CallFormat::kLlama3: return series(any, "; ");
       case CallFormat::kMistralList: return between("[TOOL_CALLS][", series(any, ", "), "]");
       case CallFormat::kMistralArgs: return series(g_.sequence({g_.literal("[TOOL_CALLS]"), any}), "");
+      case CallFormat::kGemma: return series(between("<|tool_call>", any, "<tool_call|>"), "");
+      case CallFormat::kHarmony: return any;  // A call ends the reply.
+      case CallFormat::kAtem: return series(any, fmt::format("<|eom|>{}", reply::kNextMessage));
       default: return series(between("<tool_call>\n", any, "\n</tool_call>"), "\n");
     }
   }
 
   Part call(const ToolDefinition& tool) {
     const CallFormat format = rules_.format.calls;
+    if (format == CallFormat::kHarmony) {
+      return g_.sequence({g_.literal(fmt::format("<|channel|>commentary to=functions.{}", tool.name)),
+                          g_.optional(g_.sequence({g_.literal(" "), g_.optional(g_.literal("<|constrain|>")),
+                                                   g_.literal("json")})),
+                          g_.literal("<|message|>"), arguments_.as_json(tool)});
+    }
+    if (format == CallFormat::kAtem)
+      return g_.sequence(
+          {g_.literal(fmt::format(" to={}<|message|>", tool.name)), arguments_.as_atem_body(tool)});
+    if (format == CallFormat::kGemma && reply::fits_in_tag(tool.name) &&
+        tool.name.find('{') == std::string::npos)
+      return g_.sequence(
+          {g_.literal(fmt::format("{}{}", reply::kGemmaCall, tool.name)), arguments_.as_gemma(tool)});
     if (format == CallFormat::kQwenXml && reply::fits_in_tag(tool.name)) {
       // Bare text cannot keep every rule, such as a string's length. These models know Hermes's form too.
       if (const std::optional<Part> xml = arguments_.as_xml(tool, reply::kParameterClose)) {

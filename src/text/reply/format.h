@@ -10,12 +10,16 @@ enum class CallFormat {
   kLlama3,       // {"name": "f", "parameters": {...}} as the whole answer
   kMistralList,  // [TOOL_CALLS][{"name": "f", "arguments": {...}, "id": "..."}]
   kMistralArgs,  // [TOOL_CALLS]f[ARGS]{...}
+  kGemma,        // <|tool_call>call:f{x:<|"|>...<|"|>}<tool_call|>
+  kHarmony,      // <|channel|>commentary to=functions.f<|message|>{...}
+  kAtem,         // to=f<|message|><atem:function_calls><atem:invoke name="f">...
 };
 
 // The markers around a model's reasoning, which are constants. Both are empty if it does not reason.
 struct ThinkingMarkers {
   std::string_view open;
   std::string_view close;
+  bool may_be_mentioned = true;  // Models write some markers in their prose too.
 
   bool operator==(const ThinkingMarkers&) const = default;
 };
@@ -24,6 +28,10 @@ struct ThinkingMarkers {
 struct ReplyFormat {
   CallFormat calls = CallFormat::kHermes;
   ThinkingMarkers thinking;
+  bool are_calls_known = true;  // If not, `calls` is only the form in which calls can be forced.
+
+  // The reply is a series of messages, whose headers say what each is.
+  bool has_channels() const { return calls == CallFormat::kHarmony || calls == CallFormat::kAtem; }
 };
 
 // The values of --tool-call-parser and --reasoning-parser, which are vLLM's. Empty means "auto".

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "text/reply/call_finder.h"
 #include "text/reply/strict_calls.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -43,9 +42,15 @@ ReplyGuide::ReplyGuide(ReplyLimits limits, const Tokenizer& tokenizer, const Gra
 void ReplyGuide::accept(TokenId token) {
   std::string text = text_.push(token);
   const std::string_view spelling = tokenizer_.bytes(token);
-  if (tokenizer_.is_control(token) && limits_.syntax.is_marker(spelling)) text += spelling;
+  const bool is_marker = tokenizer_.is_control(token) && limits_.syntax.is_marker(spelling);
+  if (has_channels() || limits_.syntax.rules().strict_grammar) {
+    std::vector<ReplyPiece> pieces;
+    parser_.push(text, pieces);
+    if (is_marker) parser_.push_hidden(spelling, pieces);
+  }
+  if (is_marker) text += spelling;
   const std::string_view close = limits_.syntax.rules().format.thinking.close;
-  if (mentions(close, splitter_.push(text)) && limits_.grammar) {
+  if (!has_channels() && mentions(close, splitter_.push(text)) && limits_.grammar) {
     // The grammar takes the first marker for the end of the thinking, so it gets to see a spoiled one.
     std::string spoiled(spelling);
     std::ranges::replace(spoiled, close.back(), ' ');
@@ -75,23 +80,37 @@ std::span<const uint32_t> ReplyGuide::next_mask() {
 
 void ReplyGuide::count_thinking(TokenId token) {
   closing_.erase(0, tokenizer_.bytes(token).size());
-  if (splitter_.is_thinking()) ++thinking_tokens_;
+  if (is_thinking()) ++thinking_tokens_;
   close_thinking_if_due();
 }
 
 void ReplyGuide::close_thinking_if_due() {
   constexpr int kMostBytesLeftOfCharacter = 3;
   const int excess = thinking_tokens_ - *limits_.thinking_budget;
-  if (excess < 0 || !splitter_.is_thinking() || !closing_.empty()) return;
+  if (excess < 0 || !is_thinking() || !closing_.empty()) return;
   const bool is_inside_character = !Detokenizer(text_).finish().empty();
   if (is_inside_character && excess < kMostBytesLeftOfCharacter) return;
-  closing_ = fmt::format("\n{}\n\n", limits_.syntax.rules().format.thinking.close);
+  closing_ = end_of_thinking();
+  has_closed_thinking_ = true;
+}
+
+// With channels and tools, the model may choose between a call and an answer, but not begin to think again
+// and again.
+std::string ReplyGuide::end_of_thinking() const {
+  const reply::Rules& rules = limits_.syntax.rules();
+  const std::string_view close = rules.format.thinking.close;
+  if (!has_channels()) return fmt::format("\n{}\n\n", close);
+  const bool must_answer = rules.tools.empty() || has_closed_thinking_;
+  return fmt::format("{}{}{}", close, reply::kNextMessage,
+                     must_answer ? reply::header_of_answer(rules.format.calls) : "");
 }
 
 // The longest that fits. A marker that has a token of its own gets that one, as the model would write it.
 TokenId ReplyGuide::next_closing_token() const {
-  const std::string_view marker = limits_.syntax.rules().format.thinking.close;
   std::string_view text = closing_;
+  std::string_view marker = limits_.syntax.rules().format.thinking.close;
+  if (const size_t start = text.find('<'); has_channels() && start != std::string_view::npos)
+    marker = text.substr(start, text.find('>', start) + 1 - start);
   if (const std::optional<TokenId> added = tokenizer_.find_added(marker)) {
     if (text.starts_with(marker)) return *added;
     text = text.substr(0, text.find(marker));
@@ -106,17 +125,14 @@ TokenId ReplyGuide::next_closing_token() const {
 }
 
 void ReplyGuide::follow_strict_calls(std::string_view text) {
-  std::vector<ReplyPiece> pieces;
-  parser_.push(text, pieces);
-  reply::CallFinder& calls = parser_.calls_in_answer();
   if (matcher_) call_text_ += text;
-  if (const std::optional<reply::OpenedCall> call = calls.take_opened_call()) {
+  if (const std::optional<reply::OpenedCall> call = parser_.take_opened_call()) {
     call_text_ = call->rest;
     matcher_.emplace(*limits_.syntax.rules().strict_grammar, vocabulary_);
     // The token that ends the head may reach beyond it and break the schema. Then only the check is left.
     if (!matcher_->accept_text(reply::strict_selector(call->tool, call->head) + call->rest)) matcher_.reset();
   }
-  if (matcher_ && (matcher_->is_complete() || !calls.is_in_call())) matcher_.reset();
+  if (matcher_ && (matcher_->is_complete() || !parser_.is_in_call())) matcher_.reset();
 }
 
 }  // namespace stoker

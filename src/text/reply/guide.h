@@ -45,9 +45,12 @@ class ReplyGuide {
   size_t bytes() const { return (matcher_ ? matcher_->bytes() : 0) + std::span(mask_).size_bytes(); }
 
  private:
+  bool has_channels() const { return limits_.syntax.rules().format.has_channels(); }
+  bool is_thinking() const { return has_channels() ? parser_.is_thinking() : splitter_.is_thinking(); }
   void count_thinking(TokenId token);
   void close_thinking_if_due();
   void follow_strict_calls(std::string_view text);
+  std::string end_of_thinking() const;
   TokenId next_closing_token() const;
   void allow(TokenId token) { mask_.at(token / 32) |= 1U << token % 32; }
 
@@ -61,6 +64,7 @@ class ReplyGuide {
   reply::ThinkingSplitter splitter_;
   int thinking_tokens_ = 0;
   std::string closing_;  // What is left to force of the thinking's end.
+  bool has_closed_thinking_ = false;
 
   ReplyParser parser_;
   std::string call_text_;  // Of the strict call.

@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "text/reply/call_finder.h"
+#include "text/reply/channel_reader.h"
 #include "text/reply/thinking_splitter.h"
 
 namespace stoker {
@@ -24,7 +25,8 @@ enum class StopScope { kWholeAnswer, kContent };
 StopStrings stops_for(StopScope scope, std::span<const std::string> all, const reply::Rules& rules) {
   std::vector<std::string> stops;
   std::ranges::copy_if(all, std::back_inserter(stops), [&](const std::string& stop) {
-    return (rules.tools.empty() || looks_like_markup(stop)) == (scope == StopScope::kWholeAnswer);
+    const bool is_for_all = !rules.format.has_channels() && (rules.tools.empty() || looks_like_markup(stop));
+    return is_for_all == (scope == StopScope::kWholeAnswer);
   });
   return StopStrings(stops);
 }
@@ -41,7 +43,7 @@ void append_piece(std::vector<ReplyPiece>& pieces, ReplyPiece piece) {
 }
 
 // The text is split into thinking and answer, and each is searched for calls. Those at the end of the
-// thinking count only if no answer follows.
+// thinking count only if no answer follows. Where the reply has channels, those say all of this instead.
 class ReplyParser::Stages {
  public:
   Stages(ReplySyntax syntax, std::span<const std::string> stops)
@@ -51,16 +53,23 @@ class ReplyParser::Stages {
         stops_(stops_for(StopScope::kWholeAnswer, stops, rules_)),
         out_(rules_, stops_for(StopScope::kContent, stops, rules_)),
         thoughts_(rules_, Stretch::Kind::kThinking, out_),
-        answer_(rules_, Stretch::Kind::kAnswer, out_) {}
+        answer_(rules_, Stretch::Kind::kAnswer, out_) {
+    if (rules_.format.has_channels()) channels_.emplace(rules_, out_);
+  }
 
-  void push(std::string_view text) { route(splitter_.push(text)); }
+  void push(std::string_view text) { channels_ ? channels_->push(text) : route(splitter_.push(text)); }
 
   void push_hidden(std::string_view spelling) {
+    if (channels_) return channels_->push_token(spelling);
     if (syntax_.is_marker(spelling)) return push(spelling);
     if (!splitter_.is_thinking()) add_to_answer(stops_.push_hidden(spelling));
   }
 
   void finish(End end) {
+    if (channels_) {
+      channels_->finish(end == End::kCut);
+      return out_.finish();
+    }
     route(splitter_.finish());
     add_to_answer(stops_.finish());
     if (const std::string* stop = stops_.matched()) end = closes_call(*stop) ? End::kNatural : End::kCut;
@@ -79,7 +88,9 @@ class ReplyParser::Stages {
     return out_.matched_stop() ? out_.matched_stop() : stops_.matched();
   }
   reply::Output& out() { return out_; }
-  reply::CallFinder& answer() { return answer_; }
+  bool is_thinking() const { return channels_ ? channels_->is_thinking() : splitter_.is_thinking(); }
+  bool is_in_call() const { return channels_ ? channels_->is_in_call() : answer_.is_in_call(); }
+  auto take_opened_call() { return channels_ ? channels_->take_opened_call() : answer_.take_opened_call(); }
 
  private:
   void route(const std::vector<Stretch>& stretches) {
@@ -130,6 +141,7 @@ class ReplyParser::Stages {
   reply::Output out_;
   reply::CallFinder thoughts_;
   reply::CallFinder answer_;
+  std::optional<reply::ChannelReader> channels_;
   std::string leading_space_;  // Of the answer. It does not yet make the thinking's last call a draft.
 };
 
@@ -156,6 +168,8 @@ void ReplyParser::finish(std::vector<ReplyPiece>& out, End end) {
 void ReplyParser::pause_stop_strings(bool is_paused) { stages_->pause_stop_strings(is_paused); }
 const std::string* ReplyParser::matched_stop() const { return stages_->matched_stop(); }
 bool ReplyParser::made_whole_calls() const { return stages_->out().made_whole_calls(); }
-reply::CallFinder& ReplyParser::calls_in_answer() { return stages_->answer(); }
+bool ReplyParser::is_thinking() const { return stages_->is_thinking(); }
+bool ReplyParser::is_in_call() const { return stages_->is_in_call(); }
+std::optional<reply::OpenedCall> ReplyParser::take_opened_call() { return stages_->take_opened_call(); }
 
 }  // namespace stoker

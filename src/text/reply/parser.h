@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,7 +12,7 @@
 namespace stoker {
 
 namespace reply {
-class CallFinder;
+struct OpenedCall;
 }
 
 // A call is one kCallStart, its kCallArguments and, once it is whole and valid JSON, one kCallEnd, with no
@@ -65,7 +66,9 @@ class ReplyParser {
   bool made_whole_calls() const;
 
   // For ReplyGuide.
-  reply::CallFinder& calls_in_answer();
+  bool is_thinking() const;
+  bool is_in_call() const;  // Of the answer.
+  std::optional<reply::OpenedCall> take_opened_call();
 
  private:
   class Stages;

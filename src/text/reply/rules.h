@@ -22,6 +22,19 @@ constexpr std::string_view kParameterStart = "<parameter";
 constexpr std::string_view kParameterClose = "</parameter>";
 constexpr std::string_view kMistralId = "[CALL_ID]";
 constexpr std::string_view kMistralArguments = "[ARGS]";
+constexpr std::string_view kGemmaCall = "call:";
+constexpr std::string_view kGemmaQuote = R"(<|"|>)";
+constexpr std::string_view kAtemInvoke = "<atem:invoke";
+constexpr std::string_view kAtemInvokeClose = "</atem:invoke>";
+constexpr std::string_view kAtemParameter = "<atem:parameter";
+constexpr std::string_view kAtemParameterClose = "</atem:parameter>";
+
+// In the formats with channels.
+constexpr std::string_view kNextMessage = "<|start|>assistant";
+
+constexpr std::string_view header_of_answer(CallFormat format) {
+  return format == CallFormat::kHarmony ? "<|channel|>final<|message|>" : " to=user<|message|>";
+}
 
 // The markers around one or more calls. Either may be empty.
 struct CallFrame {
@@ -37,6 +50,7 @@ constexpr CallFrame frame_of(CallFormat format) {
     case CallFormat::kLlama3: return {"<|python_tag|>", "", true};
     case CallFormat::kMistralList:
     case CallFormat::kMistralArgs: return {"[TOOL_CALLS]", "]", true};
+    case CallFormat::kGemma: return {"<|tool_call>", "<tool_call|>", true};
     default: return kTagFrame;
   }
 }
@@ -48,7 +62,16 @@ enum class Opening { kMayThink, kInThinking, kAfterThinking, kAtAnswer, kMidAnsw
 enum class CallHead : char {
   kFunctionTag = 'f',  // <function=NAME>
   kNameMember = 'n',   // {"name": "NAME"
-  kBareName = 'b',     // NAME[ARGS]
+  kBareName = 'b',     // NAME[ARGS], or Harmony's header
+  kGemmaName = 'g',    // call:NAME
+  kAtemHeader = 'a',   // to=NAME<|message|>
+};
+
+// A call of a strict tool, just after its head has named the tool.
+struct OpenedCall {
+  std::string tool;
+  CallHead head;
+  std::string rest;  // The text that has come since.
 };
 
 struct ToolRules {

@@ -129,6 +129,8 @@ std::optional<Grammar> build_strict_grammar(const Rules& rules, const Tokenizer&
     texts.push_back(g.sequence({g.literal(check_selector(name)), json}));
     add_rest(CallHead::kNameMember, {before_arguments, json, after_arguments});
     add_rest(CallHead::kBareName, {json});
+    if (format == CallFormat::kGemma) add_rest(CallHead::kGemmaName, {arguments.as_gemma(tool)});
+    if (format == CallFormat::kAtem) add_rest(CallHead::kAtemHeader, {arguments.as_atem_body(tool)});
     if (format != CallFormat::kQwenXml) continue;
     // Inside a line, the closing tag may be part of the text. The parser knows, and ends the guidance.
     const std::optional<Part> xml = arguments.as_xml(tool, "\n</parameter>");

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "text/reply/channel_reader.h"
 #include "text/reply/rules.h"
 #include "text/reply/strict_calls.h"
 #include "text/reply/tool_schema.h"
@@ -19,9 +20,11 @@ std::optional<std::string_view> begun_message(const MarkedText& prompt) {
   return std::string_view(prompt.text).substr(prompt.from_request.back().begin);
 }
 
-Opening opening_after(const MarkedText& prompt, const ThinkingMarkers& thinking) {
+Opening opening_after(const MarkedText& prompt, const ReplyFormat& format) {
+  const ThinkingMarkers& thinking = format.thinking;
   const std::string_view text = prompt.text;
   const bool continues_message = begun_message(prompt).has_value();
+  if (format.has_channels()) return continues_message ? Opening::kMidAnswer : Opening::kMayThink;
   if (thinking.open.empty()) return continues_message ? Opening::kMidAnswer : Opening::kAtAnswer;
 
   if (continues_message) {
@@ -44,7 +47,7 @@ ReplySyntax::ReplySyntax(const ReplyFormat& format, const ReplyDemands& demands,
   const ToolChoice choice = demands.tool_choice;
   reply::Rules rules{
       .format = format,
-      .opening = opening_after(prompt, format.thinking),
+      .opening = opening_after(prompt, format),
       .begun = std::string(begun_message(prompt).value_or("")),
       .parallel_calls = demands.parallel_calls && choice != ToolChoice::kNamed,
       .is_constrained =
@@ -72,11 +75,15 @@ void ReplySyntax::enforce_strict_tools(const ReplyDemands& demands, const Tokeni
 
 bool ReplySyntax::is_marker(std::string_view control_token) const {
   const ReplyFormat& format = rules_->format;
-  if (control_token == format.thinking.open || control_token == format.thinking.close) return true;
+  if (format.has_channels()) return reply::ChannelReader::reads(control_token);
+  // Gemma's opening marker goes on with a word.
+  if ((!control_token.empty() && format.thinking.open.starts_with(control_token)) ||
+      control_token == format.thinking.close)
+    return true;
   if (rules_->tools.empty()) return false;
   const reply::CallFrame frame = reply::frame_of(format.calls);
   return control_token == frame.open || control_token == frame.close || control_token == reply::kMistralId ||
-         control_token == reply::kMistralArguments;
+         control_token == reply::kMistralArguments || control_token == reply::kGemmaQuote;
 }
 
 }  // namespace stoker

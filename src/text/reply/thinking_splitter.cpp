@@ -44,8 +44,19 @@ bool ThinkingSplitter::step(Input& in) {
     case State::kBeforeAnswer: return read_before_answer(in);
     case State::kAnswer: break;
   }
-  add(Stretch::Kind::kAnswer, in.take_bytes(in.rest().size()));
-  return false;
+  return read_answer(in);
+}
+
+// Gemma at times adds an empty block, or a lone marker, to its answer.
+bool ThinkingSplitter::read_answer(Input& in) {
+  add(Stretch::Kind::kAnswer,
+      markers_.may_be_mentioned ? in.take_bytes(in.rest().size()) : in.take_until("<"));
+  if (in.rest().empty()) return false;
+  const auto opens_line = [&](Input& tag) { return tag.take(markers_.open) && tag.take("\n"); };
+  if (in.take(markers_.close) || in.take_if(opens_line) || in.take(markers_.open)) return true;
+  if (in.is_starved()) return false;
+  add(Stretch::Kind::kAnswer, in.take_bytes(1));
+  return true;
 }
 
 // A model may repeat the marker that its prompt ends with.
@@ -77,6 +88,7 @@ bool ThinkingSplitter::read_thought(Input& in) {
 
 // Where there is doubt the thinking ends, since the other mistake would swallow the whole answer.
 bool ThinkingSplitter::is_mention(Input& after_marker) const {
+  if (!markers_.may_be_mentioned) return false;
   // A grammar must know at once whether the answer begins, and cannot wait for what follows.
   if (rules_.is_constrained) return leads_up_to_mention(markdown_.line());
   if (is_in_quoted_block_) return true;

@@ -38,6 +38,7 @@ class ThinkingSplitter {
   bool read_before_thought(Input& in);
   bool read_thought(Input& in);
   bool read_before_answer(Input& in);
+  bool read_answer(Input& in);
   bool enter(State state);
 
   bool is_mention(Input& after_marker) const;

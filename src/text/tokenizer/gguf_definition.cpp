@@ -25,28 +25,51 @@ constexpr std::string_view kTekkenWords =
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
     R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N})"
     R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kO200kWords =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kSeedCoderWords = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+                                             R"(| ?[^\s\p{L}\p{N}\r\n]+|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kMiniCpmWords = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}+)"
+                                           R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kBloomWords = " ?[^(\\s|.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C)]+";
+constexpr std::string_view kDeepSeekCjk = "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+";
 
 // A GGUF file holds only the name of its byte-level pipeline. This is what the names stand for.
 struct NamedPipeline {
-  std::string_view name;
-  std::string_view words;
-  bool single_digits = false;
+  std::string_view names;                    // With a space between them.
+  std::array<std::string_view, 5> patterns;  // As in Definition. The last ones may be empty.
   bool nfc = false;
   bool ignore_merges = false;
   bool adds_bos = false;  // Unless the file says otherwise.
+
+  bool has_name(std::string_view name) const {
+    return name.find(' ') == std::string_view::npos &&
+           fmt::format(" {} ", names).find(fmt::format(" {} ", name)) != std::string::npos;
+  }
 };
 
 constexpr std::array kNamedPipelines = std::to_array<NamedPipeline>({
-    {.name = "gpt-2", .words = kGpt2Words},
-    {.name = "smollm", .words = kGpt2Words, .single_digits = true},
-    {.name = "llama-bpe", .words = kLlama3Words, .ignore_merges = true, .adds_bos = true},
-    {.name = "llama3", .words = kLlama3Words, .ignore_merges = true, .adds_bos = true},
-    {.name = "llama-v3", .words = kLlama3Words, .ignore_merges = true, .adds_bos = true},
-    {.name = "smaug-bpe", .words = kLlama3Words},
-    {.name = "qwen2", .words = kQwen2Words, .nfc = true},
-    {.name = "deepseek-r1-qwen", .words = kQwen2Words, .nfc = true},
-    {.name = "qwen35", .words = kQwen35Words, .nfc = true},
-    {.name = "tekken", .words = kTekkenWords, .ignore_merges = true, .adds_bos = true},
+    {.names = "gpt-2 a.x-4.0 gigachat granite-docling mellum trillion", .patterns = {kGpt2Words}},
+    {.names = "smollm minerva-7b refact starcoder", .patterns = {kSingleDigits, kGpt2Words}},
+    {.names = "llama-bpe llama3 llama-v3 falcon3 midm-2.0",
+     .patterns = {kLlama3Words},
+     .ignore_merges = true,
+     .adds_bos = true},
+    {.names = "smaug-bpe dbrx", .patterns = {kLlama3Words}},
+    {.names = "qwen2 deepseek-r1-qwen domyn-edge f2llmv2", .patterns = {kQwen2Words}, .nfc = true},
+    {.names = "kormo megrez", .patterns = {kQwen2Words}},
+    {.names = "qwen35", .patterns = {kQwen35Words}, .nfc = true},
+    {.names = "tekken pixtral", .patterns = {kTekkenWords}, .ignore_merges = true, .adds_bos = true},
+    {.names = "gpt-4o llama4", .patterns = {kO200kWords}, .ignore_merges = true},
+    {.names = "kanana2", .patterns = {kO200kWords}},
+    {.names = "seed-coder", .patterns = {kSeedCoderWords}},
+    {.names = "minicpm5", .patterns = {R"(\p{N}{1,3})", kMiniCpmWords}, .ignore_merges = true},
+    {.names = "poro-chat", .patterns = {kBloomWords}},
+    {.names = "viking", .patterns = {kBloomWords, kSingleDigits}},
+    {.names = "deepseek-coder",
+     .patterns = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)", kDeepSeekCjk, kSingleDigits}},
 });
 
 enum class GgufTokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
@@ -183,14 +206,16 @@ Definition read_gguf_sentencepiece(const TokenizerKeys& keys) {
 
 Definition read_gguf_byte_level(const TokenizerKeys& keys) {
   const auto name = keys.require<std::string_view>("pre");
-  const auto* pipeline = std::ranges::find(kNamedPipelines, name, &NamedPipeline::name);
+  const auto* pipeline =
+      std::ranges::find_if(kNamedPipelines, [&](const NamedPipeline& one) { return one.has_name(name); });
   if (pipeline == kNamedPipelines.end()) fail("tokenizer.ggml.pre = \"{}\" is not supported", name);
 
   Definition definition{.nfc = pipeline->nfc, .ignore_merges = pipeline->ignore_merges};
   if (keys.get<bool>("add_space_prefix").value_or(false))
     definition.leading_space = LeadingSpace::kUnlessPresent;
-  if (pipeline->single_digits) definition.word_patterns.emplace_back(kSingleDigits);
-  definition.word_patterns.emplace_back(pipeline->words);
+  for (const std::string_view pattern : pipeline->patterns) {
+    if (!pattern.empty()) definition.word_patterns.emplace_back(pattern);
+  }
   read_gguf_tokens(keys, definition);
   read_gguf_merges(keys, definition);
   read_gguf_special_tokens(keys, pipeline->adds_bos, definition);

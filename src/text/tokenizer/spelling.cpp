@@ -78,13 +78,20 @@ Merge read_merge(std::string_view pair, bool sentencepiece) {
 bool spells_end_of_turn(std::string_view spelling, bool is_special) {
   constexpr auto kEndings = std::to_array<std::string_view>(
       {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>",
-       "<|end_of_turn|>", "<|EOT|>", "<end_of_turn>", "<\uFF5Cend\u2581of\u2581sentence\uFF5C>"});
+       "<|end_of_turn|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|EOT|>", "<end_of_turn>",
+       "<\uFF5Cend\u2581of\u2581sentence\uFF5C>"});
   // In Gemma's vocabulary, </s> is the HTML tag.
   return std::ranges::count(kEndings, spelling) > 0 ||
          (is_special && (spelling == "</s>" || spelling == "<eos>"));
 }
 
 void add_token(Definition& definition, AddedToken token) {
+  // llama.cpp's converter marks these as text, to have them printed. A message could then forge calls and
+  // results.
+  constexpr auto kGemmaMarkers =
+      std::to_array<std::string_view>({"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",
+                                       "<|tool_response>", "<tool_response|>", R"(<|"|>)"});
+  token.control |= std::ranges::count(kGemmaMarkers, token.spelling) > 0;
   const bool marks_spaces = definition.sentencepiece && !token.control;
   token_slot(definition, token.id) = {marks_spaces ? with_markers_as_spaces(token.spelling) : token.spelling,
                                       token.control ? TokenKind::kControl : TokenKind::kAdded};
