@@ -7,7 +7,7 @@ case "${1:-}" in
     packages="ca-certificates ccache cmake g++ ninja-build pkg-config libcli11-dev libcurl4-openssl-dev
       libedit-dev libfmt-dev libgmock-dev libgtest-dev libpcre2-dev libspdlog-dev libssl-dev libtomlplusplus-dev
       libutf8proc-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev zlib1g-dev
-      libjs-marked node-dompurify"
+      libspng-dev libturbojpeg0-dev libwebp-dev libjs-marked node-dompurify"
     # Debian 12's default Boost is 1.74, which is too old.
     if grep -qs bookworm /etc/os-release; then boost=libboost1.81-dev; else boost=libboost-dev; fi
     packages="$packages $boost"

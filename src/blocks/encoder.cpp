@@ -30,7 +30,8 @@ void LayerNorm::run(Device& device, const Batch& batch, Streams& streams) const 
                      .bias = bias.loaded,
                      .epsilon = epsilon,
                      .picked_rows = is_final ? batch.picked_rows : nullptr,
-                     .out = streams.input});
+                     .out = streams.input,
+                     .is_pre_norm = is_pre_norm});
 }
 
 void Dense::declare(Declarations& declarations) {
@@ -52,12 +53,20 @@ void BidirectionalAttention::declare(Declarations& declarations) {
   qkv.declare(declarations);
   declarations.add(output);
   declarations.add(attended, output.inputs());
+  if (!patch_rope.spec.frequencies.empty()) declarations.add(patch_rope);
   declarations.bidirectional_heads = shape;
 }
 
 void BidirectionalAttention::run(Device& device, const Batch& batch, Streams& streams) const {
   const Activations out = attended.rows({0, batch.rows});
-  device.attend_bidirectional({.qkv = qkv.apply(device, streams.input),
+  const Activations heads = qkv.result.rows({0, batch.rows});
+  if (patch_rope.frequencies) {
+    device.rotate_patches({device.multiply(streams.input, *qkv.matrix), qkv.bias.loaded, shape.head_dim,
+                           patch_rope.frequencies, batch.patches, heads});
+  } else {
+    qkv.apply(device, streams.input);
+  }
+  device.attend_bidirectional({.qkv = heads,
                                .heads = shape.heads,
                                .head_dim = shape.head_dim,
                                .sequences = batch.full.sequences,

@@ -20,7 +20,8 @@ struct LayerNorm {
   VectorWeight weight;
   VectorWeight bias;
   float epsilon = 0;
-  bool is_final = false;  // Then it gives only the rows that the step returns, as FinalNorm does.
+  bool is_final = false;     // Then it gives only the rows that the step returns, as FinalNorm does.
+  bool is_pre_norm = false;  // Then the residual keeps the sum, as in a decoder.
 
   void declare(Declarations& declarations) { declarations.add_all(output_bias, weight, bias); }
   void run(Device& device, const Batch& batch, Streams& streams) const;
@@ -44,6 +45,7 @@ struct BidirectionalAttention {
   HeadShape shape{};
   Dense qkv;
   MatrixWeight output;
+  Rope patch_rope;  // If it has frequencies, the rows are patches, and turn as RotatePatchesArgs says.
 
   Scratch attended;
 

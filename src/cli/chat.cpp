@@ -1,10 +1,12 @@
 #include <iostream>
 #include <iterator>
+#include <utility>
 
 #include <unistd.h>
 
 #include "base/log.h"
 #include "cli/chat/backend.h"
+#include "cli/chat/image_files.h"
 #include "cli/chat/line_editor.h"
 #include "cli/command.h"
 #include "cli/model_options.h"
@@ -19,11 +21,14 @@ namespace {
 constexpr std::string_view kChatHelp = R"(/clear     Start a new conversation
 /exit      Leave; so does Ctrl-D
 /help      Show this
+/image F   Send the PNG, JPEG or WebP file F with the next message
 Ctrl-C     Stop a reply, or drop the line
 Alt-Enter  Start a new line in the same message
 Up, Down   Recall earlier messages; Ctrl-R searches them
 A long paste shows as [Paste 1: ...], and is sent whole with Enter.
 )";
+
+constexpr std::string_view kImageCommand = "/image";
 
 // Text as any editor or shell gives it, made the same.
 std::string read_piped_text() {
@@ -48,6 +53,11 @@ class ChatCommand final : public Command {
   void declare(Options& options) override {
     options.begin_topic("Conversation");
     options.text("-p,--prompt", "TEXT", prompt_, "Answer this and exit. Piped text is put before it");
+    options.add({.names = "--image",
+                 .value_name = "FILE",
+                 .help = "A PNG, JPEG or WebP file to send with the first message; may be repeated",
+                 .set = [this](const std::string& path) { image_paths_.push_back(path); },
+                 .repeated = true});
     options.text("--system-prompt", "TEXT", system_prompt_, "The conversation's system message");
     options.optional("--temperature", "X", sampling_.temperature, number_between(0, 100),
                      "0 takes the likeliest token [default: the model's]");
@@ -69,6 +79,7 @@ class ChatCommand final : public Command {
   int run() override try {
     check_options();
     model_options_.apply_log_level();
+    for (const std::string& path : image_paths_) next_images_.push_back(read_image_file(path));
     const bool is_piped = isatty(STDIN_FILENO) == 0;
     if (is_piped) take_piped_text();
     if (!system_prompt_.empty()) add_message(Role::kSystem, system_prompt_);
@@ -141,8 +152,25 @@ class ChatCommand final : public Command {
     conversation_.messages.push_back({.role = role, .content = std::move(content)});
   }
 
+  // Images come before the words, as models were trained.
+  void add_question(const std::string& prompt) {
+    Message& message = conversation_.messages.emplace_back();
+    for (Attachment& image : std::exchange(next_images_, {})) message.add_attachment(std::move(image));
+    std::string characters;  // A stray byte must not pass for the mark of an image.
+    tokenizing::append_characters(prompt, characters);
+    message.add_text(characters);
+  }
+
+  void attach_image(std::string_view typed) try {
+    if (typed.empty()) fail("name a file, as in /image photo.jpg.");
+    next_images_.push_back(read_image_file(typed_path(typed)));
+    std::cerr << "It goes with your next message.\n";
+  } catch (const Error& error) {
+    print_to(STDERR_FILENO, fmt::format("error: {}\n", error.what()));
+  }
+
   void answer(const std::string& prompt) {
-    add_message(Role::kUser, prompt);
+    add_question(prompt);
     ReplyPrinter printer;
     try {
       printer.finish(backend_->reply(conversation_, sampling_, printer));
@@ -161,6 +189,9 @@ class ChatCommand final : public Command {
       if (*message == "/exit" || *message == "/quit" || *message == "/bye") return;
       if (*message == "/clear") {
         conversation_ = opening;
+        next_images_.clear();
+      } else if (*message == kImageCommand || message->starts_with(std::string(kImageCommand) + ' ')) {
+        attach_image(std::string_view(*message).substr(kImageCommand.size()));
       } else if (*message == "/help" || *message == "/?") {
         std::cerr << kChatHelp;
       } else if (is_slash_command(*message)) {
@@ -186,6 +217,8 @@ class ChatCommand final : public Command {
   std::string api_key_;
   std::string prompt_;
   std::string system_prompt_;
+  std::vector<std::string> image_paths_;
+  std::vector<Attachment> next_images_;
   ChatSampling sampling_;
   Conversation conversation_{.fields = {.messages = "prompt"}};
   std::unique_ptr<ChatBackend> backend_;

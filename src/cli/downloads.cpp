@@ -7,6 +7,7 @@
 #include "base/secrets.h"
 #include "cli/command.h"
 #include "cli/speculation_flags.h"
+#include "cli/vision_flags.h"
 #include "hub/resolve.h"
 #include "hub/selection.h"
 
@@ -44,6 +45,7 @@ class PullCommand final : public Command {
     const Checkpoint checkpoint(path);
     ModelSpec spec = read_model_spec(checkpoint);
     SpeculationFlags().settle_draft_head(model, SpeculationFlags::Reading::kWeights, spec);
+    VisionFlags().settle_encoder(model, /*needs_weights=*/true, spec);
     uint64_t bytes = 0;
     for (const StoredTensor& tensor : checkpoint.tensors()) bytes += tensor.file_bytes();
     fmt::print("{} is downloaded, with {} of weights: {}\n", model, format_size(bytes), path.string());

@@ -154,6 +154,7 @@ std::optional<LoadMode> parse_load_mode(const std::string& text) {
 ModelFiles files_of(const ServedModel& model) {
   ModelFiles files = model.checkpoint->files();
   if (model.draft_head_file) std::ranges::copy(model.draft_head_file->files(), std::back_inserter(files));
+  if (model.mmproj_file) std::ranges::copy(model.mmproj_file->files(), std::back_inserter(files));
   return files;
 }
 
@@ -211,6 +212,7 @@ void ModelOptions::declare_settings(Options& options) {
   declare_sizes(options);
   cache.declare(options);
   speculation.declare(options);
+  vision.declare(options);
   start.declare(options);
   options.begin_topic("Chat template and replies");
   options.text("--chat-template", "FILE", text.chat_template,
@@ -338,6 +340,7 @@ PlanOptions ModelOptions::whole_plan() const {
   if (quantization == "fp8") whole.load_mode = plan.load_mode.value_or(LoadMode::kRead);
   whole.progressive = start.is_progressive();
   whole.speculation = speculation.checked();
+  whole.vision = vision.checked();
   return whole;
 }
 
@@ -346,6 +349,7 @@ PlanPreview::PlanPreview(const ModelOptions& options)
       spec_(options.read_spec(checkpoint_)),
       draft_head_file_(
           options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kHeaders, spec_)),
+      mmproj_file_(options.vision.settle_encoder(options.model, /*needs_weights=*/false, spec_)),
       machine_{.ram_bytes = read_ram().total},
       threads_(options.threads),
       options_(options.whole_plan()) {
@@ -394,6 +398,7 @@ std::unique_ptr<ServedModel> open_model(const ModelOptions& options,
   model->spec = options.read_spec(*model->checkpoint);
   model->draft_head_file =
       options.speculation.settle_draft_head(options.model, SpeculationFlags::Reading::kWeights, model->spec);
+  model->mmproj_file = options.vision.settle_encoder(options.model, /*needs_weights=*/true, model->spec);
   return model;
 }
 

@@ -8,6 +8,7 @@
 #include "cli/options.h"
 #include "cli/speculation_flags.h"
 #include "cli/start.h"
+#include "cli/vision_flags.h"
 #include "generate/served_model.h"
 #include "plan/devices.h"
 
@@ -26,6 +27,7 @@ struct ModelOptions {
   PlanOptions plan;
   CacheOptions cache;
   SpeculationFlags speculation;
+  VisionFlags vision;
   StartFlags start;
   TextOptions text;
   std::string log_level = "info";
@@ -65,6 +67,7 @@ class PlanPreview {
   Checkpoint checkpoint_;
   ModelSpec spec_;
   std::unique_ptr<const Checkpoint> draft_head_file_;
+  std::unique_ptr<const Checkpoint> mmproj_file_;
   std::vector<Gpu> cards_;
   Machine machine_;
   int threads_;

@@ -113,7 +113,7 @@ class Translator {
     const ForeignFlag* of_vllm = find_flag(vllm_flags(), typed.substr(0, typed.find('.')));
     if (of_vllm != nullptr &&
         (of_vllm->fate != ForeignFlag::Fate::kRenamed || typed.find('.') == std::string::npos ||
-         of_vllm->name() == "--speculative-config")) {
+         of_vllm->name() == "--speculative-config" || of_vllm->name() == "--limit-mm-per-prompt")) {
       is_from_vllm_ = true;
       is_from_llama_ |= typed == "--model";  // Both have it.
       return of_vllm;
@@ -233,12 +233,14 @@ class Translator {
         {"--default-chat-template-kwargs", &Translator::translate_template_variable},
         {"--device", &Translator::translate_cards},
         {"--kv-cache-dtype", &Translator::translate_kv_type},
+        {"--limit-mm-per-prompt", &Translator::translate_image_limit},
         {"--load-mode", &Translator::translate_load_mode},
         {"--max-model-len", &Translator::translate_context},
         {"--quantization", &Translator::translate_quantization},
         {"--reasoning-parser", &Translator::translate_reasoning_format},
         {"--speculate", &Translator::read_speculation},
-        {"--temperature", &Translator::translate_sampling}};
+        {"--temperature", &Translator::translate_sampling},
+        {"--vision-device", &Translator::translate_vision_device}};
     if (kSteps.contains(row.detail)) return (this->*kSteps.at(row.detail))(flag, flag.value.value_or(""));
     if (!flag.value) {
       result_.arguments.emplace_back(row.detail);
@@ -296,6 +298,18 @@ class Translator {
       note(flag, "keys and values both have 8 bits here, or both 4, so it takes 8");
     if (value == "f32") note(flag, "Stoker keeps keys and values in 16 bits");
     emit("--kv-cache-dtype", has_four_bits ? "q4" : both_are ? "q8" : "auto");
+  }
+
+  // A switch that leaves the vision encoder out, or vLLM's --limit-mm-per-prompt.KIND.
+  void translate_image_limit(const PastedFlag& flag, const std::string& value) {
+    if (flag.foreign->arity == ForeignFlag::Arity::kSwitch) return emit("--limit-mm-per-prompt", "0");
+    if (flag.typed.ends_with(".image") || flag.typed.ends_with(".image.count"))
+      return emit("--limit-mm-per-prompt", value);
+    note(flag, "Stoker limits only the count of images, and reads no other media");
+  }
+
+  void translate_vision_device(const PastedFlag& flag, const std::string&) {
+    emit("--vision-device", flag.foreign->is_negated_by(flag.typed) ? "cpu" : "gpu");
   }
 
   void translate_load_mode(const PastedFlag& flag, const std::string&) {

@@ -55,9 +55,11 @@ class Engine::Loop {
         mover_(std::move(model_.mover)),
         stages_(std::move(model_.stages)),
         prefetcher_(make_prefetcher()),
+        image_encoder_(std::move(model_.image_encoder)),
         thread_([this] { run(); }) {}
 
   const Plan& plan() const { return model_.plan; }
+  ImageEncoder* image_encoder() const { return image_encoder_.get(); }
 
   Submission submit(GenerationRequest request, EventCallback on_event) {
     const RequestId id = next_id_++;
@@ -106,6 +108,7 @@ class Engine::Loop {
     EngineStatistics statistics = statistics_;
     statistics.waiting = open_count_ - statistics.running;  // Those in the inbox too.
     statistics.entry_bytes = plan().entry_bytes();
+    if (image_encoder_) statistics.encoded_images = image_encoder_->encoded_images();
     return statistics;
   }
 
@@ -185,6 +188,7 @@ class Engine::Loop {
       if (parked_cache_)
         std::exchange(parked_cache_, nullptr)->restore(scheduler_.cache(), model_.pools, cache_format());
       if (stages_) stages_->start(waker());
+      if (image_encoder_) image_encoder_->on_progress(waker());
       open_tiers_when_due();
       while (auto inbox = wait_for_work()) {
         apply(*inbox);
@@ -193,6 +197,10 @@ class Engine::Loop {
         pipeline_.advance();
         if (!should_run_ahead()) pipeline_.drain();
         if (progression_) progression_->after_step();
+        if (image_encoder_) {
+          image_encoder_->note_step(pipeline_.is_busy());
+          image_encoder_->throw_if_failed();
+        }
         open_tiers_when_due();
       }
       pipeline_.drain();
@@ -359,10 +367,11 @@ class Engine::Loop {
   bool ended_ = false;
   bool has_failed_ = false;
 
-  // These three may be null. Their threads use the mutex.
+  // These four may be null. Their threads use the mutex.
   std::unique_ptr<TierMover> mover_;
   std::unique_ptr<StageLoader> stages_;
   std::unique_ptr<Prefetcher> prefetcher_;
+  std::unique_ptr<ImageEncoder> image_encoder_;
   std::jthread thread_;  // Last, so that it starts after and ends before all that it uses.
 };
 
@@ -372,6 +381,8 @@ Engine::Engine(LoadedModel model, EngineOptions options)
 Engine::~Engine() { stop(); }
 
 const Plan& Engine::plan() const { return loop_->plan(); }
+
+ImageEncoder* Engine::image_encoder() const { return loop_->image_encoder(); }
 
 Submission Engine::submit(GenerationRequest request, EventCallback on_event) {
   return loop_->submit(std::move(request), std::move(on_event));

@@ -45,6 +45,8 @@ class Engine {
 
   const Plan& plan() const;
 
+  ImageEncoder* image_encoder() const;  // Null unless the plan has one.
+
   // Events may arrive before this returns. Throws Error for an empty or too long prompt, a token outside the
   // vocabulary, embeddings that do not fit the prompt, or too many biases or log-probabilities.
   Submission submit(GenerationRequest request, EventCallback on_event);

@@ -10,8 +10,10 @@
 #include "base/log.h"
 #include "device/cpu/cpu.h"
 #include "device/host_memory.h"
+#include "engine/fingerprint.h"
 #include "plan/footprint.h"
 #include "plan/load_guard.h"
+#include "plan/vision_plan.h"
 #include "runner/parallel_executor.h"
 #include "runner/tensor_split.h"
 
@@ -174,6 +176,23 @@ void warm_up(Executor& executor, Want want) {
   executor.collect();
 }
 
+// `card` is null for the CPU.
+std::unique_ptr<ImageEncoder> load_image_encoder(const ModelSpec& spec, const Plan& plan, const Device* card,
+                                                 int threads, bool has_disk, const StartOptions& start) {
+  if (!plan.vision) return nullptr;
+  Digest fingerprint{};
+  if (const Checkpoint* own_file = spec.vision->own_file; own_file && has_disk) {
+    start.await(weights_of(*spec.vision));
+    fingerprint = hash_fingerprint(*own_file, /*ropes=*/{}, /*state_format=*/"", /*stop=*/{}).value();
+  }
+  const auto make_device = [&] {
+    return card ? card->make_second_stream() : make_cpu_device_for(LoadMode::kRead, threads);
+  };
+  auto encoder = std::make_unique<ImageEncoder>(spec.vision, *plan.vision, fingerprint, make_device, start);
+  start.end_phase("vision");
+  return encoder;
+}
+
 }  // namespace
 
 Plan plan_on(const Devices& devices, const ModelSpec& spec, const PlanOptions& options) {
@@ -187,6 +206,8 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   Plan plan = plan_on(devices, spec, options);
   throw_if_refused(plan.report);
   if (plan.load_mode == LoadMode::kMlock) require_lockable(plan.ram_weight_bytes);
+  const std::optional<size_t> card = plan.vision ? vision_card(*plan.vision, plan.placement) : std::nullopt;
+  const Device* card_for_images = card ? devices.gpus[*card].get() : nullptr;
   std::vector<Assignment> assignments = assign_layers(plan, devices);
   for (const auto& [device, shard, collective] : assignments) {
     log::info("Layers {} to {} run on {}.", shard.layers.first, shard.layers.end() - 1,
@@ -220,6 +241,8 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   DeviceExecutor* executor = executors.parts.front();
   const bool all_fit = plan.report.ram.peak_bytes() <= plan.report.ram.capacity_bytes;
   if (!experts.empty() && plan.maps_experts() && all_fit) fault_in(experts);
+  auto image_encoder =
+      load_image_encoder(spec, plan, card_for_images, devices.threads, disk_tier != nullptr, start);
   auto stages =
       late.count > 0 ? std::make_unique<StageLoader>(executor->first_stage(), plan.kv_pages, start) : nullptr;
   start.throw_if_files_changed();
@@ -234,7 +257,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   }
   start.end_phase("warm-up");
   return {std::move(plan),   std::move(resident), std::move(executors.whole), std::move(mover),
-          std::move(stages), std::move(pools),    std::move(arithmetic)};
+          std::move(stages), std::move(pools),    std::move(arithmetic),      std::move(image_encoder)};
 }
 
 }  // namespace stoker

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "device/device.h"
+#include "engine/image_encoder.h"
 #include "models/spec.h"
 #include "plan/devices.h"
 #include "plan/plan.h"
@@ -29,7 +30,8 @@ struct LoadedModel {
   std::unique_ptr<TierMover> mover;     // Null if the pool is the only tier.
   std::unique_ptr<StageLoader> stages;  // Null unless layers are missing.
   PerKind<PagePools> pools;
-  std::string arithmetic_version;  // See DiskOpener.
+  std::string arithmetic_version;               // See DiskOpener.
+  std::unique_ptr<ImageEncoder> image_encoder;  // Null unless the plan has one.
 };
 
 // The plan that `load_model` would follow. Throws Error.

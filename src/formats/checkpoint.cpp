@@ -95,9 +95,11 @@ struct Checkpoint::Content {
     shown_path = shown.empty() ? path : shown;
     import_quantized();
     if (shown.empty() || format == Format::kGguf) return;
-    for (const std::string_view name : kPoolingFiles) {
+    const auto keep = [&](std::string_view name) {
       if (is_listed(path / name)) kept_side_files.emplace(name, ModelFile(path / name));
-    }
+    };
+    std::ranges::for_each(kPoolingFiles, keep);
+    std::ranges::for_each(kProcessorFiles, keep);
   }
 
   void open(const fs::path& given) {

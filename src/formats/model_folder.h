@@ -31,6 +31,9 @@ inline constexpr std::string_view kPoolingFiles[] = {
     "1_Pooling/config.json", "1_LogitScore/config.json",  "artifact.metadata",
     "tokenizer_config.json", "chat_template.jinja"};
 
+// Those that say how images are resized. A plan needs them too, but a model can do without.
+inline constexpr std::string_view kProcessorFiles[] = {"preprocessor_config.json", "processor_config.json"};
+
 // Throws Error if a file says that the weights beside it need something which Stoker does not implement, such
 // as an adapter or a rotation. `owner` is the folder or repository that has these files. Settings of
 // quantisation count only beside weights that are known to be plain floats.

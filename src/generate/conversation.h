@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,10 +22,15 @@ struct ToolCall {
   std::string arguments;  // JSON text, or whatever a call that was cut short has left of it.
 };
 
-// A part of a message that the model cannot read, such as an image.
+// A part of a message that is not text.
 struct Attachment {
   std::string type;   // The client's word for it.
   std::string field;  // Where it stands in the request.
+  // Set for an image: a data URL or base64, or whatever else the client gave in their place.
+  std::shared_ptr<const std::string> image;
+  // One that the model cannot read is refused if the user has just sent it, and is a placeholder from then
+  // on.
+  bool may_be_refused = true;
 };
 
 struct Message {
@@ -34,12 +40,15 @@ struct Message {
   std::vector<ToolCall> tool_calls;
   std::string tool_call_id;  // Of the call that a tool's result answers.
   std::string name;          // Of the speaker or the tool. May be empty.
-  // The first one. It is refused if the user has just sent it, and is only a placeholder from then on.
-  std::optional<Attachment> attachment;
+  // Those of a user or a tool. For each, `content` has a kImageMark. Other roles get a placeholder at once.
+  std::vector<Attachment> attachments;
 
   // Both put a line break between the parts of the content.
   void add_text(std::string_view text);
   void add_attachment(Attachment part);
+
+  void add_image(std::string type, std::string field, std::string_view data);
+  void excuse_attachments();  // None of those so far will be refused.
 
   void add_reasoning(std::string_view text);
 };
@@ -57,6 +66,9 @@ struct Thinking {
   std::optional<int> budget;       // In tokens.
   bool is_shown = true;            // Otherwise the model thinks, but the reply leaves it out.
 };
+
+// For an attachment that the model cannot read. The reason goes on from "because".
+std::string placeholder_for_attachment(std::string_view reason);
 
 // What a request calls its parts, so that errors can name them.
 struct FieldNames {

@@ -28,6 +28,7 @@ struct Job {
   ReplySyntax syntax;
   std::optional<Grammar> grammar;
   std::optional<int> thinking_budget;  // Tokens.
+  uint64_t image_bytes = 0;            // The files and pixels that `settings` keeps for the vision encoder.
 
   int choices() const { return static_cast<int>(prompts.size()) * samples; }
   const std::vector<TokenId>& prompt_of(int choice) const { return prompts[choice / samples]; }

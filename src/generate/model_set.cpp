@@ -21,7 +21,8 @@ constexpr std::chrono::seconds kTimeBetweenFailedLoads{30};
 void add_totals(EngineStatistics& sum, const EngineStatistics& part) {
   for (const auto total :
        {&EngineStatistics::steps, &EngineStatistics::prompt_tokens, &EngineStatistics::generated_tokens,
-        &EngineStatistics::prefix_queries, &EngineStatistics::prefix_hits, &EngineStatistics::preemptions}) {
+        &EngineStatistics::prefix_queries, &EngineStatistics::prefix_hits, &EngineStatistics::preemptions,
+        &EngineStatistics::encoded_images}) {
     sum.*total += part.*total;
   }
   for (const Tier tier : kTiers) {
@@ -111,6 +112,7 @@ ModelStatus ModelSet::status(int index) const {
   const Slot& slot = slots_[index];
   ModelStatus status{.name = name(index),
                      .generates_text = spec(index) != nullptr && serves(*spec(index), Task::kGenerate),
+                     .reads_images = slot.offer.plan.vision.has_value(),
                      .is_loaded = slot.is_loaded,
                      .has_failed = slot.failed_at || spec(index) == nullptr,
                      .loads = slot.loads,

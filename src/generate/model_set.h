@@ -38,6 +38,7 @@ struct ModelSetOptions {
 struct ModelStatus {
   std::string name;
   bool generates_text = false;
+  bool reads_images = false;
   bool is_loaded = false;
   bool has_failed = false;  // Its last load has.
   uint64_t loads = 0;

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "generate/attachments.h"
 #include "generate/request_error.h"
 #include "generate/token_limits.h"
 #include "text/reply/forcing.h"
@@ -23,33 +24,6 @@ auto blaming(const std::string& field, std::invocable auto work) {
   }
 }
 
-// Claude Code adds the user's next words to the message that was refused, and would be refused again for
-// good. It drops the attachment only if the error has Anthropic's own phrase for an image or a PDF.
-[[noreturn]] void refuse_attachment(const Attachment& attachment) {
-  const auto& [type, field] = attachment;
-  const char* other_kind = type == "document" ? "PDF" : "attachment";
-  const char* kind = type.find("image") != std::string::npos ? "image" : other_kind;
-  throw RequestError(
-      RequestError::Cause::kInvalid,
-      fmt::format("Could not process {}: '{}' is of type '{:.40}', but this model reads only text.", kind,
-                  field, type),
-      field);
-}
-
-// Only the user's newest message is refused for an attachment: that user can take it back, whereas a history
-// is sent again in every turn. Right after a tool's result it is the tool's, as OpenAI's format has no other
-// place for it.
-void refuse_new_attachment(const Conversation& conversation) {
-  const std::vector<Message>& messages = conversation.messages;
-  const auto is_spoken = [](const Message& message) { return message.role != Role::kSystem; };
-  const int begun_replies = conversation.continue_final_message && !messages.empty() ? 1 : 0;
-  const auto newest = std::find_if(messages.rbegin() + begun_replies, messages.rend(), is_spoken);
-  if (newest == messages.rend() || newest->role != Role::kUser || !newest->attachment) return;
-  const auto before = std::find_if(newest + 1, messages.rend(), is_spoken);
-  if (before != messages.rend() && before->role == Role::kTool) return;
-  refuse_attachment(*newest->attachment);
-}
-
 Json call_for_template(const ToolCall& call) {
   return {{"id", call.id},
           {"type", "function"},
@@ -57,12 +31,13 @@ Json call_for_template(const ToolCall& call) {
 }
 
 // Templates read OpenAI's shape.
-Json messages_for_template(const std::vector<Message>& messages) {
+Json messages_for_template(const std::vector<Message>& messages, const Attachments& attachments) {
   constexpr std::array kRoleNames{"system", "user", "assistant", "tool"};
   std::map<std::string_view, std::string_view> tool_by_call_id;
   Json list = Json::array();
   for (const Message& message : messages) {
-    Json fields{{"role", kRoleNames.at(static_cast<size_t>(message.role))}, {"content", message.content}};
+    Json fields{{"role", kRoleNames.at(static_cast<size_t>(message.role))},
+                {"content", attachments.content_of(message)}};
     if (!message.reasoning.empty()) fields["reasoning_content"] = message.reasoning;
     for (const ToolCall& call : message.tool_calls) {
       fields["tool_calls"].push_back(call_for_template(call));
@@ -104,10 +79,10 @@ Json variables_for_template(const Conversation& conversation, const ChatTemplate
   return variables;
 }
 
-MarkedText render_conversation(const Conversation& conversation, const Json& tools, const ModelText& text) {
-  refuse_new_attachment(conversation);
+MarkedText render_conversation(const Conversation& conversation, const Json& tools,
+                               const Attachments& attachments, const ModelText& text) {
   const ChatTemplate& chat_template = text.chat_template();
-  const Json messages = messages_for_template(conversation.messages);
+  const Json messages = messages_for_template(conversation.messages, attachments);
   Json variables = Json::parse(text.default_template_variables());
   if (const Json own = variables_for_template(conversation, chat_template); !own.empty())
     variables.update(own);
@@ -115,18 +90,20 @@ MarkedText render_conversation(const Conversation& conversation, const Json& too
                         .tools = tools.is_null() ? nullptr : &tools,
                         .kwargs = &variables,
                         .add_generation_prompt = conversation.add_generation_prompt,
-                        .continue_final_message = conversation.continue_final_message};
+                        .continue_final_message = conversation.continue_final_message,
+                        .has_images = attachments.has_images()};
   return blaming(conversation.fields.messages, [&] { return chat_template.render_api_messages(input); });
 }
 
 std::vector<TokenId> encode_prompt(const MarkedText& prompt, const Conversation& conversation,
-                                   const ModelText& text) {
+                                   Attachments& attachments, const ModelText& text) {
   using enum Tokenizer::Framing;
   const std::optional<bool> asked = conversation.add_special_tokens;
   std::vector<TokenId> tokens =
       text.tokenizer().encode(prompt, asked.value_or(false) ? kAddSpecialTokens : kBare);
   const std::optional<TokenId> bos = text.bos_of_chats();
   if (!asked && bos && !tokens.empty() && tokens.front() != *bos) tokens.insert(tokens.begin(), *bos);
+  attachments.expand(tokens);
   return tokens;
 }
 
@@ -157,24 +134,37 @@ ReplyDemands demands_of(const Conversation& conversation, const Json& tools) {
 
 }  // namespace
 
-std::string text_of_conversation(const Conversation& conversation, const ModelText& text) {
-  return render_conversation(conversation, tools_for_template(conversation.tools), text).text;
+std::string text_of_conversation(const Conversation& conversation, const ServedModel& model) {
+  const Attachments attachments(conversation, model);
+  return render_conversation(conversation, tools_for_template(conversation.tools), attachments, *model.text)
+      .text;
 }
 
-std::vector<TokenId> encode_conversation(const Conversation& conversation, const ModelText& text) {
-  const MarkedText prompt = render_conversation(conversation, tools_for_template(conversation.tools), text);
+std::vector<TokenId> encode_conversation(const Conversation& conversation, const ServedModel& model) {
+  const ModelText& text = *model.text;
+  Attachments attachments(conversation, model);
+  const MarkedText prompt =
+      render_conversation(conversation, tools_for_template(conversation.tools), attachments, text);
   refuse_if_too_long_to_count(prompt.text, prompt.from_request, conversation.fields.messages,
                               text.tokenizer());
-  return encode_prompt(prompt, conversation, text);
+  return encode_prompt(prompt, conversation, attachments, text);
 }
 
-void add_conversation(Job& job, const Conversation& conversation, const ServedModel& model) {
+void add_conversation(Job& job, const Conversation& conversation, const ServedModel& model,
+                      const Client& client) {
+  Attachments attachments(conversation, model);
+  attachments.decode(job.settings.cache_salt, client);
   const Json tools = tools_for_template(conversation.tools);
-  const MarkedText prompt = render_conversation(conversation, tools, *model.text);
+  const MarkedText prompt = render_conversation(conversation, tools, attachments, *model.text);
   job.decoding.continues_text = conversation.continue_final_message;
   job.shows_reasoning = conversation.thinking.is_shown;
   refuse_if_far_too_long(prompt.text, prompt.from_request, conversation.fields.messages, model);
-  add_prompt(job, encode_prompt(prompt, conversation, *model.text), conversation.fields.messages, model);
+  add_prompt(job, encode_prompt(prompt, conversation, attachments, *model.text), conversation.fields.messages,
+             model);
+  // The repairs of a progressive start know nothing of an image's positions.
+  job.settings.needs_whole_model |= attachments.has_images();
+  job.image_bytes = attachments.held_bytes();
+  job.settings.embeddings = attachments.take_embeddings();
 
   const ReplyDemands demands = demands_of(conversation, tools);
   refuse_unreadable_calls(demands, *model.text);

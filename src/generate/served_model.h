@@ -66,6 +66,7 @@ struct ServedModel {
   std::string name;
   std::unique_ptr<const Checkpoint> checkpoint;
   std::unique_ptr<const Checkpoint> draft_head_file;  // Null unless the head has a file of its own.
+  std::unique_ptr<const Checkpoint> mmproj_file;      // Likewise for the vision encoder.
   ModelSpec spec;
   std::unique_ptr<const ModelText> text;
   std::unique_ptr<Engine> engine;

@@ -12,7 +12,7 @@
 #include "formats/gguf_names.h"
 #include "formats/model_folder.h"
 #include "hub/cached_repository.h"
-#include "hub/draft_heads.h"
+#include "hub/companions.h"
 #include "hub/environment.h"
 #include "hub/selection.h"
 
@@ -103,9 +103,11 @@ class RepositoryScan {
         const HubName bare{repository_};
         download->name = holds_weights(chosen) ? prefix + ":" + variant_for(chosen, bare, listing) : prefix;
         download->short_name = means_file(bare, listing, chosen) ? prefix : download->name;
-        for (const std::string& head : draft_heads_in_repository(chosen, listing)) {
-          std::optional<Download> whole = gather(head, cache.snapshot(commit), present);
-          if (whole) download->companions.merge(whole->files);
+        for (const auto find_companions : {draft_heads_in_repository, projectors_in_repository}) {
+          for (const std::string& file : find_companions(chosen, listing)) {
+            std::optional<Download> whole = gather(file, cache.snapshot(commit), present);
+            if (whole) download->companions.merge(whole->files);
+          }
         }
         Download& known = by_file.try_emplace(chosen, *download).first->second;
         known.files.merge(download->files);
@@ -173,7 +175,7 @@ bool has_variant(const Download& download, const HubName& name, const std::vecto
   return download.name.starts_with(prefix) && means_file(name, files, file_of(download));
 }
 
-// A draft head goes with the last of the quantisations that it serves.
+// A draft head or a vision encoder goes with the last of the quantisations that it serves.
 std::set<fs::path> files_to_remove(const Download& download) {
   std::set<fs::path> files = download.files;
   if (download.companions.empty()) return files;

@@ -103,8 +103,9 @@ class SparseCopy {
 // Leaves the file empty unless it is needed to find and read the headers.
 void fetch_settings(const RemoteRepository& remote, const std::string& name, const fs::path& path) {
   std::ofstream copy(path, std::ios::binary);
-  if (name != kConfigFile && !names_safetensors_index(name) && std::ranges::count(kPoolingFiles, name) == 0)
-    return;
+  const bool is_for_plans =
+      std::ranges::count(kPoolingFiles, name) + std::ranges::count(kProcessorFiles, name) > 0;
+  if (name != kConfigFile && !names_safetensors_index(name) && !is_for_plans) return;
   remote.download(remote.describe(name), 0, kEndOfFile, [&](std::string_view piece) {
     if (!(copy << piece) || static_cast<uint64_t>(copy.tellp()) > kMostHeaderBytes) {
       fail("cannot keep {} in {}: it is too large.", excerpt(name), path.parent_path().string());

@@ -8,8 +8,8 @@
 #include "formats/model_file.h"
 #include "formats/model_folder.h"
 #include "hub/cached_repository.h"
+#include "hub/companions.h"
 #include "hub/download.h"
-#include "hub/draft_heads.h"
 #include "hub/environment.h"
 #include "hub/headers.h"
 #include "hub/remote_repository.h"
@@ -22,6 +22,16 @@ namespace fs = std::filesystem;
 
 // How long to wait out the hub's rate limit before a cached copy is used instead.
 constexpr Seconds kPatienceWithCachedCopy{15};
+
+// A kind of file that is published beside a GGUF model, which runs without it too.
+struct Companion {
+  std::string_view name;
+  std::vector<std::string> (*in_repository)(const std::string& model, const std::set<std::string>& listing);
+  std::optional<fs::path> (*find_local)(const fs::path& model);
+};
+
+constexpr Companion kDraftHead{"draft head", draft_heads_in_repository, find_local_draft_head};
+constexpr Companion kProjector{"vision encoder", projectors_in_repository, find_local_projector};
 
 // One Hugging Face repo id, on its way to local files.
 class HubModel {
@@ -71,37 +81,40 @@ class HubModel {
     fail_to_write(error);
   }
 
-  std::optional<fs::path> download_draft_head() const try {
+  std::optional<fs::path> download_companion(const Companion& kind, const HeaderCheck& check_first) const
+      try {
     // resolve_model has just brought the cache's listing up to date, so most starts need not ask again.
     if (const std::optional<std::set<std::string>> listing = latest_cached_listing()) {
-      const std::vector<std::string> heads = draft_heads(*listing);
-      if (heads.empty()) return std::nullopt;
+      const std::vector<std::string> candidates = companions(kind, *listing);
+      if (candidates.empty()) return std::nullopt;
       const std::string commit = cache_.commits_of_revision().front();
-      if (const auto head = first_cached(heads, commit)) return cache_.snapshot(commit) / *head;
+      if (const auto file = first_cached(candidates, commit)) return cache_.snapshot(commit) / *file;
     }
-    return locate_draft_head<fs::path>([&](const RemoteRepository& remote, const std::string& head) {
-      return download_files(remote, head, /*check_first=*/nullptr);
+    return locate_companion<fs::path>(kind, [&](const RemoteRepository& remote, const std::string& file) {
+      return download_files(remote, file, check_first);
     });
   } catch (const fs::filesystem_error& error) {
     fail_to_write(error);
   }
 
-  // As `locate`, with nothing as the result if the model has no head.
+  // As `locate`, with nothing as the result if the model has no such companion.
   template <typename Result>
-  std::optional<Result> locate_draft_head(
-      const std::function<Result(const RemoteRepository&, const std::string& head)>& from_hub) const {
-    const std::optional<fs::path> cached = find_cached_draft_head();
+  std::optional<Result> locate_companion(
+      const Companion& kind,
+      const std::function<Result(const RemoteRepository&, const std::string& file)>& from_hub) const {
+    const std::optional<fs::path> cached = find_cached_companion(kind);
     if (environment_.offline && !cached) {
-      if (draft_heads(latest_cached_listing().value_or(std::set<std::string>())).empty()) return std::nullopt;
+      if (companions(kind, latest_cached_listing().value_or(std::set<std::string>())).empty())
+        return std::nullopt;
       fail("the cache lacks it, and HF_HUB_OFFLINE is set. Unset that once to download it.");
     }
     if (environment_.offline) return Result(*cached);
     try {
       const RemoteRepository remote(environment_, name_.repository, name_.revision, kPatienceWithCachedCopy);
-      const std::vector<std::string> heads = draft_heads(remote.files());
-      if (heads.empty()) return std::nullopt;
+      const std::vector<std::string> candidates = companions(kind, remote.files());
+      if (candidates.empty()) return std::nullopt;
       // One that the user has downloaded will do.
-      return from_hub(remote, first_cached(heads, remote.commit()).value_or(heads.front()));
+      return from_hub(remote, first_cached(candidates, remote.commit()).value_or(candidates.front()));
     } catch (const Error& error) {
       if (!cached) throw;
       warn_of_fallback(*cached, error);
@@ -134,8 +147,8 @@ class HubModel {
   }
 
   // None if the name means no model among these files.
-  std::vector<std::string> draft_heads(const std::set<std::string>& listing) const try {
-    return draft_heads_in_repository(choose_model(name_, listing), listing);
+  std::vector<std::string> companions(const Companion& kind, const std::set<std::string>& listing) const try {
+    return kind.in_repository(choose_model(name_, listing), listing);
   } catch (const Error&) {
     return {};
   }
@@ -159,11 +172,11 @@ class HubModel {
     return std::nullopt;
   }
 
-  std::optional<fs::path> find_cached_draft_head() const {
+  std::optional<fs::path> find_cached_companion(const Companion& kind) const {
     for (const std::string& commit : cache_.commits_of_revision()) {
       const std::set<std::string> listing = cache_.listing(commit).value_or(cache_.files(commit));
-      if (const auto head = first_cached(draft_heads(listing), commit))
-        return cache_.snapshot(commit) / *head;
+      if (const auto file = first_cached(companions(kind, listing), commit))
+        return cache_.snapshot(commit) / *file;
     }
     return std::nullopt;
   }
@@ -188,7 +201,9 @@ class HubModel {
           chosen = listing ? choose_model(name_, *listing) : choose_model_among_some(name_, present);
         if (listing) check_side_files(*chosen, *listing);
         return gather_model(*chosen, listing.value_or(present), [&](const std::string& file) {
-          if (!present.contains(file)) fail("{} is missing.", file);
+          // Earlier versions did not download the processor's files, and the model must still start offline.
+          if (!present.contains(file) && std::ranges::count(kProcessorFiles, file) == 0)
+            fail("{} is missing.", file);
           return cache_.snapshot(commit) / file;
         });
       } catch (const std::runtime_error& error) {
@@ -232,9 +247,28 @@ std::optional<HubModel> as_hub_model(const std::string& model) {
   return name ? std::optional(HubModel(model, *name)) : std::nullopt;
 }
 
-std::nullopt_t warn_of_missing_head(const std::string& model, const std::runtime_error& error) {
-  log::warning("going on without the draft head of {}: {}", mask_secrets(model), error.what());
+std::nullopt_t warn_of_missing(const Companion& kind, const std::string& model,
+                               const std::runtime_error& error) {
+  log::warning("going on without the {} of {}: {}", kind.name, mask_secrets(model), error.what());
   return std::nullopt;
+}
+
+std::optional<fs::path> resolve_companion(const Companion& kind, const std::string& model,
+                                          const HeaderCheck& check_first) try {
+  const std::optional<HubModel> hub = as_hub_model(model);
+  return hub ? hub->download_companion(kind, check_first) : kind.find_local(model);
+} catch (const std::runtime_error& error) {
+  return warn_of_missing(kind, model, error);
+}
+
+std::optional<Checkpoint> open_companion_headers(const Companion& kind, const std::string& model) try {
+  if (const std::optional<HubModel> hub = as_hub_model(model))
+    return hub->locate_companion<Checkpoint>(kind, fetch_headers);
+  const std::optional<fs::path> file = kind.find_local(model);
+  if (!file) return std::nullopt;
+  return Checkpoint(*file);
+} catch (const std::runtime_error& error) {
+  return warn_of_missing(kind, model, error);
 }
 
 }  // namespace
@@ -257,21 +291,20 @@ Checkpoint open_headers(const std::string& model) {
   return hub ? hub->locate<Checkpoint>(fetch_headers) : Checkpoint(model);
 }
 
-std::optional<fs::path> resolve_draft_head(const std::string& model) try {
-  const std::optional<HubModel> hub = as_hub_model(model);
-  return hub ? hub->download_draft_head() : find_local_draft_head(model);
-} catch (const std::runtime_error& error) {
-  return warn_of_missing_head(model, error);
+std::optional<fs::path> resolve_draft_head(const std::string& model) {
+  return resolve_companion(kDraftHead, model, /*check_first=*/nullptr);
 }
 
-std::optional<Checkpoint> open_draft_head_headers(const std::string& model) try {
-  if (const std::optional<HubModel> hub = as_hub_model(model))
-    return hub->locate_draft_head<Checkpoint>(fetch_headers);
-  const std::optional<fs::path> head = find_local_draft_head(model);
-  if (!head) return std::nullopt;
-  return Checkpoint(*head);
-} catch (const std::runtime_error& error) {
-  return warn_of_missing_head(model, error);
+std::optional<Checkpoint> open_draft_head_headers(const std::string& model) {
+  return open_companion_headers(kDraftHead, model);
+}
+
+std::optional<fs::path> resolve_projector(const std::string& model, const HeaderCheck& check_first) {
+  return resolve_companion(kProjector, model, check_first);
+}
+
+std::optional<Checkpoint> open_projector_headers(const std::string& model) {
+  return open_companion_headers(kProjector, model);
 }
 
 }  // namespace stoker

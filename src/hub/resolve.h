@@ -35,4 +35,9 @@ std::optional<std::filesystem::path> resolve_draft_head(const std::string& model
 // The same head, to plan with. Like open_headers, this downloads no weights.
 std::optional<Checkpoint> open_draft_head_headers(const std::string& model);
 
+// The same two for the "mmproj-*.gguf" with a model's vision encoder. `check_first` is as for resolve_model.
+std::optional<std::filesystem::path> resolve_projector(
+    const std::string& model, const std::function<void(const Checkpoint&)>& check_first);
+std::optional<Checkpoint> open_projector_headers(const std::string& model);
+
 }  // namespace stoker

@@ -90,7 +90,10 @@ std::filesystem::path gather_gguf(const std::string& first_file, const FetchFile
 std::filesystem::path gather_folder(const std::set<std::string>& listing, const FetchFile& fetch) {
   const std::filesystem::path config = fetch(std::string(kConfigFile));
   for (const std::string& file : listing) {
-    if (std::ranges::count(kSideFiles, file) + std::ranges::count(kPoolingFiles, file) > 0) fetch(file);
+    if (std::ranges::count(kSideFiles, file) + std::ranges::count(kPoolingFiles, file) +
+            std::ranges::count(kProcessorFiles, file) >
+        0)
+      fetch(file);
   }
   const std::string weights =
       default_weights_file(parse_json_object(ModelFile(config).content(), config.string()), listing);

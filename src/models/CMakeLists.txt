@@ -1,4 +1,4 @@
-stoker_library(models USES blocks)
+stoker_library(models USES blocks image)
 
 add_executable(model_probe EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/tests/probes/model_probe.cpp")
 target_link_libraries(model_probe PRIVATE stoker_models stoker_hub)

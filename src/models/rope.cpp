@@ -78,10 +78,17 @@ class RopeBuilder {
 
   void magnify(double factor) { magnitude_ *= factor; }
 
+  // By time, row and column. Time takes whatever pairs the others leave.
+  void share_out(const std::vector<int>& sections) {
+    if (sections.size() >= 3)
+      sections_ = {std::clamp(sections[1], 0, pairs()), std::clamp(sections[2], 0, pairs())};
+  }
+
   int context() const { return context_; }
 
   RopeSpec finish(RopePairing pairing) const {
-    RopeSpec rope{{frequencies_.begin(), frequencies_.end()}, static_cast<float>(magnitude_), pairing};
+    RopeSpec rope{
+        {frequencies_.begin(), frequencies_.end()}, static_cast<float>(magnitude_), pairing, sections_};
     if (!std::ranges::all_of(rope.frequencies, [](float frequency) { return std::isfinite(frequency); })) {
       fail(
           "the model's RoPE settings give frequencies that are not numbers. Correct them, or use another "
@@ -97,6 +104,7 @@ class RopeBuilder {
   int context_;
   std::vector<double> frequencies_;
   double magnitude_ = 1;
+  RopeSections sections_{.rows = 11, .columns = 10};  // As transformers assumes for Qwen3.5.
 };
 
 void refuse_unless_one(Settings& settings, std::string_view key) {
@@ -196,9 +204,8 @@ RopeBuilder read_config_rope(Settings& config, std::optional<Settings> scaling, 
     scaling->refuse(kind_key);
   }
   if (defaults.rotated_share) {
-    // Multimodal RoPE shares the pairs out among time, height and width, which are all alike for text.
-    scaling->ignore("mrope_section");
-    scaling->ignore("mrope_interleaved");
+    rope.share_out(scaling->find_integers("mrope_section"));
+    scaling->ignore("mrope_interleaved");  // transformers interleaves them, whatever this says.
   }
   scaling->ignore("type");
   scaling->ignore("finetuned");
@@ -228,10 +235,10 @@ RopeBuilder read_gguf_rope(ModelSource& source, int head_dim, const DecoderDefau
   const int rotated = settings.find_count("rope.dimension_count").value_or(head_dim);
   const bool is_part = defaults.rotated_share && rotated < head_dim && rotated % 2 == 0;
   if (rotated != head_dim && !is_part) settings.refuse("rope.dimension_count");
-  if (defaults.rotated_share) settings.ignore("rope.dimension_sections");
   if (settings.find_text("rope.section_order").value_or("tyxz") != "tyxz")
     settings.refuse("rope.section_order");
   RopeBuilder rope(rotated, settings.find_number("rope.freq_base").value_or(defaults.rope_theta), context);
+  if (defaults.rotated_share) rope.share_out(settings.find_integers("rope.dimension_sections"));
 
   const std::string kind = settings.find_text("rope.scaling.type").value_or("linear");
   const std::string_view factor_key =

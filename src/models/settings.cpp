@@ -117,6 +117,15 @@ std::vector<bool> Settings::find_flags(std::string_view key) {
   return value->get<std::vector<bool>>();
 }
 
+std::vector<float> Settings::find_numbers(std::string_view key) {
+  const nlohmann::json* const value = take(key);
+  if (value == nullptr) return {};
+  if (!std::ranges::all_of(*value,
+                           [](const nlohmann::json& item) { return is_number_in(item, -FLT_MAX, FLT_MAX); }))
+    reject(key, "a number, or a list of them");
+  return {value->begin(), value->end()};
+}
+
 std::vector<int> Settings::find_integers(std::string_view key) {
   const nlohmann::json* const value = take(key);
   if (value == nullptr) return {};

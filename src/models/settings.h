@@ -36,6 +36,7 @@ class Settings {
   std::optional<Settings> find_object(std::string_view key);
   std::vector<std::string> find_texts(std::string_view key);
   std::vector<bool> find_flags(std::string_view key);
+  std::vector<float> find_numbers(std::string_view key);                // Of any sign: one, or a list.
   std::vector<int> find_integers(std::string_view key);                 // One, or a list.
   std::vector<int64_t> long_integers(std::string_view key, int count);  // Exact, and none negative.
 

@@ -76,6 +76,13 @@ void ModelSource::skip(std::initializer_list<std::string_view> prefixes) {
   }
 }
 
+void ModelSource::skip_all_but(std::initializer_list<std::string_view> prefixes) {
+  for (const StoredTensor& tensor : checkpoint_.tensors()) {
+    if (std::ranges::none_of(prefixes, [&](std::string_view kept) { return tensor.name.starts_with(kept); }))
+      taken_.insert(&tensor);
+  }
+}
+
 void ModelSource::skip_blocks(int first, int count) {
   constexpr std::string_view kBlock = "blk.";
   for (const StoredTensor& tensor : checkpoint_.tensors()) {

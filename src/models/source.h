@@ -49,7 +49,8 @@ class ModelSource {
   // For tensors that play no part in answering text.
   void skip(std::initializer_list<std::string_view> prefixes);
   void skip(int layer, Spelling name) { taken_.insert(peek(layer, name)); }  // If it is there.
-  void skip_blocks(int first, int count);                                    // Of a GGUF.
+  void skip_all_but(std::initializer_list<std::string_view> prefixes);
+  void skip_blocks(int first, int count);  // Of a GGUF.
 
   // Each checks the weight's shape and storage type.
   Weight weight(Spelling name, const std::vector<int64_t>& shape);

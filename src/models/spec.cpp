@@ -11,6 +11,7 @@
 #include "models/families/families.h"
 #include "models/source.h"
 #include "models/unsupported_marks.h"
+#include "models/vision/vision_spec.h"
 
 namespace stoker {
 namespace {
@@ -56,6 +57,11 @@ ModelSpec read_model_spec(const Checkpoint& checkpoint) {
     if (family.read_draft_head) spec.draft_head = family.read_draft_head(head_source);
   } catch (const Error& error) {
     spec.draft_head_fault = error.what();
+  }
+  try {
+    if (!source.is_gguf()) spec.vision = read_vision_spec(checkpoint, spec);
+  } catch (const Error& error) {
+    spec.vision_fault = error.what();
   }
   return spec;
 }

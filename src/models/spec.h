@@ -14,6 +14,7 @@
 namespace stoker {
 
 class Checkpoint;
+struct VisionSpec;
 
 // Points into the Checkpoint, which must outlive the spec.
 using Weight = const StoredTensor*;
@@ -35,8 +36,10 @@ struct ModelSpec {
   Layer draft_head;
   std::string
       draft_head_fault;  // Why a head that the files have cannot be used. The model runs all the same.
-  std::optional<Pooler> pooler;  // Set if the model embeds or reranks. It then generates nothing.
-  bool is_encoder = false;       // It has no state, and reads each text in one step.
+  std::shared_ptr<const VisionSpec> vision;  // Null unless the model reads images.
+  std::string vision_fault;                  // Why a vision encoder that the files have cannot be used.
+  std::optional<Pooler> pooler;              // Set if the model embeds or reranks. It then generates nothing.
+  bool is_encoder = false;                   // It has no state, and reads each text in one step.
   std::shared_ptr<const std::deque<StoredTensor>> rounded_tensors;  // What round_to_fp8 has added, if it ran.
 };
 

@@ -10,6 +10,7 @@
 #include "plan/speculation_plan.h"
 #include "plan/split_plan.h"
 #include "plan/staged_plan.h"
+#include "plan/vision_plan.h"
 #include "runner/device_executor.h"
 #include "runner/tensor_split.h"
 
@@ -138,6 +139,9 @@ class ModelSizer {
     if (spec_.ngram_table && !gpus_.empty())
       needs.ram.runtime_bytes += NgramLookup::staging_bytes(*spec_.ngram_table, *gpus_.front(), limits);
     needs.loading_bytes = loading_bytes(plan, needs.ram);
+    if (spec_.vision && options_.vision.most_images > 0)
+      add_vision_needs(*spec_.vision, options_.vision, plan.placement, gpus_, cpu_sizes(LoadMode::kRead),
+                       needs);
     return needs;
   }
 
@@ -316,9 +320,11 @@ Plan plan_model(const ModelSpec& spec, const Machine& machine, std::span<const D
   // A context that is too long may be meant for another model, and an encoder seldom comes alone.
   if ((spec.pooler || own.is_one_of_several) && own.max_model_len > spec.context_length)
     own.max_model_len = spec.context_length;
-  Plan plan = plan_split(spec, machine, own, [&](std::span<const double> tensor_shares) {
-    return plan_speculation(spec, own.speculation, [&](const ModelSpec& variant, int most_guesses) {
-      return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, own);
+  Plan plan = plan_vision(spec, own, [&](const PlanOptions& settled) {
+    return plan_split(spec, machine, settled, [&](std::span<const double> tensor_shares) {
+      return plan_speculation(spec, own.speculation, [&](const ModelSpec& variant, int most_guesses) {
+        return plan_with_guesses(variant, most_guesses, tensor_shares, machine, gpus, threads, settled);
+      });
     });
   });
   if (spec.ngram_table) {

@@ -8,6 +8,7 @@
 
 #include "base/kv_type.h"
 #include "plan/report.h"
+#include "plan/vision_options.h"
 #include "runner/shard.h"
 #include "step/mover.h"
 #include "step/speculation.h"
@@ -49,6 +50,7 @@ struct PlanOptions {
   bool progressive = false;
   SpeculationOptions speculation;
   bool is_one_of_several = false;  // Other models get the same options.
+  VisionOptions vision;
 
   // What a progressive start sets for itself. Its repairs need every page of a sequence, in one pool.
   bool keeps_all_pages = false;
@@ -86,7 +88,8 @@ struct Plan {
   Placement placement;
   LoadMode load_mode = LoadMode::kRead;
   Speculation speculation;
-  int kv_pages = 0;          // For the layers of full attention.
+  std::optional<VisionOptions> vision;  // Set if the vision encoder is loaded.
+  int kv_pages = 0;                     // For the layers of full attention.
   int window = 0;            // Positions that a layer with a sliding window sees, if there are such layers.
   int window_pages = 0;      // For those layers.
   int states = 0;            // Recurrent ones: a state for each running sequence, and snapshots.

@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "formats/model_file.h"
+#include "models/vision/vision_spec.h"
 #include "step/stage.h"
 
 namespace stoker {
@@ -57,6 +58,7 @@ std::vector<Weight> loading_order(const ModelSpec& spec, LayerRange late) {
     if (std::ranges::find(order, weight) == order.end()) order.push_back(weight);  // It may be the embedding.
   }
   std::ranges::copy(weights_of(spec.draft_head), std::back_inserter(order));
+  if (spec.vision) std::ranges::copy(weights_of(*spec.vision), std::back_inserter(order));
   add_layers(late.first, late.end());
   return order;
 }

@@ -58,6 +58,7 @@ struct EngineStatistics {
   uint64_t prefix_queries = 0;  // Tokens.
   uint64_t prefix_hits = 0;     // Tokens.
   uint64_t preemptions = 0;
+  uint64_t encoded_images = 0;
   DraftStatistics drafts;
 
   // The size of the larger pool of pages. That is the one for full attention, if the model has such layers.

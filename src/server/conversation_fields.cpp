@@ -48,6 +48,11 @@ std::string read_arguments(const Field& arguments) {
   return arguments && !arguments.is_text() ? arguments.json().dump() : std::string(arguments.text_or(""));
 }
 
+std::string_view read_image_url(const Field& image_url) {
+  const Field url = image_url.is_object() ? image_url["url"] : image_url;
+  return url.is_text() ? std::string_view(url.text()) : "";
+}
+
 void read_answer_schema(const Field& schema, Conversation& conversation) {
   conversation.answer_schema = schema ? schema.object() : Json{{"type", "object"}};
   conversation.fields.answer_schema = schema.path();

@@ -23,6 +23,9 @@ Tool read_tool(const Field& definition, const Field& parameters);
 // Of a call in a history, as JSON text. Clients give them as that or as an object.
 std::string read_arguments(const Field& arguments);
 
+// OpenAI's `image_url`: a string, or an object with `url`. Empty if there is neither, as for a file's id.
+std::string_view read_image_url(const Field& image_url);
+
 // An absent schema stands for any object.
 void read_answer_schema(const Field& schema, Conversation& conversation);
 

@@ -70,6 +70,8 @@ void add_engine_metrics(const EngineStatistics& engine, MetricsPage& page) {
   page.counter("vllm:num_preemptions_total", "Times that a request was preempted for want of pages.",
                engine.preemptions);
   page.counter("stoker:steps_total", "Passes through the model.", engine.steps);
+  page.counter("stoker:images_encoded_total", "Passes through the vision encoder, one for each image.",
+               engine.encoded_images);
   page.gauge("vllm:cache_config_info", "The size of the KV pool, in the labels.", 1,
              {{"block_size", std::to_string(engine.page_tokens)},
               {"num_gpu_blocks", std::to_string(engine.pages())},

@@ -20,14 +20,15 @@ size_t grammar_bytes(const std::optional<Grammar>& grammar) { return grammar ? 2
 }  // namespace
 
 int64_t memory_for_job(const Job& job) {
-  size_t per_choice =
-      kBytesPerChoice + job.settings.cache_salt.size() + job.settings.biases.size() * sizeof(LogitBias);
+  size_t per_choice = kBytesPerChoice + job.settings.cache_salt.size() +
+                      job.settings.biases.size() * sizeof(LogitBias) +
+                      2 * job.settings.embeddings.size() * sizeof(InputEmbeddings);
   for (const std::string& stop : job.stop_strings)
     per_choice += sizeof(std::string) + stop.size() * kBytesPerStopByte;
   size_t tokens = 0;
   for (const std::vector<TokenId>& prompt : job.prompts) tokens += prompt.size();
   const size_t grammars = grammar_bytes(job.grammar) + grammar_bytes(job.syntax.rules().strict_grammar);
-  return static_cast<int64_t>(grammars + job.choices() * per_choice +
+  return static_cast<int64_t>(grammars + job.image_bytes + job.choices() * per_choice +
                               (job.samples + 1) * tokens * kBytesPerSequenceToken);
 }
 

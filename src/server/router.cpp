@@ -30,7 +30,7 @@ constexpr std::string_view kNextStagePath = "/stages/next";     // Needs none.
 // What a route may draw on.
 struct Caller {
   const ServedModel& model;
-  TenantId tenant;
+  Client client;
   responses::ResponseStore& responses;
 };
 
@@ -45,6 +45,15 @@ struct Route {
 template <auto Read>
 Outcome with_model(const Field& body, const Caller& caller) {
   return Read(body, caller.model);
+}
+
+template <auto Read>
+Outcome with_client(const Field& body, const Caller& caller) {
+  return Read(body, caller.model, caller.client);
+}
+
+Outcome create_response(const Field& body, const Caller& caller) {
+  return responses::create(body, caller.model, caller.responses, caller.client);
 }
 
 template <auto Read>
@@ -65,12 +74,12 @@ constexpr std::string_view kResponsesFolder = "/v1/responses/";
 constexpr std::string_view kStoredResponsePath = "/v1/responses/ID";
 constexpr std::string_view kModelPrefix = "/v1/models/";
 constexpr std::array kRoutes{
-    Route{"/v1/chat/completions", with_model<openai::chat_completion>, Task::kGenerate},
+    Route{"/v1/chat/completions", with_client<openai::chat_completion>, Task::kGenerate},
     Route{"/v1/completions", with_model<openai::completion>, Task::kGenerate},
-    Route{"/v1/responses", with_store<responses::create>, Task::kGenerate},
+    Route{"/v1/responses", create_response, Task::kGenerate},
     Route{"/v1/responses/input_tokens", with_store<responses::count_input_tokens>, Task::kGenerate},
     Route{kStoredResponsePath},
-    Route{"/v1/messages", with_model<anthropic::messages>, Task::kGenerate},
+    Route{"/v1/messages", with_client<anthropic::messages>, Task::kGenerate},
     Route{"/v1/messages/count_tokens", with_model<anthropic::count_tokens>, Task::kGenerate},
     Route{"/completion", with_model<llama_completion>, Task::kGenerate},
     Route{"/apply-template", with_model<openai::apply_template>, Task::kGenerate},
@@ -323,7 +332,8 @@ void Router::run_route(const ArrivalPtr& arrival, const Field& body) {
   if (!request->model && !lease_model(arrival, index)) return;
   const ServedModel& model = *request->model;
   if (route.task) require_task(model.spec, model.name, *route.task);
-  Outcome outcome = route.read_body(body, {model, request->tenant, responses_.at(request->tenant)});
+  Outcome outcome =
+      route.read_body(body, {model, {request->tenant, request->memory}, responses_.at(request->tenant)});
   if (auto* reply = std::get_if<std::string>(&outcome)) {
     return post_response(request, json_response(std::move(*reply)));
   }

@@ -46,12 +46,31 @@ Dict tidy_message(const Dict& message) {
   return tidy;
 }
 
-Value tidy_messages(Arena& arena, const Value& messages, bool continues_last) {
+// As transformers' processors hand them to a template.
+Value content_parts(Arena& arena, jinja::Text rest) {
+  std::vector<Value> parts;
+  while (!rest.empty()) {
+    const size_t length = std::min(rest.bytes().find(kImageMark), rest.size());
+    parts.push_back(length == 0 ? arena.make_dict({"type", "image"})
+                                : arena.make_dict({"type", "text", "text", rest.slice(0, length)}));
+    rest = rest.from(std::max<size_t>(length, 1));
+  }
+  if (parts.empty()) parts.push_back(arena.make_dict({"type", "text", "text", ""}));
+  return arena.make_list(std::move(parts));
+}
+
+Value tidy_messages(Arena& arena, const Value& messages, const ChatInput& options, bool needs_parts) {
   std::vector<Value> tidy;
   for (const Value& message : messages.list().items()) {
     Dict fields = tidy_message(message.dict());
-    if (continues_last && tidy.size() + 1 == messages.list().size && fields.get("content").is_string()) {
+    if (options.continue_final_message && tidy.size() + 1 == messages.list().size &&
+        fields.get("content").is_string()) {
       fields.set("content", arena.join_strings(fields.get("content"), kContinueHere));
+    }
+    if (const Value content = fields.get("content"); content.is_string()) {
+      const bool has_image =
+          options.has_images && content.text().bytes().find(kImageMark) != std::string_view::npos;
+      if (has_image || needs_parts) fields.set("content", content_parts(arena, content.text()));
     }
     tidy.push_back(arena.make_dict(std::move(fields)));
   }
@@ -104,9 +123,14 @@ class Variant {
     } catch (const Error& error) {
       fail("cannot read {}: {}.\nGive a corrected template with --chat-template.", origin, error.what());
     }
-    habits_ = jinja::observe_habits([&](std::string_view messages, std::string_view tools) {
+    const auto trial = [&](std::string_view messages, std::string_view tools) {
       return try_render(messages, tools, nullptr);
-    });
+    };
+    habits_ = jinja::observe_habits(trial);
+    if (habits_.needs_content_parts) {  // Only now do the other trials show anything.
+      habits_ = jinja::observe_habits(trial);
+      habits_.needs_content_parts = true;
+    }
     efforts_ = EffortLevels(source_, [&](std::string_view effort) {
       const nlohmann::ordered_json variables{{"enable_thinking", true}, {"reasoning_effort", effort}};
       return try_render(R"([{"role": "user", "content": "Hello"}])", "[]", &variables);
@@ -169,7 +193,7 @@ class Variant {
     if (const Value effort = variables.get("reasoning_effort");
         effort.is_string() && !variables.find("reasoning_strength"))
       variables.set("reasoning_strength", effort);
-    variables.set("messages", tidy_messages(arena, messages, options.continue_final_message));
+    variables.set("messages", tidy_messages(arena, messages, options, habits_.needs_content_parts));
     variables.set("tools", tools);
     variables.set("add_generation_prompt", options.add_generation_prompt && !options.continue_final_message);
     variables.set("bos_token", jinja::Text(tokens_.bos));
@@ -250,7 +274,11 @@ ChatTemplate ChatTemplate::from_file(const std::filesystem::path& path, Template
 
 std::optional<ChatTemplate> ChatTemplate::from_checkpoint(const Checkpoint& checkpoint,
                                                           TemplateTokens tokens) {
-  const std::optional<std::string> plain = find_template(checkpoint, "default");
+  std::optional<std::string> plain = find_template(checkpoint, "default");
+  if (!plain) {  // Some multimodal models have theirs only in the file of their processor.
+    const std::string file = checkpoint.read_side_file("chat_template.json").value_or("{}");
+    plain = string_member(nlohmann::json::parse(file, nullptr, false), "chat_template");
+  }
   const std::optional<std::string> for_tools = find_template(checkpoint, "tool_use");
   if (!plain && !for_tools) return std::nullopt;
   const std::string origin = "the chat template of " + checkpoint.path().string();

@@ -21,6 +21,9 @@ struct TemplateTokens {
   std::string eos;
 };
 
+// Stands for an image in a message's content. No UTF-8 text has this byte.
+constexpr char kImageMark = '\xff';
+
 // The arguments of `apply_chat_template` in transformers. Borrows the JSON for the time of one call.
 struct ChatInput {
   const nlohmann::ordered_json* messages = nullptr;  // An array of objects; required.
@@ -28,6 +31,7 @@ struct ChatInput {
   const nlohmann::ordered_json* kwargs = nullptr;    // An object of further variables: `enable_thinking`.
   bool add_generation_prompt = true;
   bool continue_final_message = false;  // Ends the prompt inside the last message; adds no generation prompt.
+  bool has_images = false;  // Then content with a kImageMark reaches the template as a list of parts.
 };
 
 // A model's Jinja chat template. Immutable and cheap to copy, so any thread may render.

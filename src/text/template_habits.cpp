@@ -49,6 +49,7 @@ class Trials {
         .takes_one_call_per_turn = takes_call && takes_one_call_per_turn(),
         .takes_one_text_per_call = takes_call && !render({user_, trial_turn_with(trial_call(), "Well.")}),
         .needs_object_arguments = takes_call && !takes_calls(trial_call("abc123XYZ", R"("text")")),
+        .needs_content_parts = needs_content_parts(),
         .needs_tool_list = !render({user_}, "null"),
         .needs_full_tools = !render({user_}, R"([{"type": "function", "function": {"name": "f"}}])"),
     };
@@ -75,6 +76,12 @@ class Trials {
         render({user_, trial_turn_with(trial_call() + ", " + trial_call("def456XYZ", R"({"@second@": 1})"))});
     const Output one = render({user_, trial_turn_with(trial_call("def456XYZ", R"({"@second@": 1})"))});
     return !two || (shows(one, "@second@") && !shows(two, "@second@"));
+  }
+
+  bool needs_content_parts() const {
+    return !shows(render({trial_turn("user", "@first@")}), "@first@") &&
+           shows(render({R"({"role": "user", "content": [{"type": "text", "text": "@first@"}]})"}),
+                 "@first@");
   }
 
   bool keeps_later_system_messages() const {

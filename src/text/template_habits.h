@@ -22,7 +22,8 @@ struct TemplateHabits {
   bool takes_one_call_per_turn = false;
   bool takes_one_text_per_call = false;  // Reasoning or content, but not both.
   bool needs_object_arguments = false;
-  bool needs_tool_list = false;   // An empty one will do.
+  bool needs_content_parts = false;  // It shows nothing of content that is a plain string.
+  bool needs_tool_list = false;      // An empty one will do.
   bool needs_full_tools = false;  // With a description and parameters, which OpenAI's clients may leave out.
 };
 

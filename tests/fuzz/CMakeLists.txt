@@ -1,5 +1,5 @@
 # Every build of the tests compiles the targets, so that they keep up with the code. The preset `asan` links them.
-add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL files.cpp main.cpp mutator.cpp settings.cpp texts.cpp)
+add_library(fuzz_targets OBJECT EXCLUDE_FROM_ALL files.cpp images.cpp main.cpp mutator.cpp settings.cpp texts.cpp)
 target_include_directories(fuzz_targets PRIVATE "${PROJECT_SOURCE_DIR}/tests/unit")
 target_link_libraries(fuzz_targets PUBLIC stoker_guard stoker_server)
 add_dependencies(unit_tests fuzz_targets)
@@ -14,7 +14,7 @@ target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 
 # Only the parsers report their coverage, which would slow everything else for nothing.
 set(coverage -fsanitize=fuzzer-no-link)
-foreach(folder formats text models)
+foreach(folder formats image text models)
   target_compile_options(stoker_${folder} PRIVATE ${coverage})
 endforeach()
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/tools/guard/config_ini.cpp TARGET_DIRECTORY stoker_guard

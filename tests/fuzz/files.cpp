@@ -15,6 +15,7 @@
 #include "models/generation_defaults.h"
 #include "models/pooling_files.h"
 #include "models/spec.h"
+#include "models/vision/vision_spec.h"
 #include "state/tiers/disk_tier.h"
 #include "text/grammar/matcher.h"
 #include "text/tokenizer/detokenizer.h"
@@ -69,6 +70,8 @@ void read_model(const fs::path& path) {
   check_tensors_lie_in_files(checkpoint);
   decode_ends_of_imported(checkpoint);
   accepts([&] { read_model_spec(checkpoint); });
+  for (const char* family : {"qwen35", "llama"})
+    accepts([&] { read_vision_spec(checkpoint, {.family = family, .width = 128}); });
   accepts([&] { read_generation_defaults(checkpoint); });
   use_tokenizer(checkpoint);
 }

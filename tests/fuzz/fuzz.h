@@ -13,6 +13,8 @@ void gguf(std::string_view input);
 void safetensors(std::string_view input);
 void tokenizer(std::string_view input);
 void pooling_files(std::string_view input);
+void image_file(std::string_view input);
+void data_url(std::string_view input);
 void jinja_template(std::string_view input);
 void schema(std::string_view input);
 void tool_calls(std::string_view input);

@@ -28,6 +28,8 @@ Target find_target(std::span<char*> arguments) {
       {"safetensors", safetensors},
       {"tokenizer", tokenizer},
       {"pooling_files", pooling_files},
+      {"image_file", image_file},
+      {"data_url", data_url},
       {"jinja", jinja_template},
       {"schema", schema},
       {"tool_calls", tool_calls},

@@ -10,12 +10,15 @@ from pathlib import Path
 import gguf
 from integration.test_jinja import random_block, random_expression
 from integration.test_schemas import PYDANTIC_TYPES, SCHEMAS
+from PIL import Image
 from pydantic import TypeAdapter
 from shape_folder import SCHEMES
 from support import random_encoders
 from support.chats import TEMPLATE_FOLDER
+from support.pictures import picture, saved
 from support.quantised_folders import DENSE, write_quantised
 from support.random_models import CHAT_TEMPLATE, MODELS, write_folder, write_gguf
+from support.random_vision import VISION_MODELS
 from support.token_formats import write_reply
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
@@ -52,6 +55,10 @@ def gguf_headers() -> Iterator[bytes]:
             path = random_encoders.write_gguf(
                 replace(encoder, head="cls") if encoder.head == "colbert" else encoder, Path(folder, "m.gguf")
             )
+            yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+    for vision in VISION_MODELS.values():
+        with tempfile.TemporaryDirectory() as folder:
+            path = vision.write_mmproj(Path(folder, "mmproj.gguf"))
             yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
 
 
@@ -108,6 +115,23 @@ def pooling_files() -> Iterator[bytes]:
     for encoder in random_encoders.ENCODERS.values():
         files = random_encoders.side_files(encoder)
         yield parts(*(files.get(name, b"") for name in names))
+
+
+def image_files() -> Iterator[bytes]:
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for kind, modes in {
+        "PNG": ["RGB", "LA", "P"],
+        "JPEG": ["RGB", "L", "CMYK"],
+        "WEBP": ["RGB", "RGBA"],
+    }.items():
+        yield from (saved(picture(9, 6, mode=mode), kind, exif=exif) for mode in modes)
+    yield saved(picture(9, 6), "JPEG", progressive=True)
+    yield saved(picture(9, 6), "WEBP", lossless=True, save_all=True, append_images=[picture(9, 6, 1)])
+
+
+def data_urls() -> Iterator[bytes]:
+    yield from (b"data:image/png;base64,+/8=", b"DATA:;BASE64,-_\r\n8", b"AAAA", b"file:///a")
 
 
 def templates() -> Iterator[bytes]:
@@ -172,6 +196,8 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "safetensors": folder_headers,
     "tokenizer": tokenizer_files,
     "pooling_files": pooling_files,
+    "image_file": image_files,
+    "data_url": data_urls,
     "jinja": templates,
     "schema": schemas,
     "tool_calls": replies,

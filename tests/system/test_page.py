@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import Browser, Page, expect, sync_playwright
+from support.pictures import picture, saved, showing
+from support.random_vision import QWEN
 from support.scripted_model import ScriptedModel
 from support.server import REAL_MODEL, Server, wait_until
 from support.surface import SAMPLES
@@ -334,3 +336,29 @@ def test_a_page_from_elsewhere_gets_no_work_done(page: Page, real: Server):
     assert page.evaluate(post, f"{site}/v1/completions") == 403
     assert page.evaluate("fetch('/v1/models').then(response => response.status)") == 403
     assert real.metric("vllm:prompt_tokens_total") == before
+
+
+PASTE = """async (box, bytes) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([new Uint8Array(bytes)], "image.png", { type: "image/png" }));
+  box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
+}"""
+
+
+def test_a_pasted_image_goes_with_the_question_and_stays_in_the_history(page: Page, tmp_path: Path):
+    images = [picture(64, 64, seed) for seed in range(2)]
+    with Server(QWEN.write_folder(tmp_path)) as server:
+        bodies = add_fields(page, max_tokens=2)
+        page.goto(server.url)
+        for count, image in enumerate(images, start=1):
+            page.get_by_label("Message").evaluate(PASTE, list(saved(image)))
+            expect(page.locator("#pasted img")).to_have_count(count)
+        page.get_by_role("button", name="Remove this image").first.click()
+        say(page, "What is it?")
+        expect(last_reply(page, "footer")).to_contain_text("tokens in")
+        expect(page.locator("#pasted img")).to_have_count(0)
+        page.reload()
+        expect(page.get_by_alt_text("Your image")).to_have_js_property("naturalWidth", 64)
+        say(page, "And now?")
+        wait_until(lambda: page.wait_for_timeout(10) or len(bodies) == 2)
+        assert [body["messages"][:1] for body in bodies] == [showing(images[1], "What is it?")] * 2

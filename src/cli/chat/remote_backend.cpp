@@ -56,6 +56,17 @@ const char* chat_role_name(Role role) {
   return role == Role::kUser ? "user" : "assistant";
 }
 
+// Here a message has its images first, each as a mark and a line break.
+bench::Json wire_content(const Message& message) {
+  if (message.attachments.empty()) return message.content;
+  bench::Json parts = bench::Json::array();
+  for (const Attachment& image : message.attachments)
+    parts.push_back({{"type", "image_url"}, {"image_url", {{"url", *image.image}}}});
+  parts.push_back({{"type", "text"},
+                   {"text", message.content.substr(std::min(2 * parts.size(), message.content.size()))}});
+  return parts;
+}
+
 class RemoteBackend final : public ChatBackend {
  public:
   RemoteBackend(bench::Endpoint endpoint, const std::string& model)
@@ -83,7 +94,8 @@ class RemoteBackend final : public ChatBackend {
   std::string request_body(const Conversation& conversation, const ChatSampling& sampling) const {
     bench::Json body = {{"model", model_}, {"stream", true}, {"stream_options", {{"include_usage", true}}}};
     for (const Message& message : conversation.messages)
-      body["messages"].push_back({{"role", chat_role_name(message.role)}, {"content", message.content}});
+      body["messages"].push_back(
+          {{"role", chat_role_name(message.role)}, {"content", wire_content(message)}});
     if (sampling.temperature) body["temperature"] = *sampling.temperature;
     if (sampling.max_tokens) body["max_tokens"] = *sampling.max_tokens;
     if (sampling.seed) body["seed"] = *sampling.seed;

@@ -12,6 +12,7 @@ ModelSpec read_bert(ModelSource& source);
 ModelSpec read_gemma3(ModelSource& source);
 ModelSpec read_gemma4(ModelSource& source);
 ModelSpec read_gpt_oss(ModelSource& source);
+ModelSpec read_idefics3(ModelSource& source);
 ModelSpec read_llama(ModelSource& source);
 ModelSpec read_mistral(ModelSource& source);
 ModelSpec read_mixtral(ModelSource& source);
@@ -43,6 +44,8 @@ inline constexpr std::array kFamilies = {
     Family{"gemma4_unified_text", read_gemma4},
     Family{"gpt_oss", read_gpt_oss},
     Family{"gpt-oss", read_gpt_oss},  // In GGUF.
+    Family{"idefics3", read_idefics3},
+    Family{"smolvlm", read_idefics3},
     Family{"llama", read_llama},
     Family{"mistral", read_mistral},
     Family{"mixtral", read_mixtral},

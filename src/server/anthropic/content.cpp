@@ -50,6 +50,10 @@ void read_block(const Field& block, Message& message) {
   const std::string& type = block["type"].text();
   if (type == "text") {
     message.add_text(block["text"].text());
+  } else if (type == "image") {
+    const Field source = block["source"];
+    message.add_image(type, block.path(),
+                      source.is_object() && source["data"].is_text() ? source["data"].text_or("") : "");
   } else if (type == "document") {
     read_document(block, message);
   } else if (type == "search_result") {

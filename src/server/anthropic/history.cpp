@@ -30,7 +30,7 @@ class HistoryReader {
   void read_system_turn(const Field& turn, bool precedes_user_turn) {
     Thinking& thinking = conversation_.thinking;
     if (const Field effort = turn["output_config"]["effort"]) thinking.effort = effort.text();
-    Message note;
+    Message note{.role = Role::kSystem};
     const Field content = turn["content"];
     if (content.is_text()) {
       note.add_text(content.text());
@@ -47,7 +47,7 @@ class HistoryReader {
 
   void read_spoken_turn(Role role, const Field& content) {
     // A turn that was refused for an image stays in the history. The next one must not be refused with it.
-    if (!conversation_.messages.empty()) conversation_.messages.back().attachment.reset();
+    if (!conversation_.messages.empty()) conversation_.messages.back().excuse_attachments();
     if (role == Role::kUser) content.required();
     if (content.is_text() || blocks_of(content).empty())
       return read_content(content, conversation_.turn_of(role));

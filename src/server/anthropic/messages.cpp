@@ -194,16 +194,16 @@ class MessageEncoder final : public ReplyEncoder {
 
 }  // namespace
 
-Outcome messages(const Field& body, const ServedModel& model) {
+Outcome messages(const Field& body, const ServedModel& model, const Client& client) {
   auto job = std::make_shared<Job>(read_job(body, model));
   job->settings.max_tokens = body["max_tokens"].integer(0, kNoLimit);
   if (const Field stop = body["stop_sequences"]) job->stop_strings = read_stop_strings(stop);
-  add_conversation(*job, read_conversation(body), model);
+  add_conversation(*job, read_conversation(body), model, client);
   return Order{job, std::make_unique<MessageEncoder>(body, *job, model), body["stream"].boolean_or(false)};
 }
 
 Outcome count_tokens(const Field& body, const ServedModel& model) {
-  const size_t count = encode_conversation(read_conversation(body), *model.text).size();
+  const size_t count = encode_conversation(read_conversation(body), model).size();
   return json_object([&](JsonWriter& json) { json.field("input_tokens", count); });
 }
 

@@ -95,11 +95,11 @@ void read_logprobs(const Field& body, std::optional<int>& logprobs) {
 
 }  // namespace
 
-Outcome chat_completion(const Field& body, const ServedModel& model) {
+Outcome chat_completion(const Field& body, const ServedModel& model, const Client& client) {
   if (body["echo"].is_set()) body["echo"].refuse("works only on /v1/completions");
   auto job = std::make_shared<Job>(read_shared_fields(body, kNoLimit, model));
   read_logprobs(body, job->settings.logprobs);
-  add_conversation(*job, read_conversation(body), model);
+  add_conversation(*job, read_conversation(body), model, client);
   return Order{job, std::make_unique<ChatEncoder>(body, job, model), body["stream"].boolean_or(false)};
 }
 

@@ -30,6 +30,8 @@ void read_part(const Field& part, Message& message) {
     read_thinking_part(part["thinking"], message);
   } else if (type == "reasoning") {
     message.add_reasoning(part["text"].text_or(""));
+  } else if (type == "image_url" || type == "input_image") {
+    message.add_image(type, part.path(), read_image_url(part["image_url"]));
   } else if (type != "redacted_thinking") {
     message.add_attachment({type, part.path()});
   }

@@ -32,7 +32,7 @@ std::vector<TokenId> tokens_of_content(const Field& body, const Tokenizer& token
 }
 
 std::vector<TokenId> tokens_of(const Field& body, const ServedModel& model) {
-  if (body["messages"]) return encode_conversation(read_conversation(body), *model.text);
+  if (body["messages"]) return encode_conversation(read_conversation(body), model);
   if (body["content"] && !body["prompt"]) return tokens_of_content(body, model.tokenizer());
   refuse_if_too_long_to_count(body["prompt"].text(), {}, "prompt", model.tokenizer());
   return model.tokenizer().encode(body["prompt"].text(), read_framing(body));
@@ -41,7 +41,7 @@ std::vector<TokenId> tokens_of(const Field& body, const ServedModel& model) {
 }  // namespace
 
 Outcome apply_template(const Field& body, const ServedModel& model) {
-  const std::string prompt = text_of_conversation(read_conversation(body), *model.text);
+  const std::string prompt = text_of_conversation(read_conversation(body), model);
   return json_object([&](JsonWriter& json) { json.field("prompt", prompt); });
 }
 

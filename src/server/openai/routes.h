@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "generate/client.h"
 #include "generate/model_set.h"
 #include "server/wire.h"
 
@@ -9,7 +10,7 @@
 namespace stoker::api::openai {
 
 Outcome completion(const Field& body, const ServedModel& model);
-Outcome chat_completion(const Field& body, const ServedModel& model);
+Outcome chat_completion(const Field& body, const ServedModel& model, const Client& client);
 Outcome apply_template(const Field& body, const ServedModel& model);
 Outcome tokenize(const Field& body, const ServedModel& model);
 Outcome detokenize(const Field& body, const ServedModel& model);

@@ -1,9 +1,10 @@
 // The conversation. It lasts as long as the tab, so two tabs never overwrite each other's.
 const SLOWEST_MARKDOWN_SECONDS = 2;
 
-// A turn is a question and its reply: { position, question, content, reasoning, note, failed, isPlain }.
+// A turn is a question and its reply: { position, question, images, content, reasoning, note, failed, isPlain }.
 let turns = [];
 let openRequest = null;
+let pastedImages = []; // Data URLs, for the next question.
 
 function saveChat() {
   try {
@@ -38,6 +39,30 @@ function sendOnEnter(box) {
   });
 }
 
+function setPastedImages(images) {
+  pastedImages = images;
+  byId("pasted").replaceChildren(...images.map((src, index) => {
+    const button = fromTemplate("thumbnail").firstElementChild;
+    button.querySelector("img").src = src;
+    button.addEventListener("click", () => setPastedImages(images.toSpliced(index, 1)));
+    return button;
+  }));
+}
+
+const readAsDataUrl = (file) => new Promise((resolve, reject) => {
+  const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
+  reader.readAsDataURL(file);
+});
+
+// Office programs put a picture of the copied text beside the text itself, and the text is what is meant.
+async function takeImages(event, transfer) {
+  const files = [...transfer.files].filter(({ type }) => type.startsWith("image/"));
+  if (files.length === 0 || (transfer.types.includes("text/html") && transfer.getData("text/plain") && event.type === "paste")) return;
+  event.preventDefault();
+  const images = await Promise.all(files.map(readAsDataUrl));
+  setPastedImages([...pastedImages, ...images]);
+}
+
 class TurnView {
   element = fromTemplate("turn").firstElementChild;
   awaitsDrawing = false;
@@ -46,15 +71,16 @@ class TurnView {
   constructor(turn) {
     this.turn = turn;
     this.part(".user .text").textContent = turn.question;
+    this.part(".images").append(...turn.images.map((src) => Object.assign(new Image(), { src, alt: "Your image" })));
     this.onClick(".user .copy", (button) => copy(button, turn.question));
     this.onClick(".assistant .copy", (button) => copy(button, turn.content));
     this.onClick(".code button", (button) => copy(button, button.closest(".code").querySelector("pre").textContent));
-    this.onClick(".retry", () => ask(turn.question, turn.position));
+    this.onClick(".retry", () => ask(turn.question, turn.images, turn.position));
     this.onClick(".edit", () => this.setEditing(true));
     this.part("form").addEventListener("reset", () => this.setEditing(false));
     this.part("form").addEventListener("submit", (event) => {
       event.preventDefault();
-      if (ask(this.part("textarea").value, turn.position)) this.setEditing(false);
+      if (ask(this.part("textarea").value, turn.images, turn.position)) this.setEditing(false);
     });
     sendOnEnter(this.part("textarea"));
     this.draw();
@@ -166,26 +192,32 @@ function setOpenRequest(request) {
   byId("turns").setAttribute("aria-busy", Boolean(request));
 }
 
-const messagesOf = ({ question, content, reasoning }) => [
-  { role: "user", content: question },
-  { role: "assistant", content, ...(reasoning && { reasoning }) },
+function userMessage({ question, images }) {
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: question }];
+  return { role: "user", content: images.length > 0 ? parts : question };
+}
+
+const messagesOf = (turn) => [
+  userMessage(turn),
+  { role: "assistant", content: turn.content, ...(turn.reasoning && { reasoning: turn.reasoning }) },
 ];
 
 // Asks in place of the turns from `position` on. If that fails, they come back. The failed turn then stays
 // below them until the next question, and is never sent as history.
-async function takeTurn(question, position) {
+async function takeTurn(question, images, position) {
   const before = turns.filter(({ failed }) => !failed);
   const history = before.slice(0, position);
   // The note is for a reply that is cut off, by the button or by a reload.
-  const turn = { position: history.length, question, content: "", reasoning: "", note: "Stopped", failed: false, isPlain: false };
+  const turn = { position: history.length, question, images, content: "", reasoning: "", note: "Stopped", failed: false, isPlain: false };
   const controller = new AbortController();
   if (byId("message").value === question) byId("message").value = "";
+  if (pastedImages === images) setPastedImages([]);
   byId("message").focus();
   turns = [...history, turn];
   setOpenRequest({ controller, turn });
   showTurns();
   try {
-    turn.note = await streamReply([...history.flatMap(messagesOf), { role: "user", content: question }], turn, controller.signal);
+    turn.note = await streamReply([...history.flatMap(messagesOf), userMessage(turn)], turn, controller.signal);
   } catch (error) {
     if (!controller.signal.aborted) Object.assign(turn, { failed: true, note: error.message });
   }
@@ -195,25 +227,29 @@ async function takeTurn(question, position) {
     turns = [...before, turn];
     showTurns();
     if (history.length === before.length) byId("message").value ||= question;
+    if (history.length === before.length && pastedImages.length === 0) setPastedImages(images);
   }
   saveChat();
 }
 
-function ask(question, position) {
-  const canAsk = !openRequest && question.trim() && checkSettings();
-  if (canAsk) takeTurn(question, position);
+function ask(question, images, position) {
+  const canAsk = !openRequest && (question.trim() || images.length > 0) && checkSettings();
+  if (canAsk) takeTurn(question, images, position);
   return canAsk;
 }
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  ask(byId("message").value, turns.length);
+  ask(byId("message").value, pastedImages, turns.length);
 });
 sendOnEnter(byId("message"));
+byId("message").addEventListener("paste", (event) => takeImages(event, event.clipboardData));
+byId("message").addEventListener("drop", (event) => takeImages(event, event.dataTransfer));
 byId("stop").addEventListener("click", () => openRequest?.controller.abort());
 byId("clear").addEventListener("click", () => {
   openRequest?.controller.abort();
   turns = [];
+  setPastedImages([]);
   showTurns();
   saveChat();
   byId("message").focus();
@@ -221,6 +257,6 @@ byId("clear").addEventListener("click", () => {
 addEventListener("pagehide", saveChat);
 
 const savedChat = JSON.parse(sessionStorage.getItem("stoker.chat"));
-turns = savedChat?.turns ?? [];
+turns = (savedChat?.turns ?? []).map((turn) => ({ images: [], ...turn }));
 byId("message").value = savedChat?.draft ?? "";
 showTurns();

@@ -40,6 +40,9 @@ void read_parts(const Field& content, Message& message) {
       read_parts(part, message);
     } else if (const Field text = part["text"] ? part["text"] : part["refusal"]) {
       message.add_text(text.text());
+    } else if (part["image_url"] || part["type"].text_or("") == "input_image") {
+      message.add_image(std::string(part["type"].text_or("image")), part.path(),
+                        read_image_url(part["image_url"]));
     } else if (message.role != Role::kTool || is_media(part)) {
       message.add_attachment({std::string(part["type"].text_or("media")), part.path()});
     } else {
@@ -126,7 +129,7 @@ void HistoryReader::read_call(const Field& item, std::string_view type) {
 void HistoryReader::read_call_output(const Field& item) {
   Message result{.role = Role::kTool, .tool_call_id = call_id_of(item)};
   if (item["type"].text() == "image_generation_call") {
-    result.add_attachment({"image", item.path()});
+    result.add_image("image", item.path(), read_image_url(item["result"]));
   } else {
     for (const std::string_view key : kResultKeys) read_parts(item[key], result);
   }

@@ -138,7 +138,7 @@ Request read_request(const Field& body, ResponseStore& store) {
   request.record = {.previous_id = std::string(previous_id.text_or("")),
                     .input = std::move(input.messages()),
                     .changes = input.changes().dump()};
-  for (Message& message : request.record.input) message.attachment.reset();  // Only a new one is refused.
+  for (Message& message : request.record.input) message.excuse_attachments();  // Only a new one is refused.
   return request;
 }
 

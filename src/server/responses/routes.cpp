@@ -166,10 +166,10 @@ Job read_response_job(const Field& body, const ServedModel& model) {
   return job;
 }
 
-void add_truncated(Job& job, Conversation& conversation, const ServedModel& model) {
+void add_truncated(Job& job, Conversation& conversation, const ServedModel& model, const Client& client) {
   while (true) {
     try {
-      return add_conversation(job, conversation, model);
+      return add_conversation(job, conversation, model, client);
     } catch (const RequestError& error) {
       if (error.cause != RequestError::Cause::kPromptTooLong || !drop_older_turns(conversation.messages))
         throw;
@@ -183,21 +183,21 @@ void add_truncated(Job& job, Conversation& conversation, const ServedModel& mode
 
 }  // namespace
 
-Outcome create(const Field& body, const ServedModel& model, ResponseStore& store) {
+Outcome create(const Field& body, const ServedModel& model, ResponseStore& store, const Client& client) {
   auto job = std::make_shared<Job>(read_response_job(body, model));
   Request request = read_request(body, store);
   const Field truncation = body["truncation"];
   if (truncation && truncation.one_of({"auto", "disabled"}) == "auto") {
-    add_truncated(*job, request.conversation, model);
+    add_truncated(*job, request.conversation, model, client);
   } else {
-    add_conversation(*job, request.conversation, model);
+    add_conversation(*job, request.conversation, model, client);
   }
   return Order{job, std::make_unique<ResponseEncoder>(body, std::move(request), *job, model, store),
                body["stream"].boolean_or(false)};
 }
 
 Outcome count_input_tokens(const Field& body, const ServedModel& model, ResponseStore& store) {
-  const size_t count = encode_conversation(read_request(body, store).conversation, *model.text).size();
+  const size_t count = encode_conversation(read_request(body, store).conversation, model).size();
   return json_object(
       [&](JsonWriter& json) { json.field("object", "response.input_tokens").field("input_tokens", count); });
 }

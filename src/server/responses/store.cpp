@@ -11,6 +11,8 @@ size_t StoredResponse::bytes() const {
                  input.capacity() * sizeof(Message);
   for (const Message& message : input) {
     total += message.content.capacity() + message.reasoning.capacity() + message.tool_call_id.size();
+    for (const Attachment& part : message.attachments)
+      total += sizeof(part) + part.type.size() + part.field.size() + (part.image ? part.image->size() : 0);
     for (const ToolCall& call : message.tool_calls) {
       total += sizeof(call) + call.id.size() + call.name.size() + call.arguments.size();
     }

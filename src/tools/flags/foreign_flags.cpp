@@ -11,7 +11,7 @@ using enum ForeignFlag::Memory;
 
 constexpr std::string_view kNoSampler = "Stoker has no such sampler";
 constexpr std::string_view kNoAdapters = "Stoker loads no adapters. Merge them into the weights first";
-constexpr std::string_view kNoImages = "Stoker takes text only";
+constexpr std::string_view kInlineImagesOnly = "it reads only images that come inside the request";
 constexpr std::string_view kNoDraftModel = "it runs no draft model, and places a draft head itself";
 constexpr std::string_view kChoosesDrafts = "it chooses its drafts by what they gain; see --speculate";
 constexpr std::string_view kNoTls = "Stoker serves plain HTTP. Put a proxy in front of it for TLS";
@@ -50,12 +50,18 @@ constexpr ForeignFlag kLlamaServerFlags[] = {
     {"--pooling --embd-normalize", kValue, kRefused, kTaskFromFiles},
 
     // Images.
-    {"-mm --mmproj", kValue, kRefused, kNoImages, kAdds, "MMPROJ"},
-    {"--mmproj-offload", kSwitch, kUnneeded, kNoImages, kChanges, "MMPROJ_OFFLOAD", "--no-mmproj-offload"},
-    {"-mmu --mmproj-url -mmdev --mmproj-device", kValue, kRefused, kNoImages, kAdds},
-    {"--no-mmproj --no-mmproj-auto --mmproj-auto", kSwitch, kUnneeded, kNoImages},
-    {"--image-min-tokens --image-max-tokens --mtmd-batch-max-tokens --media-path", kValue, kUnneeded,
-     kNoImages},
+    {"-mm --mmproj", kValue, kRenamed, "--mmproj", kAdds, "MMPROJ"},
+    {"--mmproj-offload", kSwitch, kRenamed, "--vision-device", kChanges, "MMPROJ_OFFLOAD",
+     "--no-mmproj-offload"},
+    {"-mmu --mmproj-url", kValue, kRefused, "download the file, and name it with --mmproj", kAdds},
+    {"-mmdev --mmproj-device", kValue, kUnneeded,
+     "the vision encoder takes the model's first card; see --vision-device", kAdds},
+    {"--no-mmproj --no-mmproj-auto", kSwitch, kRenamed, "--limit-mm-per-prompt"},
+    {"--mmproj-auto", kSwitch, kUnneeded, kAlwaysOn},
+    {"--image-min-tokens", kValue, kRenamed, "--image-min-tokens"},
+    {"--image-max-tokens", kValue, kRenamed, "--image-max-tokens"},
+    {"--mtmd-batch-max-tokens", kValue, kUnneeded, kPlansItself},
+    {"--media-path", kValue, kUnneeded, kInlineImagesOnly},
 
     // Speculation.
     {"-md --spec-draft-model --model-draft", kValue, kRenamed, "--speculate", kAdds, "SPEC_DRAFT_MODEL"},
@@ -226,10 +232,14 @@ constexpr ForeignFlag kVllmFlags[] = {
     {"--lora-modules --max-loras --max-lora-rank", kValue, kRefused, kNoAdapters},
     {"--runner", kValue, kUnneeded, kTaskFromFiles},
     {"--convert --task", kValue, kRefused, kTaskFromFiles},
-    {"--limit-mm-per-prompt --mm-processor-cache-gb --mm-processor-cache-type --mm-encoder-tp-mode "
-     "--mm-processor-kwargs --media-io-kwargs --allowed-local-media-path --allowed-media-domains",
-     kValue, kUnneeded, kNoImages},
-    {"--language-model-only --skip-mm-profiling", kSwitch, kUnneeded, kNoImages},
+    {"--limit-mm-per-prompt", kValue, kRenamed, "--limit-mm-per-prompt"},
+    {"--language-model-only", kSwitch, kRenamed, "--limit-mm-per-prompt"},
+    {"--mm-processor-cache-gb --mm-processor-cache-type --mm-encoder-tp-mode", kValue, kUnneeded,
+     kPlansItself},
+    {"--skip-mm-profiling", kSwitch, kUnneeded, kPlansItself},
+    {"--mm-processor-kwargs --media-io-kwargs", kValue, kUnneeded,
+     "it resizes images as the model's files say; see --image-max-tokens"},
+    {"--allowed-local-media-path --allowed-media-domains", kValue, kUnneeded, kInlineImagesOnly},
     {"-sc --speculative-config", kValue, kRenamed, "--speculate"},
     {"--spec-method", kValue, kRenamed, "--speculate"},
     {"--spec-model", kValue, kRenamed, "--speculate"},
