@@ -167,7 +167,6 @@ void ModelSource::refuse_unused_overrides() const {
 }
 
 void ModelSource::refuse_leftovers() {
-  refuse_unused_overrides();
   for (const std::string& key : superseded_keys_) settings_.ignore(key);
   // GGUF keeps only hyperparameters under the architecture's name, while config.json holds all sorts of
   // notes.

@@ -64,10 +64,10 @@ class ModelSource {
 
   std::string name_in_layer(int layer, Spelling name) const;  // Before any change of prefix.
 
+  void refuse_unused_overrides() const;
   void refuse_leftovers();
 
  private:
-  void refuse_unused_overrides() const;
   std::string stored_name(std::string_view name) const;
   Weight take(std::string_view name, const std::vector<int64_t>& shape);
 

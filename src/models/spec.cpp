@@ -51,6 +51,7 @@ ModelSpec read_model_spec(const Checkpoint& checkpoint) {
   if (checkpoint.tensors().empty())
     fail("{} holds no weights, at most a vocabulary. Use the model's full file.", path);
   ModelSpec spec = family.read(source);
+  source.refuse_unused_overrides();
   source.refuse_leftovers();
   try {
     ModelSource head_source(checkpoint);
