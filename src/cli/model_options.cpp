@@ -375,7 +375,7 @@ Plan preview_plan(const ModelOptions& options) {
   const PlanPreview preview(options);
   const std::vector<Gpu>& cards = preview.cards();
   Plan plan = preview.plan(preview.options());
-  if (!cards.empty() && why_no_cuda())
+  if (!cards.empty() && why_no_cuda(options.device.cards.front()))
     plan.report.note("No GPU can be used here, so the sizes on it are estimates.");
   if (!plan.report.decode) return plan;
 

@@ -29,9 +29,10 @@ constexpr int kLeanChunk = 2048;
 constexpr std::array kSmallChunks{1024, 512};  // Below these, a GPU reads prompts much more slowly.
 constexpr StepDefaults kSplitSteps{.sequences = kFewSequences, .tokens = 512, .prefill_beside_decodes = 128};
 
-// Experts in RAM cross the bus once for each chunk, which should take as long to compute. In the time of one
-// byte, cards from an RTX 4090 to an H100 multiply by roughly this many weights.
-constexpr uint64_t kProductsPerBusByte = 1000;
+// Experts in RAM cross the bus once for each chunk, which should take as long to compute. A card multiplies
+// by roughly this many weights in the time that it reads one byte of its own memory.
+constexpr double kProductsPerMemoryByte = 20;
+constexpr double kUsualMemoryToLink = 50;  // Their speeds, for a card that is not here.
 constexpr uint64_t kLeastStreamingChunk = 4096;
 constexpr uint64_t kMostStreamingChunk = 16384;
 
@@ -50,6 +51,13 @@ constexpr int kAllExperts = std::numeric_limits<int>::max();
 
 // Of a card's free memory, for other programs and for what no plan sees.
 uint64_t gpu_margin(uint64_t free_bytes) { return std::min(free_bytes / 10, kGiB); }
+
+uint64_t products_per_bus_byte(const Machine::Card& card) {
+  const bool is_known = card.bytes_per_second && card.link_bytes_per_second;
+  return static_cast<uint64_t>(
+      kProductsPerMemoryByte *
+      (is_known ? *card.bytes_per_second / *card.link_bytes_per_second : kUsualMemoryToLink));
+}
 
 std::vector<uint64_t> gpu_budgets(const Machine& machine, const PlanOptions& options) {
   const std::vector<uint64_t>& given = options.gpu_memory;
@@ -209,7 +217,8 @@ class Placer {
     }
     if (streamed_bytes == 0) return {kGpuSteps, lean_steps(kLeanChunk)};
     const uint64_t paying =
-        std::bit_ceil(streamed_bytes * kProductsPerBusByte / layout_.model.weights_per_token);
+        std::bit_ceil(streamed_bytes * products_per_bus_byte(layout_.machine.gpus.front()) /
+                      layout_.model.weights_per_token);
     return {lean_steps(std::clamp(paying, kLeastStreamingChunk, kMostStreamingChunk)),
             lean_steps(kLeastStreamingChunk)};
   }

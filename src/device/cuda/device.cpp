@@ -172,7 +172,10 @@ class CudaDevice final : public Device {
     return loader_->load(loads);
   }
   Buffer allocate(size_t bytes) override { return allocate_on_gpu(queue(), bytes); }
-  Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
+  Buffer allocate_staging(size_t bytes) override {
+    queue_.select();
+    return allocate_pinned(bytes);
+  }
   std::unique_ptr<Fence> make_fence() override { return std::make_unique<Event>(queue().stream); }
   std::unique_ptr<Mailbox> make_mailbox() override { return cuda::make_mailbox(queue()); }
   std::unique_ptr<CopyQueue> make_copy_queue(std::span<const PageRegion> regions) override {
