@@ -65,7 +65,8 @@ nlohmann::json parse_overrides(std::string_view text) {
   overrides = parse_json_object(text, "--hf-overrides");  // This limits the depth.
   if (!overrides.contains("text_config")) return overrides;
   const nlohmann::json nested = overrides["text_config"];
-  if (!nested.is_object()) fail("text_config must be an object.");
+  if (!nested.is_object() || nested.contains("text_config"))
+    fail("text_config must be an object of settings.");
   overrides.erase("text_config");
   overrides.update(nested);
   return overrides;

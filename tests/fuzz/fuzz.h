@@ -23,6 +23,7 @@ void event_stream(std::string_view input);
 void cache_file(std::string_view input);
 void request_json(std::string_view input);
 void config_ini(std::string_view input);
+void overrides(std::string_view input);
 
 // An input that stands for several texts has this between them. Those that it lacks are empty.
 constexpr std::string_view kPartSeparator = "\n=====\n";

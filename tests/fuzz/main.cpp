@@ -35,6 +35,7 @@ Target find_target(std::span<char*> arguments) {
       {"tool_calls", tool_calls},
       {"token_formats", token_formats},
       {"config_ini", config_ini},
+      {"overrides", overrides},
       {"event_stream", event_stream},
       {"cache_file", cache_file},
       {"request_json", request_json},

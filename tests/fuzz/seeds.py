@@ -18,6 +18,7 @@ from support.chats import TEMPLATE_FOLDER
 from support.pictures import picture, saved
 from support.quantised_folders import DENSE, write_quantised
 from support.random_models import CHAT_TEMPLATE, MODELS, write_folder, write_gguf
+from support.random_qwen4 import Qwen4
 from support.random_vision import VISION_MODELS
 from support.token_formats import write_reply
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
@@ -56,6 +57,9 @@ def gguf_headers() -> Iterator[bytes]:
                 replace(encoder, head="cls") if encoder.head == "colbert" else encoder, Path(folder, "m.gguf")
             )
             yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Qwen4().write_gguf(Path(folder, "m.gguf"))
+        yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
     for vision in VISION_MODELS.values():
         with tempfile.TemporaryDirectory() as folder:
             path = vision.write_mmproj(Path(folder, "mmproj.gguf"))
@@ -70,6 +74,9 @@ def folder_headers() -> Iterator[bytes]:
             content = whole.read_bytes()
         header = content[8 : 8 + int.from_bytes(content[:8], "little")]
         yield parts(model.config, header, defaults, {"weight_map": {"t": "a.safetensors"}})
+    with tempfile.TemporaryDirectory() as folder:
+        content = (Qwen4().write_folder(Path(folder)) / "model.safetensors").read_bytes()
+    yield parts(Qwen4().config, content[8 : 8 + int.from_bytes(content[:8], "little")], {})
     for scheme in SCHEMES:
         with tempfile.TemporaryDirectory() as folder:
             write_quantised(DENSE.with_config(num_hidden_layers=1), scheme, Path(folder))
@@ -184,6 +191,12 @@ def config_inis() -> Iterator[bytes]:
     yield b"c = 512 ; small\r\n\n[*]\nload-mode=mlock\r# note\n[org/name:Q4]\nLLAMA_ARG_MMAP = 0\n[default]"
 
 
+def overrides() -> Iterator[bytes]:
+    given = {"text_config": {"indexer_budget": 16}, "rope_parameters": Qwen4().config["rope_parameters"]}
+    yield parts(given, {"text_config": Qwen4().config})
+    yield parts(given | {"rope_scaling": None}, {"general.architecture": "a", "a.attention.key_length": 64})
+
+
 def cache_changes() -> Iterator[bytes]:
     unchanged = bytes(104 + 64)  # A header and a page.
     yield unchanged
@@ -203,6 +216,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "tool_calls": replies,
     "token_formats": replies_with_tokens,
     "config_ini": config_inis,
+    "overrides": overrides,
     "event_stream": event_streams,
     "cache_file": cache_changes,
     "request_json": schemas,
