@@ -18,6 +18,9 @@ namespace {
 
 using Scheme = QuantizationConfig::Method;
 
+// The height or width of a block of scales, where config.json gives none.
+constexpr int64_t kUsualBlock = 128;
+
 constexpr auto kRuntimeScales = std::to_array<std::string_view>(
     {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale", "q_scale",
      "k_scale", "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point"});
@@ -52,7 +55,9 @@ class WeightImport {
     const std::string stem =
         suffix.starts_with('.') ? weight.name.substr(0, weight.name.rfind('.')) : weight.name;
     const auto found = index_.find(stem + std::string(suffix));
-    return found == index_.end() ? nullptr : parts.emplace_back(found->second);
+    if (found == index_.end()) return nullptr;
+    if (found->second->bytes.empty()) reject(*found->second);
+    return parts.emplace_back(found->second);
   }
 
   const StoredTensor& require(std::string_view suffix) {
@@ -132,7 +137,8 @@ class WeightImport {
     if (count == 1) return total;
     const auto covers = [&](int64_t length) { return divide_up(total, length) == count; };
     if (const auto found = std::ranges::find_if(stated, covers); found != stated.end()) return *found;
-    return count > 0 && total % count == 0 ? total / count : 0;
+    if (stated.empty() && covers(kUsualBlock)) return kUsualBlock;
+    return total % count == 0 ? total / count : 0;
   }
 
   const Index& index_;
@@ -236,7 +242,7 @@ void import_transposed_integers(WeightImport& job) {
   StoredTensor& weight = job.weight;
   const StoredTensor& scales = job.require(".scales");
   const StoredTensor& zeros = job.require(".qzeros");
-  if (scales.shape.size() != 2 || scales.bytes.empty()) WeightImport::reject(scales);
+  if (scales.shape.size() != 2) WeightImport::reject(scales);
   const int64_t outputs = scales.columns();
   const int per_word = method == Scheme::kAwq || zeros.columns() * 8 == outputs ? 8 : 4;
   if (zeros.type != DType::kI32 || outputs % per_word != 0 ||

@@ -114,7 +114,6 @@ void read_modelopt(const SchemeOptions& options, QuantizationConfig& config) {
   };
   config.method = Method::kModelOpt;
   config.has_fp8_activations = algorithm_of(options) == "fp8_per_channel_per_token";
-  config.block_rows = config.block_columns = {128};
   const SchemeOptions layers = options.inner("quantized_layers");
   if (!layers.json().is_object()) return;
   for (const auto& [name, layer] : layers.json().items()) algorithm_of(layers.inner(name));
