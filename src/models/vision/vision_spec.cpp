@@ -16,8 +16,7 @@ struct VisionKind {
 };
 
 constexpr VisionKind kQwenVision{"qwen3vl_merger", read_qwen_vision};
-constexpr VisionKind kIdefics3Vision{"qwen4_exp", &kQwenVision}, {"qwen4_moe", &kQwenVision},
-    {"qwen4exp", &kQwenVision}, {"idefics3", read_idefics3_vision};
+constexpr VisionKind kIdefics3Vision{"idefics3", read_idefics3_vision};
 
 // By the family's name, as in kFamilies.
 constexpr std::pair<std::string_view, const VisionKind*> kVisionOfFamily[] = {
