@@ -137,7 +137,7 @@ class ModelSizer {
     add_ram_experts(plan, needs.ram);
     needs.ram.runtime_bytes = program_bytes(plan.placement, limits);
     if (spec_.ngram_table && !gpus_.empty())
-      needs.ram.runtime_bytes += NgramLookup::staging_bytes(*spec_.ngram_table, *gpus_.front(), limits);
+      needs.ram.runtime_bytes += NgramGatherer::staging_bytes(*spec_.ngram_table, *gpus_.front(), limits);
     needs.loading_bytes = loading_bytes(plan, needs.ram);
     if (spec_.vision && options_.vision.most_images > 0)
       add_vision_needs(*spec_.vision, options_.vision, plan.placement, gpus_, cpu_sizes(LoadMode::kRead),

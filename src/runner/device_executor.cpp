@@ -61,7 +61,7 @@ DeviceExecutor::DeviceExecutor(const ModelSpec& spec, std::vector<Assignment> as
   for (const auto& stage : stages_) probes_.push_back(stage->device().make_fence());
   if (stages_.size() > 1) connect_stages();
   for (const auto& stage : stages_) {
-    if (NgramLookup* ngrams = stage->ngrams())
+    if (NgramGatherer* ngrams = stage->ngrams())
       ngrams->set_token_source(stages_.back()->device(), sampler_.token_table());
   }
   STOKER_CHECK(limits.has_draft_head == stages_.back()->shard().has_draft_head());

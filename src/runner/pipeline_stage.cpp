@@ -83,8 +83,8 @@ PipelineStage::PipelineStage(const ModelSpec& spec, std::unique_ptr<Device> devi
   }
   shard_.for_each_block([&](const Declarations& block) {
     if (!block.ngrams) return;
-    ngrams_ = std::make_unique<NgramLookup>(*block.ngrams->table, *device_, limits);
-    block.ngrams->fetch = std::bind_front(&NgramLookup::fetch, ngrams_.get());
+    ngrams_ = std::make_unique<NgramGatherer>(*block.ngrams->table, *device_, limits);
+    block.ngrams->fetch = std::bind_front(&NgramGatherer::fetch, ngrams_.get());
   });
   options.start.end_phase("buffers");
   load(options.start);

@@ -14,7 +14,7 @@
 #include "runner/declared_shard.h"
 #include "runner/experts.h"
 #include "runner/host_mlps.h"
-#include "runner/ngram_lookup.h"
+#include "runner/ngram_gatherer.h"
 #include "runner/shard_memory.h"
 #include "runner/shard_weights.h"
 #include "runner/start_options.h"
@@ -67,7 +67,7 @@ class PipelineStage {
   Collective* collective() const { return collective_.get(); }  // Null unless this is one rank of several.
   const DeclaredShard& shard() const { return shard_; }
   const ShardMemory& memory() const { return memory_; }
-  NgramLookup* ngrams() const { return ngrams_.get(); }  // Null unless a layer here has an n-gram table.
+  NgramGatherer* ngrams() const { return ngrams_.get(); }  // Null unless a layer here has an n-gram table.
 
   // Whether `run` only queues work.
   bool is_asynchronous() const {
@@ -106,7 +106,7 @@ class PipelineStage {
   std::unique_ptr<HostMlps> host_mlps_;  // Null unless MLPs stay in RAM.
   ShardWeights weights_;
   BatchUploader uploader_;
-  std::unique_ptr<NgramLookup> ngrams_;
+  std::unique_ptr<NgramGatherer> ngrams_;
   const Block* last_with_state_;  // Null unless rows that the step does not return may be dropped after it.
   Batch batch_{};
   Program whole_;

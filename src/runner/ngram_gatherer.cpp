@@ -1,4 +1,4 @@
-#include "runner/ngram_lookup.h"
+#include "runner/ngram_gatherer.h"
 
 #include <algorithm>
 #include <cstring>
@@ -24,18 +24,18 @@ int most_captured_rows(const StepLimits& limits) {
 
 }  // namespace
 
-NgramLookup::Staging::Staging(Arena& arena, size_t row_bytes, const StepLimits& limits)
+NgramGatherer::Staging::Staging(Arena& arena, size_t row_bytes, const StepLimits& limits)
     : token_table(arena.take<TokenId>(TokenPlaces(limits).size())),
       for_graphs(arena.take<std::byte>(most_captured_rows(limits) * row_bytes)),
       for_uploads{arena.take<std::byte>(limits.tokens * row_bytes),
                   arena.take<std::byte>(limits.tokens * row_bytes)} {}
 
-size_t NgramLookup::staging_bytes(const NgramTable& table, const DeviceSizes& device,
-                                  const StepLimits& limits) {
+size_t NgramGatherer::staging_bytes(const NgramTable& table, const DeviceSizes& device,
+                                    const StepLimits& limits) {
   return arena_bytes<Staging>(activation_row_bytes(table, device), limits);
 }
 
-NgramLookup::NgramLookup(const NgramTable& table, Device& device, const StepLimits& limits)
+NgramGatherer::NgramGatherer(const NgramTable& table, Device& device, const StepLimits& limits)
     : table_(table),
       reader_(table),
       device_(device),
@@ -48,7 +48,7 @@ NgramLookup::NgramLookup(const NgramTable& table, Device& device, const StepLimi
   if (mailbox_) std::memset(staging_.for_graphs, 0, most_captured_rows(limits) * row_bytes_);  // For padding.
 }
 
-void NgramLookup::begin(const Step& step, const Batch& batch) {
+void NgramGatherer::begin(const Step& step, const Batch& batch) {
   tokens_.clear();
   prompt_rows_.clear();
   decode_rows_.clear();
@@ -74,7 +74,7 @@ void NgramLookup::begin(const Step& step, const Batch& batch) {
       {Copy{staging_.token_table, batch.token_table, batch.token_table ? table_bytes : 0}, Copy{}});
 }
 
-void NgramLookup::fetch(const Batch& batch, Activations to) {
+void NgramGatherer::fetch(const Batch& batch, Activations to) {
   const size_t bytes = to.rows * row_bytes_;
   if (batch.is_captured) return mailbox_->fetch({to.data, staging_.for_graphs, bytes});
 
@@ -90,19 +90,19 @@ void NgramLookup::fetch(const Batch& batch, Activations to) {
   if (mailbox_) device_.upload(to.data, out, bytes);
 }
 
-void NgramLookup::serve_replay() {
+void NgramGatherer::serve_replay() {
   mailbox_->receive();
   resolve_tokens(staging_.token_table);
   read_all(decode_rows_, /*may_be_on_disk=*/true, staging_.for_graphs);
   mailbox_->reply();
 }
 
-void NgramLookup::resolve_tokens(const TokenId* token_table) {
+void NgramGatherer::resolve_tokens(const TokenId* token_table) {
   for (const Row& row : decode_rows_)
     tokens_[row.position] = resolve_token(tokens_[row.position], token_table);
 }
 
-void NgramLookup::read_all(std::span<const Row> rows, bool may_be_on_disk, std::byte* out) {
+void NgramGatherer::read_all(std::span<const Row> rows, bool may_be_on_disk, std::byte* out) {
   const int tasks = std::clamp(static_cast<int>(rows.size()) / kLeastRowsPerThread, 1, kLookupThreads);
   const auto read_share = [&](size_t task) {
     const size_t first = rows.size() * task / tasks;
@@ -120,7 +120,7 @@ void NgramLookup::read_all(std::span<const Row> rows, bool may_be_on_disk, std::
   unfinished->wait();
 }
 
-void NgramLookup::read_some(std::span<const Row> rows, bool may_be_on_disk, std::byte* out) const {
+void NgramGatherer::read_some(std::span<const Row> rows, bool may_be_on_disk, std::byte* out) const {
   if (may_be_on_disk) {
     for (const Row& row : rows) reader_.request(tokens_, {row.position, 1});
   }

@@ -19,12 +19,12 @@ namespace stoker {
 // Brings each step's rows of an n-gram table to a device. They depend on the step's tokens, some of which
 // only the device knows. So the device mails its token table as the step starts, and the host reads the rows
 // while the layers before the table's run.
-class NgramLookup {
+class NgramGatherer {
  public:
   static size_t staging_bytes(const NgramTable& table, const DeviceSizes& device, const StepLimits& limits);
 
   // Throws Error.
-  NgramLookup(const NgramTable& table, Device& device, const StepLimits& limits);
+  NgramGatherer(const NgramTable& table, Device& device, const StepLimits& limits);
 
   // Where the token table lies, for batches that come without one: those of any stage but the first.
   void set_token_source(Device& device, const TokenId* token_table) { source_ = {&device, token_table}; }
