@@ -36,7 +36,8 @@ def convertible_folder(model: RandomModel, folder: Path) -> Path:
 
 
 def convertible_qwen4(folder: Path) -> Path:
-    return borrow_tokenizer(Qwen4(vocabulary=49152).write_folder(folder))
+    """llama.cpp needs the model as wide as its n-gram embedding."""
+    return borrow_tokenizer(Qwen4(width=128, vocabulary=49152).write_folder(folder))
 
 
 def borrow_tokenizer(folder: Path) -> Path:
