@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def ask(server, prompt, **fields):
 
 
 def tokens(seed, count):
-    return random.Random(seed).choices(range(250), k=count)
+    return random.Random(seed).choices(range(1, 250), k=count)
 
 
 def test_folders_agree(folder, tmp_path):
@@ -95,13 +96,17 @@ def test_a_quantised_folder_agrees_with_its_own_numbers(scheme, tmp_path):
             scale_name = name.partition("shard_")[0] + "weight_scale"
         else:
             tensors[name] = Tensor(weight.type.name, shape, shape_folder.repeated(weight.stored))
+    rng = np.random.default_rng(0)  # The files below then have the same bytes.
+    tensors = {
+        name: replace(t, fill=shape_folder.repeated(t.fill(rng, t.size))) for name, t in tensors.items()
+    }
     folder = model.write_folder(tmp_path / "quantised", quantization_config=SCHEMES[scheme].config)
     floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype != "I64"}
     shape_folder.write_safetensors(folder / "model.safetensors", floats)
     for name, values in decoded_by_stoker(folder).items():
         weights[name] = from_values(values / 16 if ".shard_" in name else values, Type.F32)
     scale = Tensor("F32", (), shape_folder.repeated(np.array([1 / 16], np.float32)))
-    shape_folder.write_safetensors(folder / "model.safetensors", floats | tensors | {scale_name: scale})
+    shape_folder.write_safetensors(folder / "model.safetensors", tensors | {scale_name: scale})
     expected = agreement.served_scores(model.write_folder(tmp_path / "twin", weights), PROMPT[:99], *DENSE)
     assert Gap.between(agreement.served_scores(folder, PROMPT[:99], *DENSE), expected, True).within(
         tolerance(True)
