@@ -82,7 +82,7 @@ def test_a_restore_gives_the_output_of_a_cold_run(tiny_model, tmp_path, tier, kv
     with Server(tiny_model, *SMALL_POOL, "--kv-cache-dtype", kv_type, *flags) as server:
         first, cached = ask(server, 0)
         assert cached == 0
-        for seed in range(1, 4):
+        for seed in range(1, 6):  # The pool holds nearly four prompts in q4.
             ask(server, seed)
         assert ask(server, 0) == (first, CACHED)
         assert server.tier_metric("hit_tokens_total", tier) == CACHED

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -343,6 +344,34 @@ def test_a_lone_busy_model_has_a_whole_tier_until_another_needs_half(tier: str, 
                 cached == 64 or DEVICE != "cpu"
             )  # A GPU may compute so short a prompt sooner than it reads it.
         assert "warning" not in server.log
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU's results are the same in every batch")
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_answers_stay_the_same_while_the_tiers_change_hands(has_disk: bool, tmp_path: Path):
+    flags = ("--kv-cache-memory-bytes", "256KiB", "--max-model-len", 128, "--max-num-seqs", 2)
+    flags += ("--state-snapshots", 2, "--cache-ram", "1MiB")
+    flags += ("--cache-dir", tmp_path / "cache", "--cache-disk", "2MiB") if has_disk else ()
+    draw = random.Random(1)
+    # Each model in turn is the busiest.
+    asks = [
+        (draw.choice(names), draw.randrange(40)) for names in ("a", "bbba", "cccb", "aaac") for _ in range(50)
+    ]
+    with serve(PLAIN, HYBRID, PLAIN, flags=flags, folder=tmp_path) as server, ThreadPoolExecutor(4) as users:
+
+        def score(name: str, number: int) -> list[float]:
+            reply = server.complete([number, *PROMPT], model=name, max_tokens=1, logprobs=0)
+            return reply["choices"][0]["logprobs"]["token_logprobs"]
+
+        first = {}
+        for asked, scores in zip(asks, users.map(score, *zip(*asks, strict=True)), strict=True):
+            assert first.setdefault(asked, scores) == scores
+        page = server.http.get("/metrics").text
+        ram = re.findall(r'^stoker:cache_capacity_bytes\{tier="ram".*\} (\S+)$', page, re.MULTILINE)
+        assert 0.8 * 2**20 < sum(map(float, ram)) <= 2**20
+        assert server.tier_metric("hit_tokens_total", "ram") > 0
+        assert "warning" not in server.log
+    assert sum(file.stat().st_size for file in tmp_path.glob("cache/*/*")) <= 2 * 2**20
 
 
 def gpu_memory_in_use() -> int:
