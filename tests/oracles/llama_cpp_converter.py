@@ -19,6 +19,8 @@ CONVERTER = TREE / "convert_hf_to_gguf.py"
 # For these values of model_type, transformers would replace a borrowed tokenizer with the family's own. The
 # converter goes by `architectures`, so it can be shown a related type that has no such rule.
 STAND_IN_TYPES = {"qwen2": "llama", "qwen3_5_moe_text": "qwen3_5_text"}
+# This one would rename its layers with attention, and the converter would then not mark them as sparse.
+STAND_IN_TYPES["qwen4_exp_text"] = "qwen3_5_text"
 
 needs_converter = pytest.mark.skipif(not CONVERTER.exists(), reason=f"there is no {CONVERTER}")
 
