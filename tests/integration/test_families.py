@@ -65,7 +65,7 @@ def test_layers_that_share_kv_skip_the_prompt_but_for_its_last_token(tmp_path):
     [
         ("gemma4", {"final_logit_softcapping": None}),
         ("gemma4-small", {"num_kv_shared_layers": 0, "use_double_wide_mlp": False}),
-        ("gpt-oss", {"sliding_window": 21}),
+        ("gpt-oss", {"sliding_window": 40}),
         ("muse-glimmer", {"layer_rope_theta": [5e5] * 5}),
         ("muse-glimmer", {"post_norm_eps": 1e-5}),
     ],

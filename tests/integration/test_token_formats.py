@@ -163,7 +163,6 @@ WEATHER = ("weather", {"city": "Oslo"})
 
 @pytest.fixture(scope="module", params=TEMPLATES)
 def reciter(request, tmp_path_factory) -> Iterator[tuple[str, ScriptedModel, Server]]:
-    """Each token of a script is a new one, so a grammar knows only the first script's control tokens."""
     form = request.param
     # These end a reply by their spelling alone, and Harmony's <|end|> must not.
     end = {

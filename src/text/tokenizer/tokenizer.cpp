@@ -24,8 +24,9 @@ Definition with_checked_ids(Definition definition) {
   std::vector<TokenId>& ends = definition.end_of_generation;
   // In Harmony, <|end|> ends only one of a reply's messages.
   if (std::ranges::count(definition.added, "<|return|>", &AddedToken::spelling) > 0) {
-    const auto end = std::ranges::find(definition.added, "<|end|>", &AddedToken::spelling);
-    if (end != definition.added.end()) std::erase(ends, end->id);
+    for (const AddedToken& token : definition.added) {
+      if (token.spelling == "<|end|>") std::erase(ends, token.id);
+    }
   }
   if (definition.eos) ends.push_back(*definition.eos);
   std::ranges::sort(ends);
