@@ -165,7 +165,7 @@ class Placer {
     const std::vector<uint64_t>& bytes = layout_.model.mlp_bytes;
     if (cards_ == 0 || std::reduce(bytes.begin(), bytes.end()) == 0) return false;
     layout_.reserved_pages = pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
-    states_ = kReservedStates;
+    states_ = kUsefulStates;  // Each state would push another MLP out, and snapshots can lie in RAM.
     for (const uint64_t of_layer : bytes) placement_.ram_mlps.push_back(of_layer > 0);
     limit_steps(lean_steps(kLeanChunk));
     split_evenly(layers_);

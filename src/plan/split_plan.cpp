@@ -1,9 +1,11 @@
 #include "plan/split_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -21,6 +23,10 @@ constexpr double kUsualBytesPerSecond = 500e9;  // Of a card that is not here.
 // Heads come in few and large pieces, so a move of the shares does not do just what it should.
 constexpr int kMostRebalancings = 3;
 constexpr double kLeastShare = 0.02;
+constexpr double kLeastMove = 0.002;
+
+// Tensor parallelism takes a little more memory. Nearly twice the speed is worth this much of the context.
+constexpr double kMostContextGivenUp = 0.25;
 
 std::string_view without_full_stop(std::string_view text) {
   return text.substr(0, text.find_last_not_of('.') + 1);
@@ -60,9 +66,11 @@ std::optional<Plan> plan_tensors(size_t cards, int wanted_context, const PlanWit
   std::vector<double> shares(cards, 1.0 / static_cast<double>(cards));
   for (int round = 0; round <= kMostRebalancings; ++round) {
     Plan plan = plan_with(shares);
-    shares = rebalanced(plan);
+    const std::vector<double> tried = std::exchange(shares, rebalanced(plan));
     if (!is_refused(plan) && (!best || plan.max_model_len > best->max_model_len)) best = std::move(plan);
     if (best && best->max_model_len >= wanted_context) break;
+    if (std::ranges::equal(shares, tried, [](double a, double b) { return std::abs(a - b) < kLeastMove; }))
+      break;
   }
   return best;
 }
@@ -94,7 +102,7 @@ Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const
 
   const SplitModel split = split_model(spec, plan->placement.tensor_shares);
   if (!options.split_mode && !is_refused(layers) && !layers.placement.has_ram_weights()) {
-    if (plan->max_model_len < std::min(wanted_context, layers.max_model_len))
+    if (plan->max_model_len < (1 - kMostContextGivenUp) * std::min(wanted_context, layers.max_model_len))
       throw UnsplittableModel(
           fmt::format("it would leave a context of only {} tokens", format_count(plan->max_model_len)));
     if (!is_faster(*plan, split.exchanges, layers, machine))

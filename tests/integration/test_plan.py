@@ -120,7 +120,7 @@ def test_cards_that_hold_a_model_together_split_its_tensors(sizes, tmp_path):
     both = [plan(model, f"--gpu-memory {sizes} --ram 32GiB {flags}") for flags in ("", "--split-mode layer")]
     assert ["tensor parallelism" in " ".join(report["notes"]) for report in both] == [True, False]
     assert not any("run whole" in note for note in both[0]["notes"])
-    assert both[0]["max_model_len"] >= min(32768, both[1]["max_model_len"])
+    assert both[0]["max_model_len"] >= 0.75 * min(32768, both[1]["max_model_len"])
     assert both[0]["decode_bytes_per_token"] < 0.75 * both[1]["decode_bytes_per_token"]
 
 

@@ -3,6 +3,8 @@
 Without a GPU, the cards are CPU devices that queue their work as a GPU does. With one, they are parts of it.
 """
 
+import json
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +12,10 @@ import numpy as np
 import pytest
 from support import draft_heads
 from support.agreement import Gap, tolerance
+from support.random_families import FAMILY_MODELS
 from support.random_models import MODELS, write_folder, write_gguf
-from support.server import DEVICE, STOKER, Server
+from support.random_qwen4 import Qwen4
+from support.server import DEVICE, STOKER, Server, run_stoker, wait_until
 
 PROMPT = random.Random(1).choices(range(1, 500), k=150)
 FEW_TOKENS = {str(token): 12 for token in range(260, 266)}
@@ -36,12 +40,13 @@ def scores(server, prompt=PROMPT, **fields):
 
 
 def assert_agree(name, actual, expected):
-    model = MODELS[name]
-    assert Gap.between(actual, expected, routed=model.experts > 0).within(tolerance(model.quantised))
+    model = MODELS.get(name)
+    gap = Gap.between(actual, expected, routed=not model or model.experts > 0)
+    assert gap.within(tolerance(bool(model and model.quantised)))
 
 
-def expect_one_devices_scores(name, path, count, *flags):
-    with Server(path, *SMALL) as one, on_cards(path, count, *flags) as several:
+def expect_one_devices_scores(name, path, count, mode, *flags):
+    with Server(path, *SMALL, *flags) as one, on_cards(path, count, *mode, *flags) as several:
         assert_agree(name, scores(several), scores(one))
         return several.log
 
@@ -50,20 +55,38 @@ def expect_one_devices_scores(name, path, count, *flags):
 def test_every_family_is_split_or_says_why_not(name, tmp_path):
     model = MODELS[name]
     path = write_gguf(model, tmp_path / "m.gguf") if model.quantised else write_folder(model, tmp_path)
-    log = expect_one_devices_scores(name, path, 2, *TENSOR)
+    log = expect_one_devices_scores(name, path, 2, TENSOR)
     assert "work on each layer at once" in log or "Tensor parallelism is off: " in log
+
+
+@pytest.mark.parametrize("name", FAMILY_MODELS)
+def test_newer_families_are_split_unless_layers_share_their_cache(name, tmp_path):
+    log = expect_one_devices_scores(name, FAMILY_MODELS[name].write_folder(tmp_path), 2, TENSOR)
+    assert (
+        "its layers share keys and values" if name == "gemma4-small" else "work on each layer at once"
+    ) in log
+    assert "run whole" not in log
+
+
+@pytest.mark.parametrize("mode", [TENSOR, LAYER])
+def test_hyper_connections_and_ngram_tables_run_on_two_cards(mode, tmp_path):
+    dense = ("--hf-overrides", '{"indexer_budget": 512}')  # Or rounding would make other groups win.
+    log = expect_one_devices_scores("qwen4", Qwen4().write_gguf(tmp_path / "m.gguf"), 2, mode, *dense)
+    assert ("work on each layer at once" in log) == (mode == TENSOR)
 
 
 @pytest.mark.parametrize(("name", "count"), [("qwen3.5", 2), ("qwen3.5-moe", 2), ("qwen3", 4)])
 def test_all_blocks_of_a_gguf_are_split(name, count, tmp_path):
-    log = expect_one_devices_scores(name, write_gguf(MODELS[name], tmp_path / "m.gguf"), count, *TENSOR)
+    log = expect_one_devices_scores(name, write_gguf(MODELS[name], tmp_path / "m.gguf"), count, TENSOR)
     assert "work on each layer at once" in log
     assert "run whole" not in log
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return draft_heads.write_gguf_with_head(MODELS["qwen3.5"], tmp_path_factory.mktemp("cards") / "m.gguf")
+    return draft_heads.write_gguf_with_head(
+        MODELS["qwen3.5-narrow"], tmp_path_factory.mktemp("cards") / "m.gguf"
+    )
 
 
 @pytest.mark.parametrize("mode", [TENSOR, LAYER])
@@ -91,17 +114,33 @@ def test_sampled_replies_have_the_scores_of_a_plain_reading(hybrid, mode, source
         for tokens, logprobs in replies:
             read = one.complete(tokens, echo=True, logprobs=1, max_tokens=0)["choices"][0]["logprobs"]
             assert_agree(
-                "qwen3.5", np.array(logprobs["token_logprobs"]), np.array(read["token_logprobs"][-60:])
+                "qwen3.5-narrow", np.array(logprobs["token_logprobs"]), np.array(read["token_logprobs"][-60:])
             )
 
 
 def test_the_disk_cache_serves_only_the_same_split(hybrid, tmp_path):
     def ask(*flags):
         with on_cards(hybrid, 2, "--cache-dir", tmp_path, "--cache-ram", "16MiB", *flags) as server:
+            wait_until(
+                lambda: "of this model" in server.log and server.tier_metric("capacity_states", "ram") > 0
+            )
             reply = server.complete(PROMPT, max_tokens=8, logprobs=1, logit_bias={288: 100})
         cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return cached, np.array(reply["choices"][0]["logprobs"]["token_logprobs"])
 
     (cold, expected), (warm, restored) = ask(*TENSOR), ask(*TENSOR)
     assert (cold, warm, ask(*LAYER)[0]) == (0, 144, 0)
-    assert_agree("qwen3.5", restored, expected)
+    assert_agree("qwen3.5-narrow", restored, expected)
+
+
+@pytest.mark.skipif(
+    DEVICE == "cpu" or "STOKER_CUDA_RIG" in os.environ, reason="`plan` must know the device's sizes"
+)
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-mixed"])
+def test_mlps_in_ram_change_no_scores(name, tmp_path):
+    path = write_gguf(MODELS[name], tmp_path / "m.gguf")
+    flags = (*SMALL, "--kv-cache-memory-bytes", "16MiB", "--state-snapshots", 2, "--speculate", "off")
+    whole = json.loads(run_stoker("plan", path, *flags, "--json").stdout)["gpus"][0]["bytes"]
+    with Server(path, *flags) as one, Server(path, *flags, "--gpu-memory", whole - 4096) as tight:
+        assert "layers stay in RAM" in tight.log
+        assert_agree(name, scores(tight), scores(one))

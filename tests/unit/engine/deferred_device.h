@@ -287,8 +287,9 @@ class DeferredDevice final : public Device {
   void defer(void (Device::*operation)(const Args&), Args args, PartialSums Args::* input) {
     queue_.emplace_back([=, this]() mutable {
       if (PartialSums& sums = args.*input; sums.data == &sums_) {
-        STOKER_CHECK(sums.rows == sums_.rows && sums.columns == sums_.columns);
-        sums = sums_;
+        // A block may read a product as shorter rows.
+        STOKER_CHECK(sums.rows * sums.columns == sums_.rows * sums_.columns);
+        sums = {sums_.data, sums_.type, sums_.parts, sums.rows, sums.columns};
       }
       (*cpu_.*operation)(args);
     });

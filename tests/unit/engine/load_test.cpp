@@ -48,5 +48,20 @@ TEST(LoadModel, EveryPlacementScoresAlikeAndAllocatesWhatThePlanSays) {
   }
 }
 
+TEST(LoadModel, MlpsLeaveACardThatIsAByteShort) {
+  const RandomModel random(/*expert_layers=*/0, /*dense_layers=*/4);
+  PlanOptions options{
+      .max_num_seqs = 4, .max_num_batched_tokens = 16, .kv_cache_memory_bytes = kMiB, .cache_ram_bytes = 0};
+  DeviceProbe unseen;
+  const LoadedModel whole = load_model(random.spec(), deferred_gpus(unseen), options);
+  options.gpu_memory = {whole.plan.report.gpus.front().peak_bytes() - 1};
+  DeviceProbe probe;
+  const LoadedModel loaded = load_model(random.spec(), deferred_gpus(probe), options);
+  EXPECT_EQ(loaded.plan.placement.cpu_layers, 0);
+  EXPECT_EQ(loaded.plan.placement.ram_mlp_count(), 2);  // One makes room to stream the others.
+  EXPECT_NEAR(score_after_a_prompt(loaded), score_after_a_prompt(whole), 1e-4);
+  EXPECT_EQ(probe.allocated_bytes, loaded.plan.report.gpus.front().least_bytes());
+}
+
 }  // namespace
 }  // namespace stoker
