@@ -141,7 +141,7 @@ class Rig {
     do {
       ASSERT_LT(++steps, 20000) << "no progress";
       advance();
-    } while (pipeline_.is_busy() || scheduler.cache().expects_completions() || scheduler.awaits_embeddings());
+    } while (pipeline_.is_busy() || scheduler.cache().expects_completions() || scheduler.awaits_input());
     for (const EntryKind kind : kEntryKinds) {
       for (const Tier tier : kTiers) EXPECT_EQ(scheduler.tiers(kind)[tier].held_count(), 0);
     }
