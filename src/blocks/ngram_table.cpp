@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -21,6 +22,18 @@ struct TableRow {
 std::byte* start_of_page(const std::byte* address) {
   static const auto page_bytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
   return const_cast<std::byte*>(address) - reinterpret_cast<uintptr_t>(address) % page_bytes;
+}
+
+void touch(const TableRow& row) {
+  for (const volatile std::byte* end : {&row.bytes.front(), &row.bytes.back()}) {
+    [[maybe_unused]] const std::byte touched = *end;
+  }
+}
+
+long faults_that_read_the_disk() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_majflt;
 }
 
 }  // namespace
@@ -95,19 +108,16 @@ void NgramTable::Reader::request(std::span<const TokenId> tokens, IndexRange pos
 }
 
 // A request costs a system call for each row. So they are left out if all rows of the first token are in RAM.
+// mincore cannot tell that: it calls every page of a file resident that the process may not write.
 void NgramTable::Reader::prefetch(std::span<const TokenId> tokens, IndexRange positions) const {
+  const long faults = faults_that_read_the_disk();
   bool seems_cached = true;
   for_each_row(tokens, {positions.first, 1}, [&](const TableRow& row) {
-    unsigned char state = 0;
-    seems_cached =
-        seems_cached && mincore(start_of_page(row.bytes.data()), 1, &state) == 0 && (state & 1) != 0;
+    if (seems_cached) touch(row);
+    seems_cached = faults_that_read_the_disk() == faults;
   });
   if (!seems_cached) request(tokens, positions);
-  for_each_row(tokens, positions, [](const TableRow& row) {
-    for (const volatile std::byte* end : {&row.bytes.front(), &row.bytes.back()}) {
-      [[maybe_unused]] const std::byte touched = *end;
-    }
-  });
+  for_each_row(tokens, positions, touch);
 }
 
 }  // namespace stoker
