@@ -91,6 +91,9 @@ RgbImage resize_height(const RgbImage& image, int height, ResizeFilter filter) {
 }  // namespace
 
 RgbImage resize(RgbImage image, ImageSize size, ResizeFilter filter) {
+  const int lost_rows = image.size.height - size.height;
+  if (lost_rows > std::max(0, 2 * (image.size.width - size.width)))
+    image = resize_height(image, size.height, filter);
   if (image.size.width != size.width) image = resize_width(image, size.width, filter);
   if (image.size.height != size.height) image = resize_height(image, size.height, filter);
   return image;

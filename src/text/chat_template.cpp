@@ -46,8 +46,8 @@ Dict tidy_message(const Dict& message) {
   return tidy;
 }
 
-// As transformers' processors hand them to a template.
-Value content_parts(Arena& arena, jinja::Text rest) {
+// Text and images, as transformers' processors hand them to a template.
+Value as_parts(Arena& arena, jinja::Text rest) {
   std::vector<Value> parts;
   while (!rest.empty()) {
     const size_t length = std::min(rest.bytes().find(kImageMark), rest.size());
@@ -70,7 +70,7 @@ Value tidy_messages(Arena& arena, const Value& messages, const ChatInput& option
     if (const Value content = fields.get("content"); content.is_string()) {
       const bool has_image =
           options.has_images && content.text().bytes().find(kImageMark) != std::string_view::npos;
-      if (has_image || needs_parts) fields.set("content", content_parts(arena, content.text()));
+      if (has_image || needs_parts) fields.set("content", as_parts(arena, content.text()));
     }
     tidy.push_back(arena.make_dict(std::move(fields)));
   }

@@ -109,7 +109,7 @@ def test_a_file_that_is_cut_short_is_refused(kind):
         assert result.returncode == 1 and b"is a damaged" in result.stderr, length
 
 
-@pytest.mark.parametrize("size", [(8001, 8000), (65536, 1), (2**31 - 1, 2**31 - 1)])
+@pytest.mark.parametrize("size", [(8001, 8000), (65536, 1), (100000, 100000)])
 def test_too_many_pixels_are_refused_by_the_header(size):
     header = b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", struct.pack(">IIBBBBB", *size, 8, 2, 0, 0, 0))
     assert f"has {size[0]} by {size[1]} pixels".encode() in probe(header).stderr

@@ -280,9 +280,7 @@ def test_decoding_stays_within_the_memory_for_requests(folder):
 
 
 def test_streams_go_on_beside_the_encoder_and_a_hang_up_stops_it(folder):
-    with Server(
-        folder, "--image-max-tokens", 8192 if DEVICE == "cpu" else 64, "--max-model-len", 16384
-    ) as large:
+    with Server(folder, "--image-max-tokens", 8000 if DEVICE == "cpu" else 64) as large:
         waiting = large.send(CHAT, messages=showing(Image.new("1", (3000, 2700))), max_tokens=1, stream=True)
         assert waiting.recv(12) == b"HTTP/1.1 200"
         assert large.chat("Hello", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3

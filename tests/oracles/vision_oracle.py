@@ -1,9 +1,10 @@
-"""What transformers makes of images, in 32-bit floats. As a script, rewrites the records:
+"""What transformers makes of images, in 32-bit floats. As a script, rewrites all records, or those named:
 
-PYTHONPATH=tests python tests/oracles/vision_oracle.py
+PYTHONPATH=tests python tests/oracles/vision_oracle.py [NAME...]
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -85,12 +86,16 @@ def real_record() -> dict:
     }
 
 
+def record_of(name: str) -> dict:
+    if name == REAL_VISION_MODEL:
+        return real_record()
+    with tempfile.TemporaryDirectory() as folder:
+        return oracle_record(VISION_MODELS[name], VISION_MODELS[name].write_folder(Path(folder)))
+
+
 def main() -> None:
-    records = {}
-    for name, model in VISION_MODELS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            records[name] = oracle_record(model, model.write_folder(Path(folder)))
-    records[REAL_VISION_MODEL] = real_record()
+    records = json.loads(RECORDS.read_text())
+    records |= {name: record_of(name) for name in sys.argv[1:] or [*VISION_MODELS, REAL_VISION_MODEL]}
     lines = [f'"{name}": {json.dumps(record)}' for name, record in records.items()]
     RECORDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

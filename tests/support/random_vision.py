@@ -15,6 +15,7 @@ from support.agreement import FORCED_TOKEN
 from support.draft_heads import head_in_gguf
 from support.pictures import picture, showing
 from support.random_models import EMBEDDING_DEVIATION, MODELS, RandomModel
+from support.random_qwen4 import Qwen4
 from support.random_weights import Type, Weight, from_values, random_norm, random_weight
 from support.server import ROOT, Server
 
@@ -118,6 +119,9 @@ class VisionModel:
                     random_weight(seed + ".bias", shape[:1], Type.BF16, gain / 4),
                 )
 
+    def fused_weights(self) -> dict[str, Weight]:
+        return random_models.fused_weights(self.text)
+
     def published(self) -> tuple[dict, dict[str, Weight]]:
         """config.json, and the language model's weights."""
         sizes = {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "patch_size": PATCH}
@@ -140,7 +144,7 @@ class VisionModel:
                 name.replace("model.", "model.text_model.", 1): weight
                 for name, weight in self.text.weights().items()
             }
-        config, weights = hybrids.as_published(self.text.config, random_models.fused_weights(self.text))
+        config, weights = hybrids.as_published(self.text.config, self.fused_weights())
         del weights["mtp.fc.weight"]
         tower = sizes | {
             "depth": LAYERS,
@@ -183,20 +187,23 @@ class VisionModel:
         (folder / "chat_template.jinja").write_text(self.template)
         return folder
 
-    def write_gguf(self, path: Path, with_head: bool = False) -> Path:
+    @property
+    def gguf_tokenizer(self) -> dict:
         tokens, merges = random_models.vocabulary(PLAIN_TOKENS)
         kinds = [
             gguf.TokenType.NORMAL if 0 < index < PLAIN_TOKENS else gguf.TokenType.CONTROL
             for index in range(512)
         ]
-        metadata = {
+        return random_models.gguf_tokenizer(512) | {
             "tokenizer.ggml.tokens": tokens + SPECIAL_TOKENS,
             "tokenizer.ggml.token_type": kinds,
             "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
             "tokenizer.chat_template": self.template,
         }
+
+    def write_gguf(self, path: Path, with_head: bool = False) -> Path:
         _, of_head, weights = head_in_gguf(self.text) if with_head else (None, {}, None)
-        return random_models.write_gguf(self.text, path, metadata | of_head, weights)
+        return random_models.write_gguf(self.text, path, self.gguf_tokenizer | of_head, weights)
 
     def write_mmproj(self, path: Path, changes: dict | None = None) -> Path:
         """As llama.cpp's converter would, but with Qwen's bounds on pixels. `changes` are to its keys."""
@@ -230,25 +237,44 @@ class VisionModel:
             "vision.image_mean": MEAN,
             "vision.image_std": DEVIATION,
         }
-        writer = gguf.GGUFWriter(path, "clip")
-        for key, value in (keys | (changes or {})).items():
-            writer.add_key_value(f"clip.{key}", value, gguf.GGUFValueType.get_type(value))
+        weights = {}
         for _, name, weight in self.tower():
             values = weight.values
             frames = (
                 {name: values[:, :, 0], f"{name}.1": values[:, :, 1]} if values.ndim == 5 else {name: values}
             )
-            for frame_name, frame in frames.items():
-                stored = from_values(np.ascontiguousarray(frame), Type.F16 if frame.ndim > 1 else Type.F32)
-                writer.add_tensor(frame_name, stored.stored, raw_dtype=stored.type)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return path
+            for own_name, frame in frames.items():
+                weights[own_name] = from_values(
+                    np.ascontiguousarray(frame), Type.F16 if frame.ndim > 1 else Type.F32
+                )
+        metadata = {f"clip.{key}": value for key, value in (keys | (changes or {})).items()}
+        return random_models.write_gguf_file(path, "clip", metadata, weights)
+
+
+class Qwen4Vision(VisionModel):
+    def __init__(self) -> None:
+        super().__init__(RandomModel("qwen4", Qwen4().config, (Type.F32,)))
+
+    @property
+    def is_qwen(self) -> bool:
+        return True
+
+    def fused_weights(self) -> dict[str, Weight]:
+        weights = {name: weight for name, weight in Qwen4().weights().items() if not name.startswith("mtp.")}
+        for layer, (gate, up, down) in random_models.expert_stacks(weights).items():
+            weights[f"model.layers.{layer}.mlp.experts.gate_up_proj"] = random_models.fused(gate, up)
+            weights[f"model.layers.{layer}.mlp.experts.down_proj"] = down
+        return weights
+
+    def write_gguf(self, path: Path) -> Path:
+        settings = {f"qwen4exp.{key}": value for key, value in Qwen4().gguf_settings().items()}
+        return random_models.write_gguf_file(
+            path, "qwen4exp", settings | self.gguf_tokenizer, Qwen4().gguf_weights()
+        )
 
 
 VISION_MODELS = {name: VisionModel(MODELS[name]) for name in ("qwen3.5-narrow", "qwen3.5-moe", "llama3")}
+VISION_MODELS["qwen4"] = Qwen4Vision()
 QWEN = VISION_MODELS["qwen3.5-narrow"]
 
 
