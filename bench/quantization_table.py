@@ -50,7 +50,8 @@ def calibrate(weight: torch.Tensor, args: QuantizationArgs) -> Tensors:
 def write_quantised(original: Path, folder: Path, form: str, scheme: QuantizationScheme) -> Tensors:
     """Returns the decoded weights."""
     compressor = BaseCompressor.get_value_from_registry(form)
-    stored, decoded = {}, {}
+    stored: Tensors = {}
+    decoded: Tensors = {}
     for name, weight in load_file(original / "model.safetensors").items():
         parts = {"weight": weight}
         if name.endswith("_proj.weight"):
@@ -75,7 +76,6 @@ def divergence(expected: torch.Tensor, logits: torch.Tensor) -> float:
     return float(torch.nn.functional.kl_div(*pair, reduction="batchmean", log_target=True))
 
 
-@torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a Hugging Face repo id, with its weights in one file")
@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=4)
     args = parser.parse_args()
 
+    torch.set_grad_enabled(False)
     original = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
     ids = transformers.AutoTokenizer.from_pretrained(original)(args.text.read_text()).input_ids
     if len(ids) < args.sequences * LENGTH:

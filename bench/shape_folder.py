@@ -293,7 +293,7 @@ def config_of(s: Shape, scheme: Scheme) -> dict[str, object]:
         "num_experts_per_tok": s.experts_used,
         "moe_intermediate_size": s.ffn,
     }
-    return {
+    config: dict[str, object] = {
         "model_type": "qwen3_moe" if s.experts else "llama",
         "num_hidden_layers": s.layers,
         "hidden_size": s.width,
@@ -308,7 +308,8 @@ def config_of(s: Shape, scheme: Scheme) -> dict[str, object]:
         "rms_norm_eps": 1e-5,
         "eos_token_id": 0,
         "quantization_config": scheme.config,
-    } | (experts if s.experts else {})
+    }
+    return config | experts if s.experts else config
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
