@@ -16,5 +16,6 @@ add_executable(stoker_failing_gpu EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/tests/
 target_include_directories(stoker_failing_gpu PRIVATE "${PROJECT_SOURCE_DIR}/tests/unit")
 target_link_libraries(stoker_failing_gpu PRIVATE stoker_main)
 target_compile_options(stoker_failing_gpu PRIVATE -O0)
-target_link_options(stoker_failing_gpu PRIVATE LINKER:--wrap=_ZN6stoker16make_cuda_deviceEi)
+target_link_options(stoker_failing_gpu PRIVATE
+                    LINKER:--wrap=_ZN6stoker16make_cuda_deviceEi,--wrap=_ZN6stoker11why_no_cudaB5cxx11Ei)
 add_dependencies(unit_tests stoker_failing_gpu)

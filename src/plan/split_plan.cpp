@@ -44,6 +44,12 @@ std::optional<std::string> obstacle_to_tensors(const ModelSpec& spec, const Mach
 
 bool is_refused(const Plan& plan) { return plan.report.verdict() == Verdict::kRefuse; }
 
+// By more than a desktop takes of the card that shows it.
+bool are_unequal(std::span<const MemoryUse> cards) {
+  const auto [least, most] = std::ranges::minmax_element(cards, {}, &MemoryUse::capacity_bytes);
+  return least->capacity_bytes < most->capacity_bytes / 8 * 7;
+}
+
 // Moves weights from the cards with the least room to those with the most.
 std::vector<double> rebalanced(const Plan& plan) {
   std::vector<double> room;
@@ -97,7 +103,10 @@ Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const
   const size_t cards = machine.gpus.size();
   const int wanted_context =
       std::min(options.max_model_len.value_or(spec.context_length), kContextBeforeSpeed);
-  std::optional<Plan> plan = plan_tensors(cards, wanted_context, plan_with);
+  std::optional<Plan> plan = plan_tensors(
+      cards,
+      are_unequal(layers.report.gpus) ? std::max(wanted_context, layers.max_model_len) : wanted_context,
+      plan_with);
   if (!plan) throw UnsplittableModel("it needs all weights on the cards, and they have no room for that");
 
   const SplitModel split = split_model(spec, plan->placement.tensor_shares);

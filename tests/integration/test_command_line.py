@@ -76,7 +76,7 @@ def test_completion_offers_exactly_the_flags_in_each_help(complete):
         (["bench", ""], {"compare"}),
         (["cache", ""], {"list", "clear"}),
         (["cache", "list", ""], set()),
-        (["serve", "m", "--kv-cache-dtype", ""], {"auto", "q8"}),
+        (["serve", "m", "--kv-cache-dtype", ""], {"auto", "q8", "q4"}),
         (["serve", "m", "--load-mode", "=", "m"], {"mmap", "mlock"}),
         (["serve", "m", "--load-guard", "="], {"on", "off"}),
         (["tune", "m", "--goal", "c"], {"chat", "capacity"}),

@@ -6,16 +6,18 @@ Without a GPU, the cards are CPU devices that queue their work as a GPU does. Wi
 import json
 import os
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import draft_heads
 from support.agreement import Gap, tolerance
+from support.hollow_models import write_hollow
 from support.random_families import FAMILY_MODELS
 from support.random_models import MODELS, write_folder, write_gguf
 from support.random_qwen4 import Qwen4
-from support.server import DEVICE, STOKER, Server, run_stoker, wait_until
+from support.server import DEVICE, ROOT, STOKER, Server, run_stoker, wait_until
 
 PROMPT = random.Random(1).choices(range(1, 500), k=150)
 FEW_TOKENS = {str(token): 12 for token in range(260, 266)}
@@ -80,6 +82,38 @@ def test_all_blocks_of_a_gguf_are_split(name, count, tmp_path):
     log = expect_one_devices_scores(name, write_gguf(MODELS[name], tmp_path / "m.gguf"), count, TENSOR)
     assert "work on each layer at once" in log
     assert "run whole" not in log
+
+
+@pytest.fixture(scope="module")
+def two_listed(tmp_path_factory):
+    """An environment in which the driver lists two cards of 24 GiB."""
+    folder = tmp_path_factory.mktemp("driver")
+    source = ROOT / "tests/support/fake_nvml_cards.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0,1"}
+
+
+@pytest.mark.parametrize(
+    ("mix", "flags", "answer"),
+    [
+        ("q4_k_m", "", "wholly on the GPU"),
+        ("q8_0", "", "wholly on 2 GPUs, with tensor parallelism:"),
+        ("q8_0", "--split-mode layer", "wholly on 2 GPUs:"),
+        ("q8_0", "--tensor-parallel-size 1", "MLPs in RAM"),
+        ("q4_k_m", "-sm tensor", "wholly on 2 GPUs, with tensor parallelism:"),
+    ],
+)
+def test_a_model_takes_the_cards_that_it_needs(two_listed, mix, flags, answer, tmp_path):
+    model = write_hollow(tmp_path / "m.gguf", "qwen35-27b", mix)
+    command = [STOKER.with_name("stoker_failing_gpu"), "plan", model, "--ram", "64GiB", *flags.split()]
+    assert answer in subprocess.check_output(command, env=os.environ | two_listed, text=True).splitlines()[0]
+
+
+def test_serve_opens_the_further_cards(two_listed, tmp_path):
+    path = write_gguf(MODELS["qwen3"], tmp_path / "m.gguf")
+    flags = (*SMALL, *TENSOR, "--kv-cache-memory-bytes", "16MiB", "--device", "auto")
+    with Server(path, *flags, env=two_listed, program=STOKER.with_name("stoker_failing_gpu")) as server:
+        assert "50 % on cuda:0, 50 % on cuda:1" in server.log
 
 
 @pytest.fixture(scope="module")
