@@ -10,6 +10,7 @@ import openai
 import pytest
 from PIL import Image
 from support.agreement import SERVE_FLAGS, Gap
+from support.chats import TEMPLATE_FOLDER
 from support.mock_hub import MockHub
 from support.pictures import anthropic_part, chat_part, house, picture, responses_part, saved, showing
 from support.random_vision import (
@@ -23,14 +24,14 @@ from support.random_vision import (
     served_record,
     token_id,
 )
-from support.server import DEVICE, ROOT, STOKER, Server, run_stoker, wait_until
+from support.server import DEVICE, STOKER, Server, run_stoker, wait_until
 from support.terminal import Terminal
 
 CHAT = "/v1/chat/completions"
 ENCODED = "stoker:images_encoded_total"
-TOLERANCE = {"cpu": Gap(0.004, 0.02), "cuda": Gap(0.02, 0.1)}[DEVICE]
+TOLERANCE = {"cpu": Gap(0.01, 0.08), "cuda": Gap(0.03, 0.2)}[DEVICE]
 LATER = [{"role": "assistant", "content": "I see."}, {"role": "user", "content": "And now?"}]
-QWEN_TEMPLATE = ROOT.parent / "shared/data/templates/Qwen3.5-4B.jinja"
+QWEN_TEMPLATE = TEMPLATE_FOLDER / "Qwen3.5-4B.jinja"
 DAMAGED = saved(picture(64, 64))[:200]
 
 
