@@ -19,8 +19,8 @@ constexpr int kUsefulStepTokens = 512;
 // The window pool need not exceed this many windows for each sequence: its own, and those of cached prefixes.
 constexpr uint64_t kWindowsPerSequence = 4;
 
-// Until the context that the user asked for fits, larger steps get only this fraction of the other pool's
-// bytes.
+// Until the context that the user asked for fits, steps get only this fraction of the other pool's bytes, and
+// no more than kUsefulStepTokens need.
 constexpr uint64_t kStepShareDivisor = 8;
 
 }  // namespace
@@ -33,7 +33,9 @@ uint64_t KvPools::window_pages(uint64_t pages) const {
   const uint64_t one_window = pages_of_window(model_.window);
   const uint64_t context =
       std::min<uint64_t>(pages, divide_up(options_.max_model_len.value_or(0), kPageTokens));
-  const uint64_t share = (context / kStepShareDivisor + pages - context) * model_.page_bytes;
+  const uint64_t for_steps = std::min<uint64_t>(context / kStepShareDivisor * model_.page_bytes,
+                                                kUsefulStepTokens / kPageTokens * model_.window_page_bytes);
+  const uint64_t share = for_steps + (pages - context) * model_.page_bytes;
   uint64_t wanted = one_window + share / model_.window_page_bytes;
   if (plan_.max_num_seqs > 0) {
     const uint64_t one_step = divide_up(plan_.max_num_batched_tokens, kPageTokens);

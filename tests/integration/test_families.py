@@ -46,7 +46,15 @@ def test_gemma4_agrees_as_it_is_published_and_in_odd_chunks(tmp_path):
         weights[f"model.{tower}.weight"] = random_weight(tower, (8, 8), Type.BF16, 1)
     folder = model.write_folder(tmp_path, weights)
     text_config = model.config | {"use_bidirectional_attention": "vision"}
-    (folder / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": text_config}))
+    (folder / "config.json").write_text(
+        json.dumps(
+            {
+                "model_type": "gemma4",
+                "text_config": text_config,
+                "vision_config": {"model_type": "gemma4_vision"},
+            }
+        )
+    )
     assert agrees("gemma4-small", folder, "--max-num-batched-tokens", 67)
 
 
@@ -58,6 +66,16 @@ def test_layers_that_share_kv_skip_the_prompt_but_for_its_last_token(tmp_path):
         reply = server.complete(PROMPT, logprobs=1, max_tokens=agreement.DECODE_STEPS, logit_bias=forced)
     expected = recorded_scores("gemma4-small")[-agreement.DECODE_STEPS :]
     assert Gap.between(reply["choices"][0]["logprobs"]["token_logprobs"], expected).within(tolerance(False))
+
+
+def test_qwen3_next_drafts_with_its_head_and_writes_the_same_text(tmp_path):
+    folder, texts = FAMILY_MODELS["qwen3-next"].write_folder(tmp_path), []
+    plan = subprocess.run([STOKER, "plan", folder, "--device", "cpu"], capture_output=True, text=True)
+    assert "draft head" in plan.stdout
+    for flags in ([], ["--speculate", "off"]):
+        with Server(folder, "--device", "cpu", *flags) as server:
+            texts.append(server.complete(PROMPT[:40], max_tokens=24, ignore_eos=True)["choices"][0]["text"])
+    assert texts[0] == texts[1]
 
 
 @pytest.mark.parametrize(

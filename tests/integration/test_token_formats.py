@@ -54,6 +54,22 @@ def test_a_call_that_is_cut_anywhere_is_never_run_with_other_arguments(chat_prob
 
 
 @each_format
+def test_a_mangled_reply_parses_alike_in_any_chunks_and_whole_calls_are_json(chat_probe, form):
+    rng = random.Random(form)
+    whole = [
+        piece if isinstance(piece, str) else piece["hidden"]
+        for piece in chunks(write_reply(form, "Hm.", "So.", [EDIT, SEARCH]), 3)
+    ]
+    for _ in range(100):
+        pieces = list(whole)
+        for _ in range(rng.randrange(1, 5)):
+            at = rng.randrange(len(pieces))
+            pieces[at : at + rng.randrange(3)] = rng.choices(whole, k=rng.randrange(3))
+        for call in parse(chat_probe, form, "".join(pieces)).raw_calls:
+            assert not call["is_whole"] or isinstance(json.loads(call["arguments"]), dict)
+
+
+@each_format
 def test_strings_stream(chat_probe, form):
     text = write_reply(form, calls=[("edit", {"text": "first half, second half"})])
     pieces = chunks(text[: text.index(", second")])

@@ -15,6 +15,7 @@ pytestmark = needs_converter
 
 FILES = {"gemma": "google-gemma-4-31B-it", "harmony": "openai-gpt-oss-120b", "atem": "muse-glimmer"}
 each_format = pytest.mark.parametrize("form", FILES)
+VOCABULARY_SEPARATOR = "\n__ggml_vocab_test__\n"
 QUESTION = {"role": "user", "content": "Go."}
 CALLS = [("edit", {"line": 2, "path": "a b", "text": '"{\n'}), ("search", {"exact": True, "words": ["x"]})]
 
@@ -91,6 +92,7 @@ def test_a_history_with_text_and_parallel_calls_loses_nothing(probe, form):
             (name, False)
             for name in (
                 "GLM-4.6",
+                "MiniMax-M3",
                 "Kimi-K2-Instruct",
                 "ByteDance-Seed-OSS",
                 "meetkai-functionary-medium-v3.1",
@@ -108,6 +110,7 @@ def test_only_our_formats_are_taken_for_known(probe, name, is_known):
 @pytest.mark.parametrize("name", ["deepseek-coder", "gemma-4", "refact", "starcoder"])
 def test_a_real_vocabulary_gives_the_recorded_ids(name):
     model = TREE / f"models/ggml-vocab-{name}.gguf"
-    texts = Path(f"{model}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{model}.inp").read_bytes().decode()
+    texts = texts.removesuffix(VOCABULARY_SEPARATOR).split(VOCABULARY_SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{model}.out").read_text().splitlines()]
     assert encode(model, texts) == expected

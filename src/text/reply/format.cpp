@@ -15,9 +15,9 @@ constexpr ThinkingMarkers kGemmaThinking{"<|channel>thought", "<channel|>", fals
 constexpr ThinkingMarkers kHarmonyThinking{"<|channel|>analysis<|message|>", "<|end|>", false};
 constexpr ThinkingMarkers kAtemThinking{" to=self<|message|>", "<|eom|>", false};
 
-// Signs of forms that are like one of ours at first sight: GLM's, Seed's, Firefunction's and Functionary's.
-constexpr auto kLookalikes =
-    std::to_array<std::string_view>({"<arg_key>", "<seed:tool_call>", "functools[", ">>>all"});
+// Signs of forms that look like one of ours at first sight, such as GLM's, Seed's and MiniMax's.
+constexpr auto kLookalikes = std::to_array<std::string_view>(
+    {"<arg_key>", "<seed:tool_call>", "functools[", ">>>all", "<invoke name=", "<tool_calls>"});
 
 template <typename T>
 struct NamedParser {
