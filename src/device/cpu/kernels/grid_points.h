@@ -95,10 +95,10 @@ STOKER_INLINE void look_up_digits(uint16_t* points) {
     for (int i = 0; i < Count; i += kOctetLanes)
       store(points + i, digits_of<Block>(load<Octets>(points + i)));
   } else {
-    STOKER_UNROLL for (int i = 0; i < Count; ++i) {
-      uint32_t digits = kGridDigits<Block>[points[i]];
-      asm("" : "+r"(digits));  // Or the compiler would gather.
-      points[i] = digits;
+    STOKER_UNROLL for (int i = 0; i < Count; i += 2) {
+      uint32_t pair = kGridDigits<Block>[points[i]] | uint32_t{kGridDigits<Block>[points[i + 1]]} << 16;
+      asm("" : "+r"(pair));  // Or the compiler would gather.
+      store(points + i, pair);
     }
   }
 }
