@@ -7,7 +7,7 @@ namespace stoker {
 namespace {
 
 // The gap between two tokens of a stream that is aimed at. It leaves room for error below 80 ms.
-constexpr Seconds kSmoothGap{0.070};
+constexpr Seconds kSmoothGap{0.065};
 
 // On a slow device the gap is longer: at least this many decode steps, which slows a prompt by a fifth.
 constexpr int kLeastGapInDecodes = 6;

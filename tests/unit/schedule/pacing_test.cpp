@@ -108,7 +108,7 @@ TEST(StepPacer, OneSlowStepDoesNotLengthenTheGapAndALongerContextShortensTheShar
   pacer.note({.decode_rows = 1}, Seconds(0.008));
   pacer.note({.prompt_rows = 4096}, Seconds(0.4));
   pacer.note({.decode_rows = 1}, Seconds(0.5));
-  EXPECT_EQ(pacer.prompt_share(1, 0), 640 - 1);
+  EXPECT_EQ(pacer.prompt_share(1, 0), 512 - 1);
   EXPECT_LT(pacer.prompt_share(1, 100'000), 320);
   EXPECT_NEAR(pacer.expected_time({.prompt_rows = 2048}).count(), 0.204, 1e-6);
 }
