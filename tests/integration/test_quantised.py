@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from shape_folder import SCHEMES, Tensor, random_bits, repeated, scales
 from support import agreement
-from support.agreement import QUANTISED_TOLERANCE, Gap
+from support.agreement import Gap
 from support.model_probe import refusal_of, spec_of
 from support.quantised_folders import (
     DENSE,
     SPARSE,
     decoded_by_stoker,
     quantised_tensors,
+    tolerance_of,
     write_float_twin,
     write_quantised,
 )
@@ -27,28 +28,28 @@ PROMPT = agreement.random_prompt()[:200]
 UP = "model.layers.1.mlp.up_proj"
 
 
-def assert_agrees_with_floats(model, folder, *flags):
+def assert_agrees_with_floats(model, scheme, folder, *flags):
     twin = write_float_twin(model, decoded_by_stoker(folder), folder / "twin")
     scores, expected = agreement.served_scores(folder, PROMPT, *flags), agreement.served_scores(twin, PROMPT)
-    assert Gap.between(scores, expected, routed=model.experts > 0).within(QUANTISED_TOLERANCE)
+    assert Gap.between(scores, expected, routed=model.experts > 0).within(tolerance_of(scheme))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_scheme_agrees_with_its_decoded_weights(scheme, tmp_path):
-    assert_agrees_with_floats(DENSE, write_quantised(DENSE, scheme, tmp_path))
+    assert_agrees_with_floats(DENSE, scheme, write_quantised(DENSE, scheme, tmp_path))
 
 
 @pytest.mark.parametrize("mode", ["read", "mmap"])
 @pytest.mark.parametrize("scheme", ["fp8_block", "nvfp4_modelopt", "awq"])
 def test_experts_agree_with_their_decoded_weights(scheme, mode, tmp_path):
-    assert_agrees_with_floats(SPARSE, write_quantised(SPARSE, scheme, tmp_path), "--load-mode", mode)
+    assert_agrees_with_floats(SPARSE, scheme, write_quantised(SPARSE, scheme, tmp_path), "--load-mode", mode)
 
 
 def test_each_tensor_goes_by_its_own_type(tmp_path):
     tensors = quantised_tensors(DENSE, "nvfp4_modelopt", "fp8_tensor")
     tensors["model.layers.0.self_attn.k_proj.k_scale"] = scales("F32", (), 1)
     folder = write_quantised(DENSE, "fp8_tensor", tmp_path, tensors, quant_algo="MIXED_PRECISION")
-    assert_agrees_with_floats(DENSE, folder)
+    assert_agrees_with_floats(DENSE, "fp8_tensor", folder)
 
 
 def test_packed_integers_of_both_widths_are_told_apart_by_their_groups(tmp_path):

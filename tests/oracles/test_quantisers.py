@@ -17,7 +17,14 @@ from shape_folder import SCHEMES, Tensor, random_bits
 from support import agreement
 from support.agreement import QUANTISED_TOLERANCE, Gap
 from support.model_probe import output_of
-from support.quantised_folders import DENSE, SPARSE, decoded_by_stoker, write_float_twin, write_quantised
+from support.quantised_folders import (
+    DENSE,
+    SPARSE,
+    decoded_by_stoker,
+    tolerance_of,
+    write_float_twin,
+    write_quantised,
+)
 from support.random_models import write_gguf
 from support.random_weights import SMALL_TYPES
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -67,10 +74,10 @@ def decoded_by_makers(scheme: str, folder) -> dict[str, np.ndarray]:
     }
 
 
-def assert_model_agrees(model, served, values, folder):
+def assert_model_agrees(model, served, values, folder, tolerance=QUANTISED_TOLERANCE):
     expected = oracle_scores(load(write_float_twin(model, values, folder)), PROMPT)
     gap = Gap.between(agreement.served_scores(served, PROMPT), expected, routed=model.experts > 0)
-    assert gap.within(QUANTISED_TOLERANCE)
+    assert gap.within(tolerance)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_a_folder_decodes_and_runs_as_its_makers_say(model, scheme, tmp_path):
     rounding = 2**-7 if "nvfp4" in scheme else 0
     for name, expected in theirs.items():
         np.testing.assert_allclose(ours[name], expected, rtol=rounding, atol=0, err_msg=name)
-    assert_model_agrees(model, folder, ours, tmp_path / "twin")
+    assert_model_agrees(model, folder, ours, tmp_path / "twin", tolerance_of(scheme))
 
 
 @needs_converter

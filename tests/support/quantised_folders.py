@@ -7,12 +7,19 @@ from pathlib import Path
 import numpy as np
 import shape_folder
 from shape_folder import SCHEMES, Parts, Tensor, repeated
+from support.agreement import QUANTISED_TOLERANCE, Gap
 from support.model_probe import output_of
 from support.random_models import MODELS, RandomModel, tensor_list, write_folder
 from support.random_weights import Type, from_values
+from support.server import DEVICE
 
 DENSE = MODELS["llama3"]
 SPARSE = MODELS["qwen3-moe"].with_config(moe_intermediate_size=128)
+
+
+def tolerance_of(scheme: str) -> Gap:
+    """A GPU may round activations to FP8. Doing that in transformers moves DENSE by up to Gap(0.10, 0.56)."""
+    return Gap(0.15, 1) if DEVICE == "cuda" and "fp8" in scheme else QUANTISED_TOLERANCE
 
 
 def quantised_tensors(model: RandomModel, *schemes: str) -> Parts:
