@@ -22,7 +22,8 @@ size_t movable_bytes(const Block& block, const Declarations& declared) {
   size_t bytes = 0;
   for (const auto& [weight, use] : declared.matrices) {
     for (const WeightView& part : weight->parts) {
-      if (needs_assembly(part)) return 0;
+      // A GPU refuses other widths, which it should do while loading and not at the first long prompt.
+      if (needs_assembly(part) || part.columns.count % 8 != 0) return 0;
       bytes += part.bytes();
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <future>
 #include <utility>
 
 #include "runner/expert_usage.h"
@@ -206,14 +207,16 @@ PartialSums Experts::mix_on_both(const ExpertLayer& layer, MixExpertsArgs args) 
   std::vector<int> tokens(args.expert_count);
   for (const ExpertChoice& choice : host_->receive(rows, layer.used)) ++tokens[choice.expert];
   const std::vector<int> busy = layer.absent_where([&](int expert) { return tokens[expert] > busy_tokens_; });
-  args.experts = stream_experts(layer, busy);
-  const PartialSums own = device_.mix_experts(args);
 
   std::vector<ExpertWeights> left = layer.in_ram;
   for (const int expert : busy) left[expert] = {};
   MixExpertsArgs on_host = layer.args_on_host();
   on_host.experts = left.data();
-  host_->reply(on_host);
+  std::future<void> computed = std::async(std::launch::async, [&] { host_->reply(on_host); });
+
+  args.experts = stream_experts(layer, busy);
+  const PartialSums own = device_.mix_experts(args);
+  computed.get();
   return host_->fetch(rows, own);
 }
 

@@ -51,13 +51,13 @@ PartialSums HostMixer::fetch(int rows, PartialSums own) {
 std::span<const ExpertChoice> HostMixer::receive(int rows, int used) {
   input_.resize(static_cast<size_t>(rows) * width_);
   mailbox_->receive();
-  decode(input_type_, staging_.input, input_);
   choices_.assign(staging_.choices, staging_.choices + ptrdiff_t{rows} * used);  // The next may come at once.
   return choices_;
 }
 
 void HostMixer::reply(MixExpertsArgs in_ram) {
   const int rows = static_cast<int>(input_.size()) / width_;
+  decode(input_type_, staging_.input, input_);
   in_ram.input = {input_.data(), rows, width_};
   in_ram.choices = {choices_.data(), rows, static_cast<int>(choices_.size()) / rows};
   const PartialSums sums = cpu_->mix_experts(in_ram);
