@@ -85,9 +85,9 @@ class TurnedStrip {
   }
 
  private:
-  // Arbitrary signs of the inputs, or a mean that is not zero would become an outlier itself.
-  static constexpr uint32_t kInputSigns = 0x8d6e;
-  static constexpr uint32_t kStepSigns = 0x4e;
+  // Signs for the inputs, or a mean that is not zero would become an outlier itself. These spread it evenly.
+  static constexpr uint32_t kInputSigns = 0x7888;
+  static constexpr uint32_t kStepSigns = 0xe8;
 
   __device__ static uint32_t hadamard_pair(int row, int column) {
     const auto entry = [&](int at) {
