@@ -26,6 +26,13 @@ struct HalfRows {
     return {out[pair][2 * query], out[pair][2 * query + 1]};
   }
 
+  // From a lane's first chunk to the one `rows` below it, a multiple of 8, and `chunks` to its right, which
+  // share no bit with its own index. Spelled this way, a few addresses and constants serve all loads. The
+  // compiler would keep one for each, in registers that are needed for the loads to run ahead.
+  __device__ static uint32_t moved(uint32_t first, int rows, int chunks) {
+    return (first ^ chunks % 8 * kChunkBytes) + Tile<Keys>{0}.chunk(rows, chunks / 8 * 8);
+  }
+
   __device__ void score(SumFragment (&scores)[Keys / 8], const Fragment (&queries)[Dim / 16]) const {
     if constexpr (Asynchronous) {
       warpgroup::begin();
@@ -38,13 +45,14 @@ struct HalfRows {
       warpgroup::pin(scores);
     } else {
       const int lane = threadIdx.x % kWarpSize;
+      const uint32_t first = tile.chunk(lane % 8, lane / 8);
 #pragma unroll
       for (auto& sum : scores) sum[0] = sum[1] = sum[2] = sum[3] = 0;
 #pragma unroll
       for (int step = 0; step < Dim / 16; step += 2) {
 #pragma unroll
         for (int i = 0; i < Keys / 8; ++i) {
-          const uint4 key = load_matrices(tile.chunk(8 * i + lane % 8, 2 * step + lane / 8));
+          const uint4 key = load_matrices(moved(first, 8 * i, 2 * step));
           multiply_add<Number>(scores[i], queries[step], key.x, key.y);
           multiply_add<Number>(scores[i], queries[step + 1], key.z, key.w);
         }
@@ -64,11 +72,12 @@ struct HalfRows {
       warpgroup::commit();
     } else {
       const int lane = threadIdx.x % kWarpSize;
+      const uint32_t first = tile.chunk(lane % 16, lane / 16);
 #pragma unroll
       for (int step = 0; step < Keys / 16; ++step) {
 #pragma unroll
         for (int i = 0; i < Dim / 8; i += 2) {
-          const uint4 value = load_matrices_transposed(tile.chunk(16 * step + lane % 16, i + lane / 16));
+          const uint4 value = load_matrices_transposed(moved(first, 16 * step, i));
           multiply_add<Number>(out[i], probabilities[step], value.x, value.y);
           multiply_add<Number>(out[i + 1], probabilities[step], value.z, value.w);
         }
