@@ -1,6 +1,7 @@
 #include "runner/ngram_gatherer.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <latch>
 #include <utility>
@@ -13,6 +14,9 @@ namespace {
 
 constexpr int kLookupThreads = 8;
 constexpr int kLeastRowsPerThread = 2;  // Waking a thread takes about as long as reading these.
+
+constexpr std::chrono::microseconds kSlowToken{200};  // A few reads from an SSD.
+constexpr int kWarySteps = 128;
 
 size_t activation_row_bytes(const NgramTable& table, const DeviceSizes& device) {
   return stored_bytes(device.activation_type(), table.width());
@@ -86,20 +90,35 @@ void NgramGatherer::fetch(const Batch& batch, Activations to) {
     resolve_tokens(staging_.token_table);
     mailbox_->reply();
   }
-  read_all(decode_rows_, /*may_be_on_disk=*/true, out);
+  read_decode_rows(out);
   if (mailbox_) device_.upload(to.data, out, bytes);
 }
 
 void NgramGatherer::serve_replay() {
   mailbox_->receive();
   resolve_tokens(staging_.token_table);
-  read_all(decode_rows_, /*may_be_on_disk=*/true, staging_.for_graphs);
+  read_decode_rows(staging_.for_graphs);
   mailbox_->reply();
 }
 
 void NgramGatherer::resolve_tokens(const TokenId* token_table) {
   for (const Row& row : decode_rows_)
     tokens_[row.position] = resolve_token(tokens_[row.position], token_table);
+}
+
+// Asking for rows ahead costs a system call for each. That pays only while some are on the disk, which shows
+// in the time.
+void NgramGatherer::read_decode_rows(std::byte* out) {
+  if (decode_rows_.empty()) return;
+  const bool may_be_on_disk = wary_steps_ > 0;
+  const auto start = std::chrono::steady_clock::now();
+  read_all(decode_rows_, may_be_on_disk, out);
+  const size_t turns = kLeastRowsPerThread + decode_rows_.size() / kLookupThreads;
+  if (may_be_on_disk) {
+    --wary_steps_;
+  } else if (std::chrono::steady_clock::now() - start > turns * kSlowToken) {
+    wary_steps_ = kWarySteps;
+  }
 }
 
 void NgramGatherer::read_all(std::span<const Row> rows, bool may_be_on_disk, std::byte* out) {

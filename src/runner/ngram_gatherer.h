@@ -58,6 +58,7 @@ class NgramGatherer {
   };
 
   void resolve_tokens(const TokenId* token_table);
+  void read_decode_rows(std::byte* out);
   void read_all(std::span<const Row> rows, bool may_be_on_disk, std::byte* out);
   void read_some(std::span<const Row> rows, bool may_be_on_disk, std::byte* out) const;
 
@@ -76,6 +77,7 @@ class NgramGatherer {
   std::vector<Row> prompt_rows_;  // Their rows have been prefetched.
   std::vector<Row> decode_rows_;  // Their tokens may be references.
 
+  int wary_steps_ = 0;  // For so many more, decoded tokens' rows are taken to be on the disk.
   WorkerPool workers_;
 };
 

@@ -189,12 +189,16 @@ class Qwen4Reader {
                           .up = {{view({".input_mix_weight_up", "_up"}, numbers, rank_)}},
                           .epsilon = decoder_.epsilon()};
     constexpr Spelling kFused{.gguf = "_down_inject"};
+    std::vector<WeightView>& down = block.down.parts;
     if (injects && source_.is_gguf() && source_.peek({.gguf = name_of(kFused)})) {
-      block.down.parts = {view(kFused, rank_ + streams_, numbers)};
-      return block;
+      down = {view(kFused, rank_ + streams_, numbers)};
+    } else {
+      down = {view({".input_mix_weight_down", "_down"}, rank_, numbers)};
+      if (injects) down.push_back(view({".block_inject_weight", "_inject"}, streams_, numbers));
     }
-    block.down.parts = {view({".input_mix_weight_down", "_down"}, rank_, numbers)};
-    if (injects) block.down.parts.push_back(view({".block_inject_weight", "_inject"}, streams_, numbers));
+    // cuBLASLt's fast kernels need a multiple of 8 rows. Nothing reads the results of these.
+    if (injects && streams_ == 4 && rank_ % 8 == 0)
+      down.push_back(down.back().cut_rows({down.back().rows.count - streams_, streams_}));
     return block;
   }
 

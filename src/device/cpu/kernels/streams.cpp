@@ -38,7 +38,7 @@ namespace {
   for_vectors(rank, [&](int i, int lanes) {
     store(row_of(args.low_rank, row) + i, silu(sums.at(i, lanes) / streams), lanes);
   });
-  for_vectors(down.columns - rank, [&](int i, int lanes) {
+  for_vectors(std::min(down.columns - rank, args.pending.residual.count), [&](int i, int lanes) {
     store(args.pending.injection.row(row) + i, 2 * sigmoid(sums.at(rank + i, lanes) / streams), lanes);
   });
 }

@@ -15,9 +15,11 @@ __device__ Ranked best_of_lanes(Ranked own) {
          __reduce_max_sync(kAllLanes, own >> 32 == high ? static_cast<uint32_t>(own) : 0);
 }
 
-// One block per token. Each thread adds up one expert's score, and then one warp picks the best, one by one.
+// One block per token. Each thread adds up one expert's score, and each warp lists its own best in order.
+// The first warp then merges the lists, with a lane for each.
 __global__ void choose_experts(RouteArgs args) {
   __shared__ Ranked ranks[kMaxExperts];
+  __shared__ Ranked of_warps[kMaxExperts / kWarpSize][kWarpSize + 1];  // Padded against bank conflicts.
   __shared__ Ranked chosen[kMaxExperts];
   admit_next_kernel();
   const int count = args.scores.columns;
@@ -26,16 +28,21 @@ __global__ void choose_experts(RouteArgs args) {
   const float bias = args.bias != nullptr && lane < count ? args.bias[lane] : 0;
   if (args.scales != nullptr && lane < count) prefetch(args.scales + lane);
   await_earlier_kernels();
-  if (lane < count) ranks[lane] = ranked(sum_at(args.scores, blockIdx.x, lane) + bias, lane);
+  const Ranked own = lane < count ? ranked(sum_at(args.scores, blockIdx.x, lane) + bias, lane) : 0;
+  ranks[lane] = own;
+  Ranked* list = of_warps[lane / kWarpSize];
+  Ranked last = ~Ranked{0};
+  for (int place = 0; place < min(used, kWarpSize); ++place) {
+    last = best_of_lanes(own < last ? own : 0);
+    if (lane % kWarpSize == 0) list[place] = last;
+  }
   __syncthreads();
   if (lane >= kWarpSize) return;
-  Ranked last = ~Ranked{0};
-  for (int place = 0; place < used; ++place) {
-    Ranked own = 0;
-#pragma unroll 8
-    for (int i = lane; i < count; i += kWarpSize) own = max(own, ranks[i] < last ? ranks[i] : 0);
-    last = best_of_lanes(own);
-    if (lane == 0) chosen[place] = last;
+  for (int place = 0, taken = 0; place < used; ++place) {
+    const Ranked head = lane < blockDim.x / kWarpSize && taken < kWarpSize ? of_warps[lane][taken] : 0;
+    if (head != best_of_lanes(head)) continue;
+    chosen[place] = head;
+    ++taken;
   }
   __syncwarp();
   const auto mass_of = [best = score_of(chosen[0])](Ranked rank) { return __expf(score_of(rank) - best); };

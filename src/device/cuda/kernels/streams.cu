@@ -6,6 +6,7 @@ namespace stoker::cuda {
 namespace {
 
 constexpr int kThreads = 64;
+constexpr int kRankThreads = 384;
 
 __device__ Run injected(const InjectArgs& args, int stream, int row, const Run& residual, const Run& addend) {
   const float weight = args.injection.row(row)[stream];
@@ -62,39 +63,42 @@ __global__ __launch_bounds__(kMaxStreamWidth /
   }
 }
 
-// The grid is [rows, columns].
-__global__ __launch_bounds__(kThreads) void activate_rows(const __grid_constant__ MixStreamsArgs args,
-                                                          PartialSums down) {
+// One block per row.
+__global__ __launch_bounds__(kRankThreads) void activate_rows(const __grid_constant__ MixStreamsArgs args,
+                                                              PartialSums down) {
   admit_next_kernel();
   await_earlier_kernels();
-  const int column = blockIdx.y * kThreads + threadIdx.x;
-  if (column >= down.columns) return;
-  const float x = sum_at(down, blockIdx.x, column) / args.pending.residual.count;
-  if (column < args.low_rank.columns) {
-    *place_in<__nv_bfloat16>(args.low_rank, blockIdx.x, column) = __float2bfloat16(x * sigmoid(x));
-  } else {
-    args.pending.injection.row(blockIdx.x)[column - args.low_rank.columns] = 2 * sigmoid(x);
+  const int rank = args.low_rank.columns;
+  const int streams = args.pending.residual.count;
+  for (int column = threadIdx.x; column < min(down.columns, rank + streams); column += kRankThreads) {
+    const float x = sum_at(down, blockIdx.x, column) / streams;
+    if (column < rank) {
+      *place_in<__nv_bfloat16>(args.low_rank, blockIdx.x, column) = __float2bfloat16(x * sigmoid(x));
+    } else {
+      args.pending.injection.row(blockIdx.x)[column - rank] = 2 * sigmoid(x);
+    }
   }
 }
 
-// The grid is [rows, runs of columns].
-__global__ __launch_bounds__(kThreads) void blend_rows(const __grid_constant__ MixStreamsArgs args,
-                                                       PartialSums up) {
+// The grid is [rows, runs of columns]. Neighbouring lanes have the same run, each of its own stream.
+__global__ __launch_bounds__(kThreads* kMostStreams) void blend_rows(
+    const __grid_constant__ MixStreamsArgs args, PartialSums up) {
   admit_next_kernel();
   await_earlier_kernels();
   const int streams = args.pending.residual.count;
-  const int column = (blockIdx.y * kThreads + threadIdx.x) * kRun;
-  if (column >= args.out.columns) return;
-  Run sum{};
-#pragma unroll
-  for (int s = 0; s < kMostStreams; ++s) {
-    const int at = min(s, streams - 1) * args.out.columns + column;
+  const int stream = threadIdx.x % kMostStreams;
+  const int column = (blockIdx.y * kThreads + threadIdx.x / kMostStreams) * kRun;
+  Run share{};
+  if (column < args.out.columns && stream < streams) {
+    const int at = stream * args.out.columns + column;
     const Run normalized = load(place_in<__nv_bfloat16>(args.normalized, blockIdx.x, at));
     const Run gate = load(up, blockIdx.x, at);
-    if (s < streams) sum = sum + Run::of([&](int i) { return normalized.at[i] * sigmoid(gate.at[i]); });
+    share = Run::of([&](int i) { return normalized.at[i] * sigmoid(gate.at[i]); });
   }
-  store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column),
-        Run::of([&](int i) { return sum.at[i] / streams; }));
+  const float inverse = 1.0F / streams;
+  const Run mean = Run::of([&](int i) { return reduce_lanes<kMostStreams>(share.at[i], Add{}) * inverse; });
+  if (column < args.out.columns && stream == 0)
+    store(place_in<__nv_bfloat16>(args.out, blockIdx.x, column), mean);
 }
 
 LaunchShape over_runs(int rows, int width) {
@@ -113,11 +117,12 @@ void normalize_streams(const Queue& queue, const MixStreamsArgs& args) {
 }
 
 void activate_low_rank(const Queue& queue, const MixStreamsArgs& args, const PartialSums& down) {
-  launch<activate_rows>(queue, {dim3(down.rows, divide_up(down.columns, kThreads)), kThreads}, args, down);
+  launch<activate_rows>(queue, {dim3(down.rows), kRankThreads}, args, down);
 }
 
 void blend_streams(const Queue& queue, const MixStreamsArgs& args, const PartialSums& up) {
-  launch<blend_rows>(queue, over_runs(args.out.rows, args.out.columns), args, up);
+  launch<blend_rows>(queue, {over_runs(args.out.rows, args.out.columns).grid, kThreads * kMostStreams}, args,
+                     up);
 }
 
 }  // namespace stoker::cuda

@@ -180,7 +180,7 @@ __global__ __launch_bounds__(kThreads, 2) void project_streams_down(const __grid
 __device__ void finish_low_rank(const FusedArgs& args, InputRows& low_rank, float (*scales)[kMostStreams]) {
   const MixStreamsArgs& mix = args.mix;
   const int slices = mix.out.columns / kSliceColumns;
-  const int quads = (args.down[0].rows + args.down[1].rows) / kQuad;
+  const int quads = min(args.down[0].rows + args.down[1].rows, mix.low_rank.columns + kMostStreams) / kQuad;
   const int items = mix.out.rows * quads * kMostStreams;
   for (int item = threadIdx.x; item < round_up(items, kWarpSize); item += blockDim.x) {
     const int stream = item % kMostStreams;
