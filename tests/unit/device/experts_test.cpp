@@ -272,6 +272,13 @@ TEST_P(ExpertsTest, MixesRaggedShapes) {
   check({random_, {96, 72, DType::kBF16, DType::kBF16, DType::kBF16}, 4, 1}, 1, {1, 3, 20, 200});
 }
 
+// CUDA shares a deep matrix out between more warps.
+TEST_P(ExpertsTest, MixesDeepExperts) {
+  start_for(3, 2, 96, 3200);
+  for (const int hidden : {1120, 2880, 3200})
+    check({random_, {96, hidden, DType::kQ8_0, DType::kQ8_0, DType::kBF16}, 3, 2}, 1, {1, 2});
+}
+
 TEST_P(ExpertsTest, MixesAtThePublishedSize) {
   if (on_cpu()) GTEST_SKIP() << "the CPU's kernels are the same at any size";
   start_for(16, 8, 2048, 768);
