@@ -160,6 +160,7 @@ template <int Bits>
 uint32_t transposed_zero(const StoredTensor& tensor, int row, int64_t group) {
   constexpr int kPerWord = 32 / Bits;
   constexpr uint32_t kOnes = Bits == 4 ? 0x11111111 : 0x01010101;
+  if (tensor.zeros.bytes.empty()) return 1 << (Bits - 1);
   auto word = element<uint32_t>(tensor.zeros.bytes.data(), (group * tensor.rows() + row) / kPerWord);
   // GPTQModel subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
   if (tensor.packing == Packing::kGptq) word += kOnes;

@@ -23,7 +23,8 @@ constexpr int64_t kUsualBlock = 128;
 
 constexpr auto kRuntimeScales = std::to_array<std::string_view>(
     {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale", "q_scale",
-     "k_scale", "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point"});
+     "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point",
+     "k_proj.k_bias", "v_proj.v_bias"});
 
 bool is_runtime_scale(std::string_view name) {
   return std::ranges::any_of(kRuntimeScales, [&](std::string_view suffix) {
@@ -150,7 +151,8 @@ void import_fp8(WeightImport& job) {
   const StoredTensor* scales = job.find("_scale_inv");
   if (scales == nullptr) scales = job.find("_scale");
   // A table in shards has one scale for all of them, which is its model's to read.
-  const bool needs_scales = job.config().method != Scheme::kNone && job.weight.name.ends_with("proj.weight");
+  const bool is_table = job.weight.name.find("ngram_embedding.") != std::string::npos;
+  const bool needs_scales = job.config().method != Scheme::kNone && !is_table;
   if (scales == nullptr && needs_scales) fail("lacks its scale tensor");
   if (scales == nullptr) return;
   job.set_codes(Packing::kRows, 1);
@@ -212,7 +214,8 @@ void import_compressed_integers(WeightImport& job) {
   job.find("_shape");
   if (job.find("_g_idx") != nullptr)
     fail("has its groups in act-order (weight_g_idx), which Stoker does not implement");
-  const StoredTensor* zeros = job.find("_zero_point");
+  const bool needs_zeros = job.config().symmetry == QuantizationConfig::Symmetry::kAsymmetric;
+  const StoredTensor* zeros = needs_zeros ? &job.require("_zero_point") : job.find("_zero_point");
   if (zeros == nullptr) return;
   const std::vector<int64_t> words{divide_up(weight.rows(), 32 / bits),
                                    divide_up(weight.columns(), weight.scales.block_columns)};
@@ -260,7 +263,10 @@ void import_transposed_integers(WeightImport& job) {
                 is_awq ? 1 : per_word);
   job.set_float_scales(scales, std::array{outputs, scales.rows()});
   job.set_integer_type(32 / per_word);
-  weight.zeros = {zeros.type, zeros.bytes, 1, weight.scales.block_columns};
+  // Symmetric GPTQ has its zero point in the middle. Published files store that as either version does,
+  // whichever they claim to be, since vLLM does not read it.
+  if (job.config().symmetry != QuantizationConfig::Symmetry::kSymmetric)
+    weight.zeros = {zeros.type, zeros.bytes, 1, weight.scales.block_columns};
   // Experts are too many to read something of each before the start.
   const StoredTensor* groups = job.find(".g_idx");
   if (groups != nullptr && weight.name.find(".experts.") == std::string::npos &&

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "formats/json_object.h"
+#include "formats/quantization_config.h"
 
 namespace stoker {
 namespace {
@@ -75,6 +76,9 @@ nlohmann::json parse_overrides(std::string_view text) {
 void check_overrides(std::string_view text) { parse_overrides(text); }
 
 std::vector<OverriddenKey> override_config(nlohmann::json& config, const nlohmann::json& overrides) {
+  // The weights have been imported by now.
+  if (overrides.contains(kQuantizationKey))
+    fail("--hf-overrides cannot change {}. Edit it in config.json.", kQuantizationKey);
   const auto nested = config.find("text_config");
   const bool is_nested = nested != config.end() && nested->is_object();
   std::vector<OverriddenKey> keys;

@@ -14,6 +14,7 @@ namespace stoker {
 namespace {
 
 using Method = QuantizationConfig::Method;
+using Symmetry = QuantizationConfig::Symmetry;
 using Choices = std::initializer_list<std::string_view>;
 
 // One object within quantization_config. Keys that it is not asked for are the makers' notes on calibration.
@@ -109,8 +110,9 @@ void read_fp8(const SchemeOptions& options, QuantizationConfig& config) {
 
 void read_modelopt(const SchemeOptions& options, QuantizationConfig& config) {
   const auto algorithm_of = [](const SchemeOptions& own) {
-    return own.one_of("quant_algo", {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales",
-                                     "nvfp4", "w4a16_nvfp4", "mxfp4", "mixed_precision"});
+    return own.one_of("quant_algo",
+                      {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales", "nvfp4",
+                       "w4a16_nvfp4", "mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8", "mixed_precision"});
   };
   config.method = Method::kModelOpt;
   config.has_fp8_activations = algorithm_of(options) == "fp8_per_channel_per_token";
@@ -131,8 +133,12 @@ bool read_compressed_weights(const SchemeOptions& weights, QuantizationConfig& c
 
   read_block(weights, "block_structure", config);
   const QuantizationConfig::Integers integers{bits, read_group(weights, config)};
-  if (!is_float && std::ranges::count(config.integers, integers) == 0) config.integers.push_back(integers);
-  return is_float;
+  if (is_float) return true;
+  const Symmetry symmetry = weights["symmetric"] == false ? Symmetry::kAsymmetric : Symmetry::kSymmetric;
+  const bool all_agree = config.integers.empty() || config.symmetry == symmetry;
+  config.symmetry = all_agree ? symmetry : Symmetry::kUnstatedOrMixed;
+  if (std::ranges::count(config.integers, integers) == 0) config.integers.push_back(integers);
+  return false;
 }
 
 void read_compressed_tensors(const SchemeOptions& options, QuantizationConfig& config) {
@@ -177,20 +183,32 @@ void read_gptq(const SchemeOptions& options, QuantizationConfig& config) {
   options.one_of("pack_dtype", {"int32"});
   options.require_off({"is_marlin_format", "adapter"});
   read_gptq_options(options, config);
+  if (options["sym"] == true) config.symmetry = Symmetry::kSymmetric;
   const SchemeOptions exceptions = options.inner("dynamic");
   if (!exceptions.json().is_object()) return;
-  for (const auto& [pattern, ignored] : exceptions.json().items())
-    read_gptq_options(exceptions.inner(pattern), config);
+  for (const auto& [pattern, ignored] : exceptions.json().items()) {
+    const SchemeOptions exception = exceptions.inner(pattern);
+    read_gptq_options(exception, config);
+    if (exception["sym"] == false) config.symmetry = Symmetry::kUnstatedOrMixed;
+  }
 }
 
 // AutoRound is a way to round. It stores the result as one of the others does.
 void read_auto_round(const SchemeOptions& options, QuantizationConfig& config) {
+  const Choices packings = {"auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:gptqmodel",
+                            "auto_round"};
   if (options["packing_format"].is_null())
-    options.refuse("packing_format", "auto_round:auto_gptq, auto_round:auto_awq");
+    options.refuse("packing_format", fmt::to_string(fmt::join(packings, ", ")));
   options.one_of("data_type", {"int"});
-  const bool is_awq =
-      options.one_of("packing_format", {"auto_round:auto_gptq", "auto_round:auto_awq"}).ends_with("awq");
-  (is_awq ? read_awq : read_gptq)(options, config);
+  const std::string packing = options.one_of("packing_format", packings);
+  if (packing.ends_with("auto_awq")) return read_awq(options, config);
+  read_gptq(options, config);
+  if (!packing.ends_with("auto_gptq")) config.method = Method::kGptqV2;
+  const auto is_asymmetric = [](const nlohmann::json& layer) {
+    return layer.contains("sym") && layer["sym"] == false;
+  };
+  if (std::ranges::any_of(options["extra_config"], is_asymmetric))
+    config.symmetry = Symmetry::kUnstatedOrMixed;
 }
 
 }  // namespace

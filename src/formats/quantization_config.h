@@ -22,7 +22,10 @@ struct QuantizationConfig {
     bool operator==(const Integers&) const = default;
   };
 
+  enum class Symmetry { kUnstatedOrMixed, kSymmetric, kAsymmetric };
+
   Method method = Method::kNone;
+  Symmetry symmetry = Symmetry::kUnstatedOrMixed;  // Of all integer weights.
   bool has_fp8_activations = false;
   std::vector<Integers> integers;  // Each kind that compressed-tensors may have packed.
 

@@ -22,7 +22,7 @@ from support.quantised_folders import (
 )
 from support.random_models import gguf_weights, write_folder, write_gguf
 from support.random_weights import Type, Weight, from_values, random_bytes
-from support.server import STOKER
+from support.server import STOKER, run_stoker
 
 PROMPT = agreement.random_prompt()[:200]
 UP = "model.layers.1.mlp.up_proj"
@@ -56,6 +56,38 @@ def test_packed_integers_of_both_widths_are_told_apart_by_their_groups(tmp_path)
     groups = {name: SCHEMES[name].config["config_groups"]["group_0"] for name in ("int4", "int8")}
     folder = write_quantised(DENSE, "int4", tmp_path, quantised_tensors(DENSE, *groups), config_groups=groups)
     assert spec_of(folder)["family"] == "llama"
+
+
+def decoded_gptq(folder, stored_zeros, **options):
+    tensors = quantised_tensors(DENSE, "gptq")
+    tensors[f"{UP}.qzeros"] = replace(tensors[f"{UP}.qzeros"], fill=random_bits(0, stored_zeros))
+    return decoded_by_stoker(write_quantised(DENSE, "gptq", folder, tensors, **options))[f"{UP}.weight"]
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+
+
+@pytest.mark.parametrize(
+    ("stored_zeros", "options"),
+    [
+        (0x77, {"sym": True}),
+        (0x88, {"sym": True}),  # As in Qwen3.5's own files.
+        (0x88, AUTO_ROUND | {"sym": False, "packing_format": "auto_round"}),
+        (0x88, AUTO_ROUND | {"sym": False, "packing_format": "auto_round:gptqmodel"}),
+    ],
+)
+def test_each_way_to_state_gptq_s_middle_zero_point_gives_the_same_weights(stored_zeros, options, tmp_path):
+    expected = decoded_gptq(tmp_path, 0x77, sym=False)
+    np.testing.assert_array_equal(decoded_gptq(tmp_path, stored_zeros, **options), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dynamic": {"+:.*up_proj": {"sym": False}}}, AUTO_ROUND | {"extra_config": {UP: {"sym": False}}}],
+)
+def test_an_asymmetric_layer_of_a_symmetric_model_keeps_its_zero_points(options, tmp_path):
+    expected = decoded_gptq(tmp_path, 0x25, sym=False)
+    np.testing.assert_array_equal(decoded_gptq(tmp_path, 0x25, sym=True, **options), expected)
 
 
 def test_modelopt_needs_no_more_than_its_side_file(tmp_path):
@@ -161,6 +193,7 @@ def test_options_that_leave_the_layout_alone_are_accepted(scheme, options, tmp_p
         ("nvfp4_modelopt", "weight_scale_2", None, "lacks its scale_2"),
         ("nvfp4", "weight_scale", {"shape": (512, 8)}, "weight_scale is F8_E4M3 of shape [512, 8]"),
         ("int8", "weight_zero_point", {"shape": (2, 128)}, "weight_zero_point is I32"),
+        ("int8", "weight_zero_point", None, "lacks its zero_point"),
         ("awq", "qzeros", None, "lacks its qzeros"),
         ("gptq", "g_idx", {"fill": random_bits(1)}, "act-order"),
     ],
@@ -173,6 +206,21 @@ def test_a_weight_with_a_wrong_part_is_refused_by_name(scheme, part, changes, na
     message = refusal_of(write_quantised(DENSE, scheme, tmp_path, tensors))
     assert f"tensor {UP}.weight in" in message
     assert named in message
+
+
+def test_an_fp8_output_matrix_needs_its_scale_too(tmp_path):
+    head = {"lm_head.weight": SCHEMES["fp8_block"].parts(512, 256, 1)["weight"]}
+    folder = write_quantised(DENSE, "fp8_block", tmp_path, quantised_tensors(DENSE, "fp8_block") | head)
+    assert "lacks its scale" in refusal_of(folder)
+
+
+def test_an_override_of_the_scheme_is_refused(tmp_path):
+    overrides = json.dumps({"quantization_config": {"checkpoint_format": "gptq_v2"}})
+    result = run_stoker(
+        "plan", write_quantised(DENSE, "gptq", tmp_path), "--device", "cpu", "--hf-overrides", overrides
+    )
+    assert result.returncode != 0
+    assert "cannot change quantization_config" in result.stderr
 
 
 def test_a_part_that_no_importer_reads_is_refused(tmp_path):
