@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "formats/assembly.h"
-
 namespace stoker {
 namespace {
 
@@ -77,7 +75,7 @@ void Splitter::cut_inputs(MatrixWeight& weight, const Selection& columns) {
       part = runs.front();
       continue;
     }
-    if (weight.parts.size() > 1 || needs_assembly(*part.tensors.front()))
+    if (weight.parts.size() > 1)
       fail("the columns of tensor {} cannot be picked apart", part.tensors.front()->name);
     int count = 0;
     for (const WeightView& run : runs) {

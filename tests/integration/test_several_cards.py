@@ -14,6 +14,7 @@ import pytest
 from support import draft_heads
 from support.agreement import Gap, tolerance
 from support.hollow_models import write_hollow
+from support.quantised_folders import DENSE, SPARSE, write_quantised
 from support.random_families import FAMILY_MODELS
 from support.random_models import MODELS, write_folder, write_gguf
 from support.random_qwen4 import Qwen4
@@ -80,6 +81,29 @@ def test_hyper_connections_and_ngram_tables_run_on_two_cards(mode, tmp_path):
 @pytest.mark.parametrize(("name", "count"), [("qwen3.5", 2), ("qwen3.5-moe", 2), ("qwen3", 4)])
 def test_all_blocks_of_a_gguf_are_split(name, count, tmp_path):
     log = expect_one_devices_scores(name, write_gguf(MODELS[name], tmp_path / "m.gguf"), count, TENSOR)
+    assert "work on each layer at once" in log
+    assert "run whole" not in log
+
+
+@pytest.mark.parametrize(
+    ("scheme", "model"),
+    [
+        ("awq", DENSE.with_config(num_key_value_heads=2)),
+        ("nvfp4", SPARSE.with_config(num_key_value_heads=2)),
+        ("fp8_block", SPARSE.with_config(num_key_value_heads=2)),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_quantised_safetensors_are_split(scheme, model, tmp_path):
+    folder = write_quantised(model, scheme, tmp_path)
+    with Server(folder, *SMALL) as one, on_cards(folder, 2, *TENSOR) as several:
+        assert Gap.between(scores(several), scores(one), model.experts > 0).within(tolerance(quantised=True))
+        assert "work on each layer at once" in several.log
+
+
+def test_fp8_columns_that_lie_apart_in_a_gguf_are_split(tmp_path):
+    path = write_gguf(MODELS["qwen3.5"], tmp_path / "m.gguf")
+    log = expect_one_devices_scores("qwen3.5", path, 2, TENSOR, "--quantization", "fp8")
     assert "work on each layer at once" in log
     assert "run whole" not in log
 
