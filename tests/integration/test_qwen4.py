@@ -208,12 +208,23 @@ def test_thinking_and_tool_calls_follow_the_template_of_the_files(tmp_path):
     assert isinstance(json.loads(message["tool_calls"][0]["function"]["arguments"])["lit"], bool)
 
 
+def full_size_header(mix, path):
+    command = [sys.executable, ROOT / "bench/shape_gguf.py", "flash-next", mix, path, "--sparse", "--mtp"]
+    subprocess.run(command, check=True)
+    return path
+
+
+def test_the_example_has_half_a_million_tokens_of_kv(tmp_path):
+    """The card has 95 GiB, of which the vision encoder, absent here, takes less than 1.5."""
+    machine = ("--gpu-memory", "93.5GiB", "--ram", "128GiB")
+    model = full_size_header("nvfp4", tmp_path / "m.gguf")
+    plan = run_stoker("plan", model, "--config", ROOT / "examples/flash-next.toml", *machine).stdout
+    assert "wholly on the GPU" in plan
+    assert int(re.search(r"KV cache: ([\d,]+) tokens", plan)[1].replace(",", "")) >= 500_000
+
+
 def test_the_plan_gives_the_table_no_memory(tmp_path):
-    path = tmp_path / "m.gguf"
-    subprocess.run(
-        [sys.executable, ROOT / "bench/shape_gguf.py", "flash-next", "ud_iq4_xs", path, "--sparse", "--mtp"],
-        check=True,
-    )
+    path = full_size_header("ud_iq4_xs", tmp_path / "m.gguf")
     result = run_stoker(
         "plan", path, "--gpu-memory", "79GiB", "--ram", "16GiB", "--cache-ram", 0, "--max-num-seqs", 16
     )
