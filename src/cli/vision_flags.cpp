@@ -107,6 +107,9 @@ std::unique_ptr<const Checkpoint> VisionFlags::settle_encoder(const std::string&
     } else if (const auto path = resolve_projector(model, check)) {
       return adopt_encoder(Checkpoint(*path), spec);
     }
+    // Few Llama models have an encoder, whereas all of these Qwen families are published with one.
+    if (spec.family.starts_with("qwen") && spec.vision_fault.empty())
+      spec.vision_fault = "No mmproj-*.gguf was found for this model. Name one with --mmproj.";
   } catch (const Error& error) {
     spec.vision_fault = error.what();
   }

@@ -38,6 +38,11 @@ std::span<const Attachment> newest_attachments(const Conversation& conversation)
                      attachment.field);
 }
 
+// As for a prompt that is too long, a client can recover by dropping old turns.
+[[noreturn]] void refuse_excess(const std::string& field, std::string_view complaint) {
+  throw RequestError(RequestError::Cause::kPromptTooLong, fmt::format("'{}' {}.", field, complaint), field);
+}
+
 std::string_view way_to_images(const ModelSpec& spec) {
   return spec.vision || !spec.vision_fault.empty()
              ? ", since its vision encoder is not loaded. The server's log says why"
@@ -81,14 +86,14 @@ Attachments::Attachments(const Conversation& conversation, const ServedModel& mo
                                    [](const Attachment& each) { return each.image != nullptr; });
   if (const std::optional<VisionOptions>& vision = model.engine->plan().vision;
       vision && count > vision->most_images)
-    refuse_field(field_, fmt::format("has {} images, and --limit-mm-per-prompt allows {}", count,
-                                     vision->most_images));
+    refuse_excess(field_, fmt::format("has {} images, and --limit-mm-per-prompt allows {}", count,
+                                      vision->most_images));
   for (const Message& message : conversation.messages) {
     for (const Attachment& attachment : message.attachments) read(attachment);
   }
   if (pixels_ > kMostRequestPixels) {
-    refuse_field(field_, fmt::format("has images of {} pixels in all, and at most {} are allowed",
-                                     format_count(pixels_), format_count(kMostRequestPixels)));
+    refuse_excess(field_, fmt::format("has images of {} pixels in all, and at most {} are allowed",
+                                      format_count(pixels_), format_count(kMostRequestPixels)));
   }
 }
 

@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kMostPrefixBytes = 256;
 
 std::string_view base64_within(std::string_view url) {
+  url.remove_prefix(std::min(url.find_first_not_of(" \t\r\n"), url.size()));
   std::string prefix(url.substr(0, kMostPrefixBytes));
   std::ranges::transform(prefix, prefix.begin(), [](unsigned char c) { return std::tolower(c); });
   if (prefix.starts_with("data:")) {

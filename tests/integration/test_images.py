@@ -181,6 +181,20 @@ def test_a_tools_screenshot_reaches_the_model_through_qwens_template(folder):
         assert qwen.metric(ENCODED) == 1
 
 
+@pytest.mark.skipif(not QWEN_TEMPLATE.exists(), reason=f"there is no {QWEN_TEMPLATE}")
+def test_an_image_between_a_call_and_its_result_stays_with_its_text(folder):
+    call = {"id": "c", "type": "function", "function": {"name": "shoot", "arguments": "{}"}}
+    chat = [
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "tool_calls": [call]},
+        *showing("<small>", picture(64, 64), "</small>"),
+        {"role": "tool", "tool_call_id": "c", "content": [chat_part(picture(192, 192))]},
+    ]
+    with Server(folder, "--chat-template", QWEN_TEMPLATE) as qwen:
+        prompt = qwen.post("/detokenize", tokens=qwen.post("/tokenize", messages=chat)["tokens"])["content"]
+    assert f"<small><|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>" in prompt
+
+
 def test_an_image_in_the_history_is_encoded_once_and_two_images_share_nothing(server):
     first = picture(256, 192, "history")
     second = first.copy()
@@ -270,6 +284,13 @@ def test_limits_come_before_decoding(server):
     assert "has 21 images, and --limit-mm-per-prompt allows 20" in refusal(server, showing(*[DAMAGED] * 21))
     large = saved(Image.new("1", (8000, 8000)))[:100]
     assert "1,024,000,000 pixels in all" in refusal(server, showing(*[large] * 16))
+
+
+def test_truncation_drops_turns_with_too_many_images(server):
+    turns = [*showing(picture(64, 64), part=responses_part), {"role": "assistant", "content": "I see."}] * 21
+    body = {"input": turns + LATER[1:], "max_output_tokens": 1}
+    assert server.http.post("/v1/responses", json=body).json()["error"]["code"] == "context_length_exceeded"
+    assert server.post("/v1/responses", truncation="auto", **body)["usage"]["output_tokens"] == 1
 
 
 def test_decoding_stays_within_the_memory_for_requests(folder):

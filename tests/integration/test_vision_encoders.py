@@ -86,7 +86,8 @@ def test_a_file_beside_the_model_is_taken_only_if_it_must_be_the_models(
     QWEN.write_mmproj(tmp_path / name)
     if other_model:
         (tmp_path / other_model).touch()
-    assert (RUNS in plan_of(QWEN.write_gguf(tmp_path / "Owl-7B-Q4_K_M.gguf"))) == is_taken
+    plan = plan_of(QWEN.write_gguf(tmp_path / "Owl-7B-Q4_K_M.gguf"))
+    assert (RUNS if is_taken else "Name one with --mmproj") in plan
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ TEST(DataUrl, TakesBase64AsClientsWriteIt) {
   for (const std::string bytes : {"\xfb\xff", "a", "ab", "abc", "abcd"})
     EXPECT_EQ(read_inline_data(make_data_url("image/png", bytes)), bytes);
   for (const char* url :
-       {"+/8=", "-_8", "+/\r\n8=\n", "DATA:image/jpeg;charset=utf-8;BASE64,+/8=", "data:;base64,+/8"})
+       {"+/8=", "-_8", "+/\r\n8=\n", "DATA:image/jpeg;charset=utf-8;BASE64,+/8=", " data:;base64,+/8"})
     EXPECT_EQ(read_inline_data(url), "\xfb\xff") << url;
   for (const char* url :
        {"", "A", "AA*A", "data:image/png,AAAA", "http://localhost/a", "file:///a", "/tmp/a.png"})
