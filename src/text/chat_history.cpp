@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cctype>
+#include <map>
 #include <utility>
 
 #include "base/sha256.h"
+#include "text/chat_template.h"
 #include "text/jinja/json.h"
+#include "text/jinja/print.h"
 #include "text/lone_surrogates.h"
 #include "text/tool_text.h"
 
@@ -38,6 +41,60 @@ bool is_question(const Dict& message) {
   return !text.starts_with("<tool_response>") || !text.ends_with("</tool_response>");
 }
 
+// Moves each result up to the turn of its call, in the order of the calls.
+void gather_results(std::vector<Value>& messages) {
+  using Place = std::pair<size_t, size_t>;  // A turn, and a call in it counted from 1.
+  std::map<std::string_view, Place> calls;
+  std::multimap<Place, Value> ordered;
+  for (const Value& message : messages) {
+    Place place{ordered.size(), 0};
+    if (const Value listed = message.dict().get("tool_calls"); listed.is_list()) {
+      size_t count = 0;
+      for (const Value& call : listed.list().items()) {
+        const Value id = call.dict().get("id");
+        if (id.is_string()) calls[id.text().bytes()] = {place.first, ++count};
+      }
+    }
+    const Value id = message.dict().get("tool_call_id");
+    if (has_role(message.dict(), "tool") && id.is_string()) {
+      if (const auto call = calls.find(id.text().bytes()); call != calls.end()) place = call->second;
+    }
+    ordered.emplace(place, message);
+  }
+  std::ranges::transform(ordered, messages.begin(), [](const auto& entry) { return entry.second; });
+}
+
+// A model that explains its own format writes the tags as text. With a space between them they pass.
+void loosen_channel_tags(Arena& arena, Dict& message) {
+  for (const char* field : {"content", "reasoning_content"}) {
+    if (!message.get(field).is_string()) continue;
+    Text rest = message.get(field).text();
+    Writer out(arena);
+    for (size_t at = 0; (at = rest.bytes().find("<|message|>")) != std::string_view::npos;) {
+      out.add(rest.slice(0, at)).add(" ").add(rest.slice(at, at + 1));
+      rest = rest.from(at + 1);
+    }
+    message.set(field, out.add(rest).finish());
+  }
+}
+
+Value with_text_defaults(Arena& arena, const Value& parameters) {
+  if (!parameters.is_dict() || !parameters.dict().get("properties").is_dict()) return parameters;
+  Dict properties;
+  for (const auto& [name, schema] : parameters.dict().get("properties").dict().entries()) {
+    properties.set(name, schema);
+    if (!schema.is_dict() || !(schema.dict().find("enum") || schema.dict().find("oneOf"))) continue;
+    const Value* value = schema.dict().find("default");
+    if (value == nullptr || value->is_string()) continue;
+    Dict changed = schema.dict();
+    changed.set("default", to_json(arena, *value, {}));
+    properties.set(name, arena.make_dict(std::move(changed)));
+  }
+  Dict changed = parameters.dict();
+  changed.set("properties", arena.make_dict(std::move(properties)));
+  return arena.make_dict(std::move(changed));
+}
+
 class HistoryAdapter {
  public:
   HistoryAdapter(Arena& arena, const Value& tools, const TemplateHabits& habits)
@@ -50,6 +107,7 @@ class HistoryAdapter {
 
   void add(Dict message) {
     if (!message.get("content").is_truthy()) message.set("content", "");
+    if (habits_.refuses_channel_tags && has_role(message, "assistant")) loosen_channel_tags(arena_, message);
     if (std::exchange(takes_system_prompt_, false) && has_role(message, "system")) return merge(message);
     if (has_role(message, "tool")) return add_result(std::move(message));
     if (joins_a_result(message)) return follows("tool") ? merge(message) : reminders_.push_back(message);
@@ -94,6 +152,8 @@ class HistoryAdapter {
   // loses the model's reasoning and the cached prompt. As part of a tool's result it does not.
   bool joins_a_result(const Dict& message) const {
     if (!habits_.user_turn_rewrites_history || !(follows("tool") || follows_calls())) return false;
+    // Images are matched with their tokens by their order, so one must not wait for a later result.
+    if (follows_calls() && stripped_content(message).find(kImageMark) != std::string_view::npos) return false;
     return is_reminder(message) && !(has_role(message, "system") && habits_.keeps_later_system_messages);
   }
 
@@ -132,7 +192,8 @@ class HistoryAdapter {
   }
 
   void add_result(Dict message) {
-    if (!habits_.shows_calls) {
+    const bool is_stray = habits_.needs_results_after_calls && !follows_calls() && !follows("tool");
+    if (!habits_.shows_calls || is_stray) {
       Dict as_text = make_turn("user", write_result(arena_, message.get("content")));
       return follows("user") ? merge(as_text) : add_text_turn(std::move(as_text));
     }
@@ -201,8 +262,10 @@ class HistoryAdapter {
   void move_content_to_reasoning(Dict& message) {
     const Value reasoning = message.get("reasoning_content");
     const Value content = message.get("content");
-    if (!reasoning.is_string() || !content.is_string() || !content.is_truthy()) return;
-    message.set("reasoning_content", arena_.join_strings(arena_.join_strings(reasoning, "\n\n"), content));
+    if (!content.is_string() || !content.is_truthy()) return;
+    const bool has_reasoning = reasoning.is_string() && reasoning.is_truthy();
+    const Value before = has_reasoning ? arena_.join_strings(reasoning, "\n\n") : Value("");
+    message.set("reasoning_content", arena_.join_strings(before, content));
     message.set("content", "");
   }
 
@@ -233,13 +296,15 @@ class HistoryAdapter {
 
 Value adapt_history(Arena& arena, const Value& messages, const Value& tools, const TemplateHabits& habits) {
   HistoryAdapter adapter(arena, tools, habits);
-  for (const Value& message : messages.list().items()) adapter.add(message.dict());
+  std::vector<Value> ordered(messages.list().items().begin(), messages.list().items().end());
+  if (habits.needs_results_after_calls || habits.takes_one_call_per_turn) gather_results(ordered);
+  for (const Value& message : ordered) adapter.add(message.dict());
   return adapter.finish();
 }
 
 Value adapt_tools(Arena& arena, const Value& tools, const TemplateHabits& habits) {
   if (!tools.is_truthy()) return habits.needs_tool_list ? arena.make_list({}) : None();
-  if (!habits.needs_full_tools) return tools;
+  if (!habits.needs_full_tools && !habits.needs_text_defaults) return tools;
   const Value no_parameters = arena.make_dict({"type", "object", "properties", arena.make_dict(Dict())});
   std::vector<Value> full;
   for (const Value& given : tools.list().items()) {
@@ -247,6 +312,8 @@ Value adapt_tools(Arena& arena, const Value& tools, const TemplateHabits& habits
     Dict function = tool.get("function").dict();
     if (!function.get("description").is_string()) function.set("description", "");
     if (!function.get("parameters").is_dict()) function.set("parameters", no_parameters);
+    if (habits.needs_text_defaults)
+      function.set("parameters", with_text_defaults(arena, function.get("parameters")));
     tool.set("function", arena.make_dict(std::move(function)));
     full.push_back(arena.make_dict(std::move(tool)));
   }

@@ -154,12 +154,7 @@ class Variant {
     const Value tools = jinja::adapt_tools(arena, given, habits_);
     const Value messages = jinja::from_json(arena, *input.messages);
     const auto render_with = [&](const jinja::TemplateHabits& habits) {
-      MarkedText prompt = run(arena, jinja::adapt_history(arena, messages, tools, habits), tools, input);
-      // After a tool's result, Gemma 4's template ends the turn if the call came with text, and opens no
-      // other.
-      if (input.add_generation_prompt && !input.continue_final_message && prompt.text.ends_with("<turn|>\n"))
-        prompt.text += "<|turn>model\n";
-      return prompt;
+      return run(arena, jinja::adapt_history(arena, messages, tools, habits), tools, input);
     };
     try {
       return render_with(habits_);

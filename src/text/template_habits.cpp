@@ -10,6 +10,9 @@ namespace {
 // The words between @ signs mark what a trial looks for in the output.
 constexpr std::string_view kTrialTools = R"([{"type": "function", "function": {"name": "@tool@",
     "description": "", "parameters": {"type": "object", "properties": {}}}}])";
+constexpr std::string_view kTrialToolsWithDefault = R"([{"type": "function", "function": {"name": "f",
+    "description": "", "parameters": {"type": "object", "properties":
+    {"n": {"type": "integer", "description": "", "enum": [1], "default": 1}}}}}])";
 constexpr std::string_view kTrialResult =
     R"({"role": "tool", "tool_call_id": "abc123XYZ", "name": "@call@", "content": "@result@"})";
 
@@ -47,11 +50,16 @@ class Trials {
         .user_turn_rewrites_history = shows_tools && user_turn_rewrites_history(),
         .needs_short_call_ids = takes_call && !takes_calls(trial_call("call_0123456789")),
         .takes_one_call_per_turn = takes_call && takes_one_call_per_turn(),
-        .takes_one_text_per_call = takes_call && !render({user_, trial_turn_with(trial_call(), "Well.")}),
+        .takes_one_text_per_call = takes_call && takes_one_text_per_call(),
+        .needs_results_after_calls = shows(render({user_, call_, kTrialResult}), "@result@") &&
+                                     !shows(render({user_, kTrialResult}), "@result@"),
+        .refuses_channel_tags = !render({user_, trial_turn("assistant", "<|channel|>final<|message|>")}) &&
+                                render({user_, trial_turn("assistant", "Hello")}),
         .needs_object_arguments = takes_call && !takes_calls(trial_call("abc123XYZ", R"("text")")),
         .needs_content_parts = needs_content_parts(),
         .needs_tool_list = !render({user_}, "null"),
         .needs_full_tools = !render({user_}, R"([{"type": "function", "function": {"name": "f"}}])"),
+        .needs_text_defaults = shows_tools && !render({user_}, kTrialToolsWithDefault),
     };
   }
 
@@ -76,6 +84,14 @@ class Trials {
         render({user_, trial_turn_with(trial_call() + ", " + trial_call("def456XYZ", R"({"@second@": 1})"))});
     const Output one = render({user_, trial_turn_with(trial_call("def456XYZ", R"({"@second@": 1})"))});
     return !two || (shows(one, "@second@") && !shows(two, "@second@"));
+  }
+
+  // gpt-oss's template refuses both, and Gemma 4's ends the model's turn with the content, after the result.
+  bool takes_one_text_per_call() const {
+    const std::string with_both = trial_turn_with(trial_call(), "@text@");
+    if (!render({user_, with_both})) return true;
+    const Output text = render({user_, with_both, kTrialResult});
+    return text && text->find("@text@", text->find("@result@")) != std::string::npos;
   }
 
   bool needs_content_parts() const {

@@ -20,11 +20,14 @@ struct TemplateHabits {
   bool user_turn_rewrites_history = false;  // It then drops earlier reasoning, or moves the tools.
   bool needs_short_call_ids = false;        // Mistral's nine letters and digits.
   bool takes_one_call_per_turn = false;
-  bool takes_one_text_per_call = false;  // Reasoning or content, but not both.
+  bool takes_one_text_per_call = false;    // Reasoning or content, but not both.
+  bool needs_results_after_calls = false;  // It drops or refuses a result that stands elsewhere.
+  bool refuses_channel_tags = false;       // In the assistant's own text.
   bool needs_object_arguments = false;
   bool needs_content_parts = false;  // It shows nothing of content that is a plain string.
   bool needs_tool_list = false;      // An empty one will do.
   bool needs_full_tools = false;  // With a description and parameters, which OpenAI's clients may leave out.
+  bool needs_text_defaults = false;  // For a parameter that lists its choices.
 };
 
 // Renders messages and tools, given as JSON text; nothing if the template refuses them.

@@ -18,6 +18,7 @@ each_format = pytest.mark.parametrize("form", FILES)
 VOCABULARY_SEPARATOR = "\n__ggml_vocab_test__\n"
 QUESTION = {"role": "user", "content": "Go."}
 CALLS = [("edit", {"line": 2, "path": "a b", "text": '"{\n'}), ("search", {"exact": True, "words": ["x"]})]
+FREE_KEYS = {"a b": "x", "paths": {"/p/a,b": [1, {"$ref": 2}], "1": 2}}
 
 
 def template(name: str) -> str:
@@ -70,6 +71,14 @@ def test_the_calls_that_a_template_writes_are_read_back(probe, form):
     assert (reply.reasoning, reply.content, reply.calls) == ("Hm.", "", calls)
 
 
+def test_gemma_keys_are_free_text(probe):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    setting = {"tools": tools, "from_api": True, "add_generation_prompt": False}
+    whole = probe.render(template("gemma"), [QUESTION, turn_with([("f", FREE_KEYS)])], **setting)
+    reply = probe.parse(chunks(whole[whole.index("<|tool_call>") :]), template=template("gemma"), tools=tools)
+    assert reply.calls == [("f", FREE_KEYS)]
+
+
 @each_format
 def test_a_history_with_text_and_parallel_calls_loses_nothing(probe, form):
     results = [{"role": "tool", "tool_call_id": name, "content": f"Result of {name}."} for name, _ in CALLS]
@@ -78,7 +87,41 @@ def test_a_history_with_text_and_parallel_calls_loses_nothing(probe, form):
     assert "<tool_call>" not in prompt
     assert all(text in prompt for text in ("Hm.", "a b", "Result of edit.", "Result of search."))
     assert prompt.rindex("exact") > prompt.index("Go.")
-    assert prompt.endswith("<|turn>model\n" if form == "gemma" else "<|start|>assistant")
+    assert prompt.endswith("<tool_response|>" if form == "gemma" else "<|start|>assistant")
+
+
+@pytest.mark.parametrize("form", ["gemma", "harmony"])
+def test_results_go_to_their_calls_wherever_they_stand(probe, form):
+    first, second = ({"role": "tool", "tool_call_id": name, "content": f"Of {name}."} for name, _ in CALLS)
+    note = {"role": "user", "content": "Also."}
+    prompts = {
+        probe.render(template(form), [QUESTION, turn_with(CALLS), *rest], tools=TOOLS, from_api=True)
+        for rest in (
+            [first, second, note],
+            [second, first, note],
+            [first, note, second],
+            [note, first, second],
+        )
+    }
+    assert len(prompts) == 1
+    assert "Of edit." in probe.render(template(form), [QUESTION, first], tools=TOOLS, from_api=True)
+
+
+@each_format
+@pytest.mark.parametrize("choices", [{"enum": [1, 2]}, {"oneOf": [{"type": "integer"}]}])
+@pytest.mark.parametrize("default", [1, None])
+def test_a_default_need_not_be_text(probe, form, choices, default):
+    parameters = {
+        "type": "object",
+        "properties": {"level": {"type": "integer", "default": default} | choices},
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert "level" in probe.render(template(form), [QUESTION], tools=tools, from_api=True)
+
+
+def test_an_answer_may_explain_harmony(probe):
+    answer = {"role": "assistant", "content": "Write <|channel|>final<|message|> first."}
+    assert "first." in probe.render(template("harmony"), [QUESTION, answer, QUESTION], from_api=True)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ namespace {
 // call:NAME{KEY:VALUE,...}
 //
 // That is JSON with bare keys, whose strings stand between two quote tokens and have no escapes. This writes
-// such strings as JSON's, and leaves the rest to the reader of JSON.
+// both as JSON's strings, and leaves the rest to the reader of JSON.
 class GemmaCallReader final : public CallReader {
  public:
   explicit GemmaCallReader(Call& call) : call_(call), arguments_(read_json_arguments(call)) {}
@@ -20,15 +20,15 @@ class GemmaCallReader final : public CallReader {
       in.take("{");
       call_.begin();
     }
-    while (depth_ > 0 && translate(in)) {
+    while (!open_.empty() && translate(in)) {
     }
     // A broken call is read to its end too, so that what follows does not depend on how the text arrived.
-    Input json(json_, /*is_last=*/depth_ == 0);
+    Input json(json_, /*is_last=*/open_.empty());
     Progress progress = is_read_ ? Progress::kOver : Progress::kAdvanced;
     while (progress == Progress::kAdvanced) progress = arguments_->step(json);
     is_read_ = progress == Progress::kOver;
     json_.erase(0, is_read_ ? json_.size() : json_.size() - json.rest().size());
-    return depth_ == 0 ? Progress::kOver : Progress::kWaiting;
+    return open_.empty() ? Progress::kOver : Progress::kWaiting;
   }
 
  private:
@@ -53,18 +53,35 @@ class GemmaCallReader final : public CallReader {
     if (in.rest().empty()) return false;
     const bool is_outside = within_ == Within::kNothing;
     if ((is_outside || within_ == Within::kGemmaString) && in.take(kGemmaQuote)) {
-      json_ += '"';
+      json_ += std::exchange(key_, {}) + '"';
+      is_at_key_ = false;
       within_ = is_outside ? Within::kGemmaString : Within::kNothing;
       return true;
     }
     if (is_outside && in.sees(frame_of(CallFormat::kGemma).close)) {
-      if (std::exchange(depth_, 0) == 1) json_ += '}';  // Models forget the last brace.
+      json_ += key_;
+      if (std::exchange(open_, {}).size() == 1) json_ += '}';  // Models forget the last brace.
       return false;
     }
     if (in.is_starved()) return false;
-    json_ += in.take_bytes(1);
-    follow(json_.back());
+    const char byte = in.take_bytes(1).front();
+    if (is_at_key_ && continues_key(byte)) return true;
+    json_ += byte;
+    follow(byte);
     return true;
+  }
+
+  // A bare key runs up to its colon, spaces and all.
+  bool continues_key(char byte) {
+    if (key_.empty() && is_one_of(byte, kSpace)) return true;
+    if (!is_one_of(byte, key_.empty() ? ":},\"'" : ":}")) {
+      key_ += byte;
+      return true;
+    }
+    json_ += byte == ':' ? '"' + escape_json(trimmed(key_)) + '"' : key_;
+    key_.clear();
+    is_at_key_ = false;
+    return false;
   }
 
   void follow(char byte) {
@@ -74,8 +91,9 @@ class GemmaCallReader final : public CallReader {
       within_ = byte == '\\' ? Within::kEscape : byte == '"' ? Within::kNothing : within_;
     } else if (within_ == Within::kNothing) {
       if (byte == '"') within_ = Within::kJsonString;
-      if (is_one_of(byte, "{[")) ++depth_;
-      if (is_one_of(byte, "}]")) --depth_;
+      if (is_one_of(byte, "{[")) open_ += byte;
+      if (is_one_of(byte, "}]")) open_.pop_back();
+      is_at_key_ = is_one_of(byte, "{,") && open_.ends_with('{');
     }
   }
 
@@ -84,7 +102,9 @@ class GemmaCallReader final : public CallReader {
   std::string json_;  // What `arguments_` has yet to read.
   bool is_read_ = false;
   Within within_ = Within::kNothing;
-  size_t depth_ = 1;
+  std::string open_ = "{";  // The brackets yet to be closed.
+  bool is_at_key_ = true;
+  std::string key_;
 };
 
 }  // namespace
