@@ -131,6 +131,7 @@ class AssembledTest : public DeviceTest {
     const int count = static_cast<int>(stored.size());
     for (const int rows : {1, input.rows}) {
       std::vector<ExpertChoice> choices;
+      choices.reserve(size_t{2} * rows);
       for (int i = 0; i < 2 * rows; ++i) choices.push_back({i % 2 * (count - 1), 1});
       const MixExpertsArgs args{
           put_activations(input.slice(0, rows)), {put(choices), rows, 2}, shape, table, count};
