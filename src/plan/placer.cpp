@@ -39,6 +39,9 @@ constexpr uint64_t kMostStreamingChunk = 16384;
 // The pool of a model that does not fit.
 constexpr int kReservedTokens = 32768;
 
+// Whole layers on the CPU read prompts many times more slowly, so a small card first gives up some context.
+constexpr std::array kContextsBesideMlps{kReservedTokens, 24576, 16384};
+
 // The recurrent states that a placement leaves room for. The pool grows later, if there is more.
 struct StateReserve {
   int sequences;
@@ -164,13 +167,16 @@ class Placer {
   bool move_mlps() {
     const std::vector<uint64_t>& bytes = layout_.model.mlp_bytes;
     if (cards_ == 0 || std::reduce(bytes.begin(), bytes.end()) == 0) return false;
-    layout_.reserved_pages = pages_ = given_pages().value_or(kReservedTokens / kPageTokens);
     states_ = kUsefulStates;  // Each state would push another MLP out, and snapshots can lie in RAM.
     for (const uint64_t of_layer : bytes) placement_.ram_mlps.push_back(of_layer > 0);
-    limit_steps(lean_steps(kLeanChunk));
-    split_evenly(layers_);
-    balance();
-    if (!fits() && !shrink_steps()) {
+    const auto fits_context = [&](int tokens) {
+      layout_.reserved_pages = pages_ = given_pages().value_or(tokens / kPageTokens);
+      limit_steps(lean_steps(kLeanChunk));
+      split_evenly(layers_);
+      balance();
+      return fits() || shrink_steps();
+    };
+    if (std::ranges::none_of(kContextsBesideMlps, fits_context)) {
       placement_.ram_mlps.clear();
       return false;
     }

@@ -27,7 +27,12 @@ Plan plan_with(LoadMode mode, const Footprint& model, const Machine& machine, co
 }
 
 // A cache that may never fill is no reason to leave weights on disk.
-uint64_t resident_bytes(const Plan& plan) { return plan.report.ram.committed_bytes() - plan.cache_ram_bytes; }
+// MLPs in RAM count twice: as the CPU's copy, and as the pages of the file that every prompt streams.
+uint64_t resident_bytes(const Plan& plan) {
+  const MemoryUse& ram = plan.report.ram;
+  const bool streams_too = plan.placement.ram_mlp_count() > 0 && plan.load_mode != LoadMode::kMmap;
+  return (streams_too ? ram.peak_bytes() : ram.committed_bytes()) - plan.cache_ram_bytes;
+}
 
 Verdict ram_pressure(const Plan& plan) {
   const MemoryUse& ram = plan.report.ram;

@@ -96,6 +96,19 @@ bool is_faster(const Plan& tensors, int exchanges, const Plan& layers, const Mac
   return bytes(tensors) / slowest + exchanges * kExchangeSeconds < bytes(layers) / mean;
 }
 
+// Whether a prompt's sums would take longer to cross some card's link, as over a riser, than its products
+// take.
+bool is_link_too_slow(uint64_t token_bytes, const Plan& layers, const Machine& machine) {
+  constexpr double kPromptTokensPerDecodedToken = 50;
+  const auto weight_bytes = static_cast<double>(layers.report.decode->gpus.bytes_per_token);
+  return std::ranges::any_of(machine.gpus, [&](const Machine::Card& card) {
+    const double products =
+        weight_bytes / card.bytes_per_second.value_or(kUsualBytesPerSecond) / kPromptTokensPerDecodedToken;
+    return card.link_bytes_per_second &&
+           static_cast<double>(token_bytes) / *card.link_bytes_per_second > products;
+  });
+}
+
 // The plan for tensor parallelism. Throws UnsplittableModel with the reason to split by layers.
 Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const PlanOptions& options,
                             const Plan& layers, const PlanWithShares& plan_with) {
@@ -114,7 +127,8 @@ Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const
     if (plan->max_model_len < (1 - kMostContextGivenUp) * std::min(wanted_context, layers.max_model_len))
       throw UnsplittableModel(
           fmt::format("it would leave a context of only {} tokens", format_count(plan->max_model_len)));
-    if (!is_faster(*plan, split.exchanges, layers, machine))
+    const uint64_t token_bytes = sizeof(uint16_t) * split.exchanges * spec.width * (cards - 1);
+    if (!is_faster(*plan, split.exchanges, layers, machine) || is_link_too_slow(token_bytes, layers, machine))
       throw UnsplittableModel("its sums between the cards would cost this model more time than it saves");
   }
   if (!split.why_whole.empty())

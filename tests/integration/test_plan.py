@@ -109,6 +109,20 @@ def test_a_dense_model_that_is_too_large_leaves_mlps_in_ram(large):
     assert round(weights(report["ram_parts"] + report["gpus"][0]["parts"]) / GIB, 1) == 15.0
 
 
+def test_mlps_that_ram_cannot_hold_twice_are_only_mapped(large):
+    def parts(ram):
+        return {part["name"] for part in plan(large, f"--gpu-memory 12GiB --ram {ram}")["ram_parts"]}
+
+    assert "Streamed weights" in parts("32GiB") - parts("16GiB")
+    assert "Mapped weights" in parts("16GiB")
+
+
+def test_a_small_card_gives_up_some_context_before_whole_layers(large):
+    report = plan(large, "--gpu-memory 8GiB --ram 64GiB")
+    assert 16384 <= report["kv_tokens"] < 32768
+    assert any("layers stay in RAM" in note for note in report["notes"])
+
+
 def test_whole_layers_move_only_where_attention_has_no_room(large):
     report = plan(large, "--gpu-memory 6GiB --ram 32GiB")
     assert any(re.search(r"layers are split: \d+ on the CPU", note) for note in report["notes"])
@@ -262,7 +276,8 @@ def test_a_hub_name_costs_only_its_headers(hub, tmp_path, obeys_ranges):
     [
         ("--gpu-memory 24GiB", "It fits wholly on the GPU: 15.0 GiB of weights, and a context of "),
         ("--gpu-memory 12GiB,12GiB", "It fits wholly on 2 GPUs"),
-        ("--gpu-memory 8GiB", r"It fits with \d+ of 32 layers on the CPU"),
+        ("--gpu-memory 6GiB", r"It fits with \d+ of 32 layers on the CPU"),
+        ("--gpu-memory 12GiB", r"It fits with \d+ of 32 MLPs in RAM"),
         ("--device cpu --load-mode read --ram 8GiB", "It does not fit. This load needs at least"),
         ("--gpu-memory 8GiB -ngl 99", "The model does not fit: it needs"),
     ],
