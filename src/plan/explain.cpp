@@ -98,6 +98,7 @@ std::string shortage(const Layout& layout) {
 
 void explain_tensors(const Layout& layout, MemoryReport& report) {
   std::vector<std::string> shares;
+  shares.reserve(layout.budgets.size());
   for (const double share : layout.plan.placement.tensor_shares)
     shares.push_back(fmt::format("{:.0f} % on {}", 100 * share, layout.machine.gpus[shares.size()].name));
   report.note(
