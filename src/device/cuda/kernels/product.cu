@@ -6,9 +6,9 @@
 namespace stoker::cuda {
 namespace {
 
-// One warp sums each row of strips. After them come those that fetch the weights, and then the input.
-constexpr int block_threads(int strips, bool is_hopper) {
-  return (strips + 2 * fetchers(is_hopper)) * kWarpSize;
+// Four warps sum each row of panels. After them come those that fetch the weights, and then the input.
+constexpr int block_threads(int panels, bool is_hopper) {
+  return (panels * kStripsPerPanel + 2 * fetchers(is_hopper)) * kWarpSize;
 }
 
 struct Operands {
@@ -16,12 +16,12 @@ struct Operands {
   Table dense_weights;
 };
 
-// What one block does: up to `Tokens` tokens, some rows of strips, and one part of the inputs.
+// What one block does: up to `Tokens` tokens, some rows of panels, and one part of the inputs.
 struct Slice {
   std::byte* weights;
   int first_token;
   int end_token;
-  int first_strip;
+  int first_panel_row;
   int first_depth;
   int depth;  // In panels along the inputs.
 };
@@ -36,7 +36,7 @@ __device__ Slice dense_share(const ProductArgs& args) {
   return {.weights = args.weights.data,
           .first_token = first_token,
           .end_token = min(first_token + tokens, args.input.rows),
-          .first_strip = static_cast<int>(blockIdx.y) * args.shape.strips,
+          .first_panel_row = static_cast<int>(blockIdx.y) * args.shape.panels,
           .first_depth = first_depth,
           .depth = end_depth - first_depth};
 }
@@ -51,7 +51,7 @@ __device__ Slice expert_share(const ProductArgs& args) {
   return {const_cast<std::byte*>(weights),
           tile.first_row,
           tile.first_row + tile.rows,
-          static_cast<int>(blockIdx.x) * args.shape.strips,
+          static_cast<int>(blockIdx.x) * args.shape.panels,
           0,
           divide_up(args.weights.inputs, kPanelDepth)};
 }
@@ -59,17 +59,17 @@ __device__ Slice expert_share(const ProductArgs& args) {
 constexpr int input_bytes(int tokens) { return tokens * kPanelDepth * sizeof(__nv_bfloat16); }
 
 template <typename Panel>
-constexpr int stage_bytes(int tokens, int strips) {
-  return input_bytes(tokens) + strips * (Panel::kBytes / kStripsPerPanel) + Ring::kBytesPerStage;
+constexpr int stage_bytes(int tokens, int panels) {
+  return input_bytes(tokens) + panels * Panel::kBytes + Ring::kBytesPerStage;
 }
 
-static_assert(2 * stage_bytes<DensePanel>(kMostNarrowTokens, 2 * kStripsPerPanel) <= kLeastSharedBytes);
+static_assert(2 * stage_bytes<DensePanel>(kMostNarrowTokens, 2) <= kLeastSharedBytes);
 
 // Shared memory holds the input tiles of all stages, then their panels, then the ring's barriers.
 template <typename Panel, int Tokens>
 struct Stages {
   int count;
-  int strips;
+  int panels;
   int tokens;  // At most Tokens.
 
   __device__ InputTile input_in(int stage) const {
@@ -77,8 +77,7 @@ struct Stages {
   }
 
   __device__ std::byte* panel_in(int stage, int panel) const {
-    return shared_memory + count * input_bytes(tokens) + stage * strips * (Panel::kBytes / kStripsPerPanel) +
-           panel * Panel::kBytes;
+    return shared_memory + count * input_bytes(tokens) + (stage * panels + panel) * Panel::kBytes;
   }
 };
 
@@ -89,14 +88,13 @@ __device__ void fetch_weights(const Stages<Panel, Tokens>& stages, const Ring& r
                               const ProductArgs& args, const Table& dense, int fetcher) {
   Weights weights = args.weights;
   weights.data = share.weights;
-  const int strips =
-      min(stages.strips, divide_up(weights.rows, kPanelRows) * kStripsPerPanel - share.first_strip);
+  const int rows = min(stages.panels, divide_up(weights.rows, kPanelRows) - share.first_panel_row);
   const bool is_only_reader = args.grouping.tiles != nullptr
                                   ? share.end_token - share.first_token < stages.tokens
                                   : args.input.rows <= stages.tokens;
-  typename Panel::Source source(
-      weights, dense,
-      {share.first_strip, strips, share.first_depth, is_only_reader ? Reuse::kOnce : Reuse::kAgain, fetcher});
+  typename Panel::Source source(weights, dense,
+                                {share.first_panel_row, rows, share.first_depth,
+                                 is_only_reader ? Reuse::kOnce : Reuse::kAgain, fetcher});
   RingPlace place;
 #pragma unroll 1
   for (int i = 0; i < share.depth; ++i, place = ring.next(place)) {
@@ -230,9 +228,9 @@ __device__ void store_for_experts(const SumFragment (&sums)[Fragments], float sc
 template <typename Panel, int Tokens>
 __device__ void multiply_slice(const Operands& operands, const ProductArgs& args, int stage_count) {
   constexpr bool kMayBeShort = Tokens == kMostNarrowTokens && !warpgroup::kAvailable;
-  const Stages<Panel, Tokens> stages{stage_count, args.shape.strips,
+  const Stages<Panel, Tokens> stages{stage_count, args.shape.panels,
                                      kMayBeShort ? args.shape.tokens : Tokens};
-  const int strips = stages.strips;
+  const int strips = stages.panels * kStripsPerPanel;
   const Ring ring(shared_address(stages.panel_in(stage_count, 0)), stage_count, 2 * kFetchers, strips);
   const bool for_experts = Tokens <= kMostExpertTokens && args.grouping.tiles != nullptr;
   const Slice share = for_experts ? expert_share(args) : dense_share(args);
@@ -255,14 +253,13 @@ __device__ void multiply_slice(const Operands& operands, const ProductArgs& args
   } else {
     sum_panels(sums, stages, ring, share.depth, warp);
   }
-  const int strip_row = (share.first_strip + warp) * kStripRows;
+  const int strip_row = share.first_panel_row * kPanelRows + warp * kStripRows;
   if (for_experts) return store_for_experts(sums, Panel::kRestore, args, share, strip_row);
   store_floats(sums, Panel::kRestore, args, share, strip_row);
 }
 
 template <typename Panel, int Tokens>
-__global__ __launch_bounds__(block_threads(most_product_panels(Tokens) * kStripsPerPanel,
-                                           warpgroup::kAvailable),
+__global__ __launch_bounds__(block_threads(most_product_panels(Tokens), warpgroup::kAvailable),
                              1) void multiply_panels(const __grid_constant__ Operands operands,
                                                      const __grid_constant__ ProductArgs args,
                                                      int stage_count) {
@@ -282,16 +279,16 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
     const int byte_pairs = static_cast<int>(stored_bytes(weights.type, weights.inputs) / 2);
     operands.dense_weights = make_table(queue, weights.data, weights.rows, byte_pairs, kPanelRows);
   }
-  const int bytes = stage_bytes<Panel>(shape.tokens, shape.strips);
+  const int bytes = stage_bytes<Panel>(shape.tokens, shape.panels);
   constexpr int kTableBytes = Panel::kHasTable ? kGridTableBytes : 0;
   const int stages = std::min({std::max((shape.shared_bytes - kTableBytes) / bytes, 2), kWarpSize,
                                (queue.shared_bytes_per_block - kTableBytes) / bytes});
-  const int block_rows = divide_up(args.weights.rows, shape.strips * kStripRows);
+  const int panel_rows = divide_up(args.weights.rows, shape.panels * kPanelRows);
   const dim3 grid = args.grouping.tiles != nullptr
-                        ? dim3(block_rows, args.grouping.tile_count)
-                        : dim3(divide_up(args.input.rows, shape.tokens), block_rows, shape.parts);
+                        ? dim3(panel_rows, args.grouping.tile_count)
+                        : dim3(divide_up(args.input.rows, shape.tokens), panel_rows, shape.parts);
   launch<multiply_panels<Panel, kTokens>>(
-      queue, {grid, block_threads(shape.strips, queue.is_hopper), stages * bytes}, operands, args, stages);
+      queue, {grid, block_threads(shape.panels, queue.is_hopper), stages * bytes}, operands, args, stages);
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ constexpr int most_product_panels(int tokens) {
 // How a product is shared out between blocks.
 struct ProductShape {
   int tokens;        // Per block.
-  int strips;        // Rows of strips per block. Whole panels, except for few tokens and packed weights.
+  int panels;        // Rows of panels per block.
   int parts;         // Ranges of the inputs, each summed by blocks of its own.
   int shared_bytes;  // That a block should take.
 };

@@ -13,16 +13,13 @@ namespace stoker::cuda {
 constexpr int fetchers(bool is_hopper) { return is_hopper ? 1 : 2; }
 constexpr int kFetchers = fetchers(warpgroup::kAvailable);
 
-// Where a block's weights are: `strips` rows of strips from `first_strip` on, starting at `first_depth`.
+// Where a block's weights are: `rows` rows of panels from `first_row` on, starting at `first_depth`.
 struct PanelRange {
-  int first_strip;
-  int strips;
+  int first_row;
+  int rows;
   int first_depth;
   Reuse reuse;
   int fetcher;  // Which share of each panel this warp takes.
-
-  __device__ int first_row() const { return first_strip * kStripRows; }
-  __device__ int end_row() const { return (first_strip + strips) * kStripRows; }
 };
 
 template <typename Strip>
@@ -33,27 +30,23 @@ struct PackedPanel : Strip {
   struct Source {
     __device__ Source(const Weights& weights, const Table& /*dense*/, const PanelRange& panels)
         : range(panels),
-          next(strip_of<Strip>(weights, panels.first_strip, panels.first_depth)),
-          gap_bytes((divide_up(weights.inputs, kPanelDepth) - 1) * kBytes),
-          first_bytes(kBytes - panels.first_strip % kStripsPerPanel * Strip::kBytes) {}
+          next(strip_of<Strip>(weights, panels.first_row * kStripsPerPanel, panels.first_depth)),
+          row_bytes(divide_up(weights.inputs, kPanelDepth) * kBytes) {}
 
     __device__ void fetch_next(const Fill& fill, uint32_t destination) {
-      const std::byte* source = next;
-      int in_panel = first_bytes;
+      constexpr int kShare = kBytes / kFetchers;
+      const int offset = range.fetcher * kShare;
+      const std::byte* panel = next;
 #pragma unroll 1
-      for (int left = range.strips * Strip::kBytes; left > 0; left -= in_panel, in_panel = kBytes) {
-        const int share = static_cast<unsigned>(min(in_panel, left)) / kFetchers;
-        fill.bytes(destination + range.fetcher * share, source + range.fetcher * share, share, range.reuse);
-        source += in_panel + gap_bytes;
-        destination += in_panel;
+      for (int row = 0; row < range.rows; ++row, panel += row_bytes, destination += kBytes) {
+        fill.bytes(destination + offset, panel + offset, kShare, range.reuse);
       }
       next += kBytes;
     }
 
     PanelRange range;
     const std::byte* next;
-    int gap_bytes;    // Between a panel and the one below it.
-    int first_bytes;  // From the first strip to the end of its panel.
+    int row_bytes;
   };
 
   __device__ PackedPanel(const std::byte* panel, int strip, int lane)
@@ -74,9 +67,9 @@ struct DensePanel : PlainStrip {
       constexpr int kShare = kPanelRows / kFetchers;
       const int offset = range.fetcher * kShare;
 #pragma unroll 1
-      for (int row = range.first_row(); row < range.end_row(); row += kPanelRows, destination += kBytes) {
-        fill.rows<kPanelDepth>(Tile<kPanelRows>{destination}, offset, kShare, table, {row + offset, column},
-                               range.reuse);
+      for (int row = range.first_row; row < range.first_row + range.rows; ++row, destination += kBytes) {
+        fill.rows<kPanelDepth>(Tile<kPanelRows>{destination}, offset, kShare, table,
+                               {row * kPanelRows + offset, column}, range.reuse);
       }
       column += kPanelDepth;
     }
@@ -113,8 +106,8 @@ struct Fp8Panel : PlainStrip {
       constexpr int kShare = kPanelRows / kFetchers;
       const int offset = range.fetcher * kShare;
 #pragma unroll 1
-      for (int row = range.first_row(); row < range.end_row(); row += kPanelRows, destination += kBytes) {
-        const int first = row + offset;
+      for (int row = range.first_row; row < range.first_row + range.rows; ++row, destination += kBytes) {
+        const int first = row * kPanelRows + offset;
         fill.rows<kSlabColumns>(Codes{destination}, offset, kShare, table, {first, depth * kSlabColumns},
                                 range.reuse);
         fill.bytes(destination + Codes::kSlabBytes + offset * sizeof(float),

@@ -26,9 +26,9 @@ struct Product {
 
   int depth() const { return divide_up(segments.front().inputs, kPanelDepth); }
 
-  int blocks(int tile, int strips) const {
+  int blocks(int tile, int panels) const {
     int rows_of_blocks = 0;
-    for (const Weights& segment : segments) rows_of_blocks += divide_up(segment.rows, strips * kStripRows);
+    for (const Weights& segment : segments) rows_of_blocks += divide_up(segment.rows, panels * kPanelRows);
     return rows_of_blocks * divide_up(tokens, tile);
   }
 
@@ -36,17 +36,6 @@ struct Product {
     int64_t outputs = 0;
     for (const Weights& segment : segments) outputs += segment.rows;
     return outputs * tokens;
-  }
-
-  // A card whose multiprocessors are not all busy cannot use all of its memory's speed. So where the kernel
-  // allows it, blocks take any number of strips, and not only whole panels.
-  int strip_multiple(int tile) const {
-    const auto can_be_cut = [](const Weights& segment) {
-      return !segment.is_row_major && strip_bytes(segment.type) % 16 == 0;
-    };
-    return queue.is_hopper && tile == kLeastProductTokens && std::ranges::all_of(segments, can_be_cut)
-               ? 1
-               : kStripsPerPanel;
   }
 
   // So that the ring has three stages. Two stages of two panels always fit.
@@ -64,27 +53,23 @@ struct Product {
   }
 };
 
-// Narrow blocks are bound by reading and unpacking the weights. Costs are in a block's time for one strip.
+// Narrow blocks are bound by reading and unpacking the weights. Costs are in the time for adding one part.
 ProductShape narrow_shape(const Product& product, PartsRange range) {
-  constexpr int kPartCost = 2;
-  constexpr int kWaveCost = 48;
-  constexpr int kLeastTurnCost = 8;  // With fewer warps, their waiting is not hidden.
+  constexpr int kPanelCost = 2;
+  constexpr int kWaveCost = 24;
   const Queue& queue = product.queue;
   int tile = narrow_tokens(product.tokens);
   if (tile == kMostNarrowTokens && !queue.is_hopper)
     tile = round_up(divide_up(product.tokens, divide_up(product.tokens, tile)), kTokenStep);
   ProductShape best{};
   int least_cost = INT_MAX;
-  for (int strips = product.most_panels(tile) * kStripsPerPanel; strips >= 2 * kStripsPerPanel;
-       strips -= product.strip_multiple(tile)) {
+  for (int panels = product.most_panels(tile); panels >= 2; --panels) {
     for (int parts = range.least; parts <= range.most; ++parts) {
-      const int waves = divide_up(product.blocks(tile, strips) * parts, queue.multiprocessors);
-      const int cost =
-          waves * (std::max(strips, kLeastTurnCost) * divide_up(product.depth(), parts) + kWaveCost) +
-          kPartCost * parts;
+      const int waves = divide_up(product.blocks(tile, panels) * parts, queue.multiprocessors);
+      const int cost = waves * (kPanelCost * panels * divide_up(product.depth(), parts) + kWaveCost) + parts;
       if (cost >= least_cost) continue;
       least_cost = cost;
-      best = {tile, strips, parts, kLoneBlockBytes};
+      best = {tile, panels, parts, kLoneBlockBytes};
     }
   }
   return best;
@@ -99,14 +84,14 @@ ProductShape wide_shape(const Product& product, PartsRange range) {
   int64_t least_cost = INT64_MAX;
   for (const int tile : kProductWidths) {
     if (tile <= kMostNarrowTokens) continue;
-    const int strips = most_product_panels(tile) * kStripsPerPanel;
+    const int panels = most_product_panels(tile);
     for (int parts = range.least; parts <= range.most; ++parts) {
-      const int64_t waves = divide_up(product.blocks(tile, strips) * parts, product.queue.multiprocessors);
+      const int64_t waves = divide_up(product.blocks(tile, panels) * parts, product.queue.multiprocessors);
       const int64_t cost = waves * (divide_up(product.depth(), parts) * (tile + kWeightsCost) + kWaveCost) +
                            parts * product.sums() / kSumsPerCost;
       if (cost >= least_cost) continue;
       least_cost = cost;
-      best = {tile, strips, parts, product.queue.shared_bytes_per_block};
+      best = {tile, panels, parts, product.queue.shared_bytes_per_block};
     }
   }
   return best;
@@ -133,7 +118,7 @@ ProductShape expert_product_shape(const Queue& queue, const Grouping& grouping, 
   const bool are_few = grouping.tile_count * divide_up(outputs, kPanelRows) <= queue.multiprocessors;
   const int shared_bytes =
       grouping.tile_rows > kMostNarrowTokens ? queue.shared_bytes_per_block : kSharingBlockBytes;
-  return {grouping.tile_rows, (are_few ? 1 : 2) * kStripsPerPanel, 1, shared_bytes};
+  return {grouping.tile_rows, are_few ? 1 : 2, 1, shared_bytes};
 }
 
 }  // namespace stoker::cuda
