@@ -290,10 +290,9 @@ void assemble(const StoredTensor& tensor, IndexRange rows, IndexRange columns, s
     return transpose_floats(tensor, rows, columns, reinterpret_cast<uint16_t*>(out));
   }
   if (needs_assembly(tensor)) {
-    return visit_any_block_type(assembled_type(tensor, columns),
-                                [&]<typename Block>(std::type_identity<Block>) {
-                                  assemble_blocks(tensor, rows, columns, reinterpret_cast<Block*>(out));
-                                });
+    return visit_block_type(assembled_type(tensor, columns), [&]<typename Block>(std::type_identity<Block>) {
+      assemble_blocks(tensor, rows, columns, reinterpret_cast<Block*>(out));
+    });
   }
   const size_t row_bytes = stored_bytes(tensor.type, columns.count);
   for (int row = rows.first; row < rows.end(); ++row, out += row_bytes)

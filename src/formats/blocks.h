@@ -212,7 +212,7 @@ constexpr int block_level(int code) {
   return Block::level(code);
 }
 
-// Returns visitor(std::type_identity<BlockX>{}). `type` is one of these.
+// Returns visitor(std::type_identity<BlockX>{}). The blocks of `type` are longer than one number.
 template <typename Visitor>
 decltype(auto) visit_block_type(DType type, Visitor&& visitor) {
   // clang-format off
@@ -230,16 +230,6 @@ decltype(auto) visit_block_type(DType type, Visitor&& visitor) {
     case DType::kIQ4_NL: return visitor(std::type_identity<BlockIQ4_NL>{});
     case DType::kIQ4_XS: return visitor(std::type_identity<BlockIQ4_XS>{});
     case DType::kIQ3_S: return visitor(std::type_identity<BlockIQ3_S>{});
-    default: std::abort();
-  }
-  // clang-format on
-}
-
-// The same for any type whose blocks are longer than one number.
-template <typename Visitor>
-decltype(auto) visit_any_block_type(DType type, Visitor&& visitor) {
-  // clang-format off
-  switch (type) {
     case DType::kQ1_0: return visitor(std::type_identity<BlockQ1_0>{});
     case DType::kQ2_0: return visitor(std::type_identity<BlockQ2_0>{});
     case DType::kIQ1_S: return visitor(std::type_identity<BlockIQ1_S>{});
@@ -256,7 +246,7 @@ decltype(auto) visit_any_block_type(DType type, Visitor&& visitor) {
     case DType::kInt8G128: return visitor(std::type_identity<BlockInt8G128>{});
     case DType::kF8G32: return visitor(std::type_identity<BlockF8G32>{});
     case DType::kF8G64: return visitor(std::type_identity<BlockF8G64>{});
-    default: return visit_block_type(type, visitor);
+    default: std::abort();
   }
   // clang-format on
 }

@@ -139,7 +139,7 @@ void decode(DType type, const std::byte* stored, std::span<float> numbers) {
     case DType::kF8E4M3: return decode_floats<uint8_t, e4m3_to_float>(stored, numbers);
     case DType::kF8E8M0: return decode_floats<uint8_t, e8m0_to_float>(stored, numbers);
     default:
-      visit_any_block_type(
+      visit_block_type(
           type, [&]<typename Block>(std::type_identity<Block>) { decode_blocks<Block>(stored, numbers); });
   }
 }

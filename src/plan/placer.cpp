@@ -21,6 +21,7 @@ struct StepDefaults {
 // A GPU reads 4,096 tokens in about a tenth of a second. A CPU needs that for a few dozen, so its steps are
 // no larger than its products need to be efficient, and smaller still while users wait for their next token.
 constexpr StepDefaults kGpuSteps{.sequences = 256, .tokens = 4096};
+constexpr StepDefaults kGpuEncoderSteps{.sequences = 256, .tokens = 8192};  // Encoders are small.
 constexpr StepDefaults kCpuSteps{.sequences = 128, .tokens = 512, .prefill_beside_decodes = 128};
 
 // Where a card is short of memory. Each sequence costs rows as wide as the vocabulary, a megabyte or more.
@@ -213,10 +214,15 @@ class Placer {
     return std::nullopt;
   }
 
+  bool is_encoder() const {
+    return layout_.model.page_bytes + layout_.model.window_page_bytes + layout_.model.state_bytes == 0;
+  }
+
   // For the present placement, the best first.
   std::vector<StepDefaults> step_choices() const {
     if (placement_.cpu_layers == layers_) return {kCpuSteps};
     if (placement_.cpu_layers > 0) return {kSplitSteps};
+    if (is_encoder()) return {kGpuEncoderSteps, kGpuSteps, lean_steps(kLeanChunk)};
     uint64_t streamed_bytes = 0;
     for (int layer = 0; layer < layers_; ++layer) {
       streamed_bytes += placement_.ram_experts[layer] * layout_.model.layers[layer].stored_bytes_each;
@@ -238,7 +244,7 @@ class Placer {
     plan_.max_num_seqs =
         options_.max_num_seqs.value_or(std::min(defaults.sequences, tokens.value_or(defaults.sequences)));
     plan_.max_num_batched_tokens = tokens.value_or(std::max(defaults.tokens, plan_.max_num_seqs));
-    if (layout_.model.page_bytes + layout_.model.window_page_bytes + layout_.model.state_bytes == 0) {
+    if (is_encoder()) {
       // An encoder reads each text in one step.
       plan_.max_model_len = std::min(plan_.max_model_len, tokens.value_or(kMostStepTokens));
       plan_.max_num_batched_tokens = std::max(plan_.max_num_batched_tokens, plan_.max_model_len);

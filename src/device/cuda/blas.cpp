@@ -89,8 +89,9 @@ struct Description {
 
   template <typename T>
   void set(cublasLtMatmulDescAttributes_t attribute, T value) {
-    is_understood &= STOKER_BLAS(cublasLtMatmulDescSetAttribute)(&operation, attribute, &value,
-                                                                 sizeof value) == CUBLAS_STATUS_SUCCESS;
+    is_understood &=
+        STOKER_BLAS(cublasLtMatmulDescSetAttribute)(&operation, attribute, static_cast<const void*>(&value),
+                                                    sizeof value) == CUBLAS_STATUS_SUCCESS;
   }
 
   cublasLtMatrixLayoutOpaque_t left, right, result;

@@ -26,7 +26,7 @@ int fp8_scales_per_row(const WeightView& view) {
 
 int table_bytes(DType type) {
   if (info(type).block_length == 1) return 0;
-  return visit_any_block_type(
+  return visit_block_type(
       type, []<typename Block>(std::type_identity<Block>) { return Block::kGrid ? kGridTableBytes : 0; });
 }
 

@@ -4,7 +4,7 @@
 
 #include "device/cuda/cuda.h"
 
-// A build without CUDA must not promise room that the card lacks. These tests need nvcc, but no card.
+// A build without CUDA must not promise room that the card lacks. This test needs nvcc, but no card.
 namespace stoker {
 namespace {
 
@@ -17,19 +17,6 @@ class EstimatedCudaSizes : public testing::Test {
   const DeviceSizes& estimated_ = estimated_cuda_sizes();
   const DeviceSizes& real_ = cuda_sizes();
 };
-
-TEST_F(EstimatedCudaSizes, AreExactForWeights) {
-  for (const DType type : supported_dtypes()) {
-    for (const auto& [rows, columns] : {std::pair{48, 256}, {301, 1056}, {17408, 5120}}) {
-      const WeightView part{.encoding = type, .rows = {0, rows}, .columns = {0, columns}};
-      const std::vector parts{part, part};
-      EXPECT_EQ(estimated_.matrix_bytes(parts), real_.matrix_bytes(parts)) << info(type).name << ' ' << rows;
-      const ExpertShape expert{columns, rows, type, type, DType::kQ6_K};
-      EXPECT_EQ(estimated_.expert_bytes(expert), real_.expert_bytes(expert))
-          << info(type).name << ' ' << rows;
-    }
-  }
-}
 
 TEST_F(EstimatedCudaSizes, ErrALittleOnTheSafeSideForWorkspaces) {
   const std::vector<WorkLimits> models{

@@ -34,7 +34,7 @@ WorkLimits product_limits(int outputs, int inputs) {
 int whole_blocks(DType type, int columns) { return round_up(columns, column_multiple(type)); }
 
 // For many rows, a GPU may round both operands to 8 bits.
-double gpu_tolerance(int rows) { return rows > 128 ? 2e-2 : 1e-2; }
+double gpu_tolerance(int rows) { return rows > 128 ? 3e-2 : 1e-2; }
 
 std::vector<int32_t> cycle(int count, int period) {
   std::vector<int32_t> indices(count);

@@ -125,7 +125,7 @@ Weights Random::weights(DType type, int rows, int columns) {
     const uint64_t bits = engine_();
     std::memcpy(&bytes[at], &bits, std::min<size_t>(2, bytes.size() - at));
   }
-  visit_any_block_type(type, [&]<typename Block>(std::type_identity<Block>) {
+  visit_block_type(type, [&]<typename Block>(std::type_identity<Block>) {
     for (Block& block : std::span(reinterpret_cast<Block*>(bytes.data()), bytes.size() / sizeof(Block)))
       set_scales(block, [&] { return next_normal(); });
   });

@@ -129,7 +129,7 @@ constexpr WeightFormat grid_format() {
 }  // namespace
 
 WeightFormat quantized_format(DType type) {
-  return visit_any_block_type(type, []<typename Block>(std::type_identity<Block>) -> WeightFormat {
+  return visit_block_type(type, []<typename Block>(std::type_identity<Block>) -> WeightFormat {
     if constexpr (Block::kGrid) {
       return grid_format<Block>();
     } else if constexpr (IsFp8Block<Block>) {

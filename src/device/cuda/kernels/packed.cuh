@@ -53,7 +53,7 @@ using StripFor = typename decltype(strip_kind<Block>())::type;
 template <typename Visitor>
 void visit_strip_type(DType type, Visitor visit) {
   if (type == DType::kBF16) return visit(std::type_identity<FloatStrip>{});
-  visit_any_block_type(
+  visit_block_type(
       type, [&]<typename Block>(std::type_identity<Block>) { visit(std::type_identity<StripFor<Block>>{}); });
 }
 

@@ -178,7 +178,7 @@ void pack(const Queue& queue, const PackBatch& batch) {
   if (batch.stored_type == DType::kF32) return pack_floats<float>(queue, batch);
   if (batch.stored_type == DType::kF16) return pack_floats<__half>(queue, batch);
   if (batch.stored_type == DType::kBF16) return pack_floats<__nv_bfloat16>(queue, batch);
-  visit_any_block_type(batch.stored_type, [&]<typename Block>(std::type_identity<Block>) {
+  visit_block_type(batch.stored_type, [&]<typename Block>(std::type_identity<Block>) {
     launch<pack_panels<Block>>(queue, panel_launch(batch), batch);
   });
 }

@@ -96,7 +96,7 @@ StoredFormat stored_format(DType type) {
   if (type == DType::kF32) return RowProduct<FloatStep<DType::kF32>>::kFormat;
   if (type == DType::kF16) return RowProduct<FloatStep<DType::kF16>>::kFormat;
   if (type == DType::kBF16) return RowProduct<FloatStep<DType::kBF16>>::kFormat;
-  return visit_any_block_type(
+  return visit_block_type(
       type, []<typename Block>(std::type_identity<Block>) { return stored::block_format<Block>(); });
 }
 
