@@ -76,7 +76,7 @@ def test_the_offers_are_exactly_the_flags_in_each_help(complete):
         ("cache list cl", set()),
         ("serve mod", {"model.gguf"}),
         ("serve m --chat-template mod", {"model.gguf"}),
-        ("serve m --kv-cache-dtype ", {"auto", "q8"}),
+        ("serve m --kv-cache-dtype ", {"auto", "q8", "q4"}),
         ("serve m --load-mode=m", {"mmap", "mlock"}),
         ("tune m --goal c", {"chat", "capacity"}),
         ("serve m --port mod", set()),

@@ -290,7 +290,7 @@ def test_an_unknown_family_is_named_before_an_unknown_tensor_type(tmp_path):
     ("changes", "named"),
     [
         ({"num_experts_per_tok": 17}, "is 17, but must be at most the 16 experts"),
-        ({"num_experts": 2**31 - 1}, "mlp.gate.weight"),
+        ({"num_experts": 2**31 - 1}, "lacks tensor model.layers.0.mlp.experts.16.gate_proj.weight"),
         ({"moe_intermediate_size": 64}, "experts.0.gate_proj.weight"),
         ({"mlp_only_layers": [1]}, "lacks tensor model.layers.1.mlp.gate_proj.weight"),
         ({"decoder_sparse_step": 0}, "decoder_sparse_step"),

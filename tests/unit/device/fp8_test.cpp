@@ -61,13 +61,13 @@ class Fp8Test : public DeviceTest {
     return input;
   }
 
-  void check_product(const std::vector<WeightView>& parts) {
+  void check_product(const std::vector<WeightView>& parts, double tolerance = 1e-2) {
     const Matrix& matrix = put_matrix(parts);
     const Table input = exact_input(matrix.inputs());
     const Table expected = reference::multiply(input, decoded(parts));
     for (const int rows : {1, 9, 64, 65, 128, kMostRows}) {
       const PartialSums sums = device().multiply(put_activations(input.slice(0, rows)), matrix);
-      EXPECT_TRUE(is_close(get(sums), expected.slice(0, rows), 1e-2))
+      EXPECT_TRUE(is_close(get(sums), expected.slice(0, rows), tolerance))
           << rows << " rows, " << matrix.inputs() << " inputs, " << matrix.outputs() << " outputs";
     }
   }
@@ -92,7 +92,9 @@ TEST_P(Fp8Test, MultipliesPartsThatHaveTheirOwnScalesOrTypes) {
   start_for(512, 256);
   check_product({fp8(256, 256, {256, 256}), fp8(48, 256, {48, 256}), fp8(80, 256, {1, 256})});
   check_product({fp8(384, 256, {128, 128}), other(DType::kBF16, 24, 256)});
-  check_product({other(DType::kQ8_0, 40, 256), fp8(256, 256, {1, 256}), fp8(128, 256, {128, 128})});
+  // For Q8_0 the CPU rounds the inputs to integers of 8 bits, in which they are not exact.
+  check_product({other(DType::kQ8_0, 40, 256), fp8(256, 256, {1, 256}), fp8(128, 256, {128, 128})},
+                tolerance(2e-2, 1e-2));
 }
 
 TEST_P(Fp8Test, MultipliesByPartOfATensor) {
