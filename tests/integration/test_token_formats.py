@@ -104,6 +104,12 @@ def test_a_stop_string_cuts_only_the_answer(chat_probe, form):
         ("atem", "<|message|>Plain.", ("", "Plain.", [])),
         ("atem", " to", ("", " to", [])),
         ("gemma", "<|channel>thought\n<channel|>Hi.<|channel>thought\n<channel|>", ("", "Hi.", [])),
+        ("gemma", "Hi. <|channel>thought\nWait.<channel|>Bye.", ("Wait.", "Hi. Bye.", [])),
+        (
+            "gemma",
+            "<|channel>thought\nOne.<channel|>Hi.<|channel>thought\nTwo.<channel|><|tool_call>call:wait{}<tool_call|>",
+            ("One.Two.", "Hi.", [("wait", {})]),
+        ),
         ("gemma", "<|channel>thought\n```\nopen<channel|>Hi.", ("```\nopen", "Hi.", [])),
         ("gemma", "<|channel>thought\nHm.<|tool_call>call:wait{}<tool_call|>", ("Hm.", "", [("wait", {})])),
         (

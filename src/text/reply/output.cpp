@@ -11,6 +11,11 @@ using Kind = ReplyPiece::Kind;
 Output::Output(const Rules& rules, StopStrings stops)
     : rules_(rules), stops_(std::move(stops)), stretch_has_text_(rules.opening == Opening::kMidAnswer) {}
 
+void Output::begin_thinking() {
+  if (!is_thinking() && stretch_has_text_) end_stretch(space_.size());
+  kind_ = Kind::kReasoning;
+}
+
 void Output::end_thinking() {
   end_stretch(space_.find_last_not_of('\n') + 1);
   kind_ = Kind::kContent;

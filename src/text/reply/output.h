@@ -16,7 +16,7 @@ class Output {
  public:
   Output(const Rules& rules, StopStrings stops);
 
-  void begin_thinking() { kind_ = ReplyPiece::Kind::kReasoning; }
+  void begin_thinking();
   void end_thinking();
   bool is_thinking() const { return kind_ == ReplyPiece::Kind::kReasoning; }
 

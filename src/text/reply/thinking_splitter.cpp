@@ -47,13 +47,18 @@ bool ThinkingSplitter::step(Input& in) {
   return read_answer(in);
 }
 
-// Gemma at times adds an empty block, or a lone marker, to its answer.
+// Gemma at times adds an empty block, or a lone marker, to its answer, or goes back to thinking.
 bool ThinkingSplitter::read_answer(Input& in) {
   add(Stretch::Kind::kAnswer,
       markers_.may_be_mentioned ? in.take_bytes(in.rest().size()) : in.take_until("<"));
   if (in.rest().empty()) return false;
-  const auto opens_line = [&](Input& tag) { return tag.take(markers_.open) && tag.take("\n"); };
-  if (in.take(markers_.close) || in.take_if(opens_line) || in.take(markers_.open)) return true;
+  const auto is_empty_block = [&](Input& tags) {
+    if (!tags.take(markers_.open)) return false;
+    tags.skip_space(kMostSpaceAhead);
+    return tags.take(markers_.close);
+  };
+  if (in.take(markers_.close) || in.take_if(is_empty_block)) return true;
+  if (!in.is_starved() && in.take(markers_.open)) return enter(State::kBeforeThought);
   if (in.is_starved()) return false;
   add(Stretch::Kind::kAnswer, in.take_bytes(1));
   return true;

@@ -17,8 +17,9 @@ struct Stretch {
   std::string text;
 };
 
-// Splits a reply into its thinking and its answer, and drops the line breaks after their markers. All
-// thinking comes before the answer. A closing marker that the model only mentions is part of the thinking.
+// Splits a reply into its thinking and its answer, and drops the line breaks after their markers. Only
+// Gemma thinks again once it has begun to answer. A closing marker that the model only mentions is part of
+// the thinking.
 class ThinkingSplitter {
  public:
   explicit ThinkingSplitter(const Rules& rules);  // Borrows them.
