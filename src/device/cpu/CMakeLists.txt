@@ -23,6 +23,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   stoker_cpu_kernels(avx512 SOURCES ${kernels} FLAGS ${avx512})
   stoker_cpu_kernels(avx512_vnni SOURCES kernels/quantized_formats.cpp stored/kernels/products.cpp
                      FLAGS ${avx512} -mavx512vnni)
+  stoker_cpu_kernels(avx512_vbmi SOURCES stored/kernels/products.cpp FLAGS ${avx512} -mavx512vnni -mavx512vbmi)
   stoker_cpu_kernels(avx512_bf16 SOURCES kernels/float_formats.cpp FLAGS ${avx512} -mavx512bf16)
 endif()
 

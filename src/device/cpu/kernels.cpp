@@ -8,6 +8,7 @@ STOKER_DECLARE_KERNELS(portable)
 STOKER_DECLARE_KERNELS(avx2)
 STOKER_DECLARE_KERNELS(avx512)
 STOKER_DECLARE_KERNELS(avx512_vnni)
+STOKER_DECLARE_KERNELS(avx512_vbmi)
 STOKER_DECLARE_KERNELS(avx512_bf16)
 
 #define STOKER_KERNELS(isa, integer_isa, float_isa)                                                       \
@@ -18,7 +19,12 @@ STOKER_DECLARE_KERNELS(avx512_bf16)
 
 Kernels kernels_for([[maybe_unused]] InstructionSet level) {
 #ifdef __x86_64__
-  if (level == InstructionSet::kAvx512Bf16) return STOKER_KERNELS(avx512, avx512_vnni, avx512_bf16);
+  if (level == InstructionSet::kAvx512Bf16) {
+    Kernels kernels = STOKER_KERNELS(avx512, avx512_vnni, avx512_bf16);
+    // Of the processors at this level, only Cooper Lake lacks it.
+    if (__builtin_cpu_supports("avx512vbmi")) kernels.stored_format = avx512_vbmi::stored_format;
+    return kernels;
+  }
   if (level == InstructionSet::kAvx512Vnni) return STOKER_KERNELS(avx512, avx512_vnni, avx512);
   if (level == InstructionSet::kAvx512) return STOKER_KERNELS(avx512, avx512, avx512);
   if (level == InstructionSet::kAvx2) return STOKER_KERNELS(avx2, avx2, avx2);

@@ -1,6 +1,7 @@
 #include "device/cpu/kernels.h"
 #include "device/cpu/stored/kernels/grid_step.h"
 #include "device/cpu/stored/kernels/steps.h"
+#include "device/cpu/stored/kernels/vbmi_steps.h"
 
 // Walks along stored rows. A token's sums see the same operations whatever other tokens come with it.
 namespace stoker::cpu::STOKER_ISA {
@@ -93,6 +94,10 @@ constexpr StoredFormat block_format() {
 
 StoredFormat stored_format(DType type) {
   using stored::FloatStep, stored::RowProduct;
+#ifdef __AVX512VBMI__
+  if (type == DType::kIQ3_S) return RowProduct<stored::Iq3sStep>::kFormat;
+  if (type == DType::kIQ4_NL) return RowProduct<stored::Iq4nlStep>::kFormat;
+#endif
   if (type == DType::kF32) return RowProduct<FloatStep<DType::kF32>>::kFormat;
   if (type == DType::kF16) return RowProduct<FloatStep<DType::kF16>>::kFormat;
   if (type == DType::kBF16) return RowProduct<FloatStep<DType::kBF16>>::kFormat;
