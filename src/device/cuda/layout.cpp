@@ -1,5 +1,7 @@
 #include "device/cuda/layout.h"
 
+#include <algorithm>
+
 #include "base/arena.h"
 #include "base/arithmetic.h"
 #include "device/cuda/cuda.h"
@@ -28,6 +30,12 @@ int table_bytes(DType type) {
   if (info(type).block_length == 1) return 0;
   return visit_block_type(
       type, []<typename Block>(std::type_identity<Block>) { return Block::kGrid ? kGridTableBytes : 0; });
+}
+
+size_t converted_weights(const WorkLimits& limits) {
+  constexpr int kMostLeanTokens = 1024;
+  constexpr size_t kLeanWeights = size_t{48} << 20;
+  return limits.tokens > kMostLeanTokens ? limits.weights : std::min(limits.weights, kLeanWeights);
 }
 
 Weights shape_on_gpu(const WeightView& view) {

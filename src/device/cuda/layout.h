@@ -55,7 +55,7 @@ constexpr int strip_bytes(DType type) {
   const auto for_a_row = [](int bytes) { return kStripRows * bytes; };
   switch (type) {
     case DType::kQ1_0: return for_a_row(18);
-    case DType::kIQ1_S: return for_a_row(26) + 8;
+    case DType::kIQ1_S: return for_a_row(26);
     case DType::kIQ1_M: return for_a_row(30);
     case DType::kIQ2_XXS: return for_a_row(34);
     case DType::kQ2_0: return for_a_row(36);
@@ -85,6 +85,10 @@ constexpr int strip_bytes(DType type) {
 // What a kernel needs in shared memory beside the weights: the points of the type's grid, if it has one.
 constexpr int kGridTableBytes = 32 << 10;
 int table_bytes(DType type);
+
+// How many of a matrix's numbers a product for many tokens converts at once. Small steps are chosen where
+// memory is short, and then it goes slice by slice.
+size_t converted_weights(const WorkLimits& limits);
 
 // Without addresses.
 Weights shape_on_gpu(const WeightView& view);

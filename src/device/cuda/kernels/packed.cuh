@@ -4,6 +4,7 @@
 #include "device/cuda/kernels/strip_grids.cuh"
 #include "device/cuda/kernels/strip_integers.cuh"
 #include "device/cuda/kernels/strip_minifloats.cuh"
+#include "device/cuda/kernels/strip_ternary.cuh"
 #include "device/cuda/kernels/weights.h"
 
 // Weights in panels. A panel is four strips, one for each of four warps, and a strip is of the kind that
@@ -39,6 +40,8 @@ constexpr auto strip_kind() {
     return std::type_identity<MinifloatStrip<BlockF8G32>>{};
   } else if constexpr (std::is_same_v<Block, BlockMXFP4> || std::is_same_v<Block, BlockNVFP4>) {
     return std::type_identity<MinifloatStrip<Block>>{};
+  } else if constexpr (std::is_same_v<Block, BlockIQ1_S>) {
+    return std::type_identity<TernaryStrip>{};
   } else if constexpr (Block::kGrid) {
     return std::type_identity<GridStrip<Block>>{};
   } else {

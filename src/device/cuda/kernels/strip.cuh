@@ -43,7 +43,17 @@ struct StoredStrip {
     return matrix + (size_t{1} * (first_row + row) * inputs + first_input + input) / Block::kLength;
   }
 
-  __device__ int index(int input) const { return (first_input + input) % Block::kLength; }
+  __device__ const Block* nearest_block(int row, int input) const {
+    const unsigned blocks = static_cast<unsigned>(inputs) / Block::kLength;
+    return matrix + size_t{blocks} * min(first_row + row, rows - 1) +
+           min(in_row(input) / Block::kLength, blocks - 1);
+  }
+
+  // Spelled so that the compiler knows the low bits.
+  __device__ unsigned in_row(int input) const {
+    return (first_input & -kPanelDepth) | static_cast<unsigned>(input) % kPanelDepth;
+  }
+  __device__ int index(int input) const { return in_row(input) % Block::kLength; }
   __device__ int group(int input) const { return index(input) / Block::kGroup; }
 };
 

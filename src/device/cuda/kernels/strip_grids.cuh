@@ -177,18 +177,18 @@ struct GridSigns {
   uint32_t signs[2];
 };
 
-// The IQ1 types have no signs. A bit says whether an octet, or a group of four, is raised by 1 or lowered.
+// IQ1_M has no signs. A bit says whether an octet is raised by 1 or lowered.
 template <typename Block>
 struct GridShifts {
-  static constexpr int kPerRow = Block::kGroup == 32 ? 4 : 16;
-  using Bits = std::conditional_t<kPerRow == 4, uint8_t, uint32_t>;  // [quad], the lower row's above.
+  static constexpr int kPerRow = kPanelDepth / 8;
+  using Bits = uint32_t;  // [quad], the lower row's above.
   static constexpr int kBitsOffset = kQuads * sizeof(uint32_t);
   static constexpr int kBytes = kBitsOffset + kQuads * sizeof(Bits);
 
   __device__ static void pack(const StoredStrip<Block>& stored, std::byte* out, int lane) {
     uint32_t bits = 0;
     for (int i = 0; i < 2 * kPerRow; ++i) {
-      const int input = i % kPerRow * (kPanelDepth / kPerRow);
+      const int input = i % kPerRow * 8;
       if (const Block* block = stored.block(lane / 4 + i / kPerRow * 8, input))
         bits |= uint32_t{block->is_lowered(stored.index(input) / 8)} << (i ^ (kPerRow - 1));
     }
@@ -198,13 +198,11 @@ struct GridShifts {
 
   __device__ GridShifts(const std::byte* from, int lane)
       : supers(reinterpret_cast<const uint32_t*>(from)[lane / 4]),
-        lowered(reinterpret_cast<const Bits*>(from + kBitsOffset)[lane / 4]) {
-    if (kPerRow == 4) lowered = lowered << 12 | lowered << 24;
-  }
+        lowered(reinterpret_cast<const Bits*>(from + kBitsOffset)[lane / 4]) {}
 
   __device__ Fragment weigh(Fragment points, uint32_t scales, int step) const {
     const auto weights = [&](uint32_t pair, int slot) {
-      const uint32_t shifts = scales ^ (lowered << (2 * step + slot / 2) * kPerRow / 16 & kBothSigns);
+      const uint32_t shifts = scales ^ (lowered << (2 * step + slot / 2) & kBothSigns);
       return bits_of(
           __hfma2(pair_of<__nv_bfloat162>(pair), spread(scales, slot % 2), spread(shifts, slot % 2)));
     };

@@ -11,10 +11,10 @@ namespace stoker::cuda {
 
 template <typename Block>
 struct IntegerCodes {
-  // IQ3_S has the odd levels from -15 to 15, so a table of 16 serves it as well.
+  // IQ3_S has only odd codes, so their lowest bit is not stored.
   static constexpr bool kOddLevels = std::is_same_v<Block, BlockIQ3_S>;
-  static constexpr bool kLookup = (Block::kLookup && Block::kBits == 4) || kOddLevels;
-  static constexpr int kBits = kLookup ? 4 : Block::kBits;
+  static constexpr bool kLookup = Block::kLookup && Block::kBits == 4;
+  static constexpr int kBits = Block::kBits - kOddLevels;
   static constexpr int kLowBits = kBits == 8 ? 8 : kBits >= 4 ? 4 : kBits >= 2 ? 2 : 1;
   static constexpr int kHighBits = kBits - kLowBits;
 
@@ -34,13 +34,15 @@ struct IntegerCodes {
     return kLookup ? run % 2 * 16 + member * 4 : run * bits % 8 + member * 8;
   }
 
+  // Past the edges come other codes of the matrix, whose scales are zero. Without a branch, all loads
+  // overlap.
   __device__ void take(const StoredStrip<Block>& stored, int lane) {
-#pragma unroll 1
+#pragma unroll
     for (int run = 0; run < 2 * kStepsPerPanel; ++run) {
+#pragma unroll
       for (int member = 0; member < 4; ++member) {
         const FragmentPlace place(lane, run / 2, run % 2 + member / 2 * 2, member % 2);
-        const Block* block = stored.block(place.row, place.input);
-        if (block == nullptr) break;
+        const Block* block = stored.nearest_block(place.row, run / 2 * 16);
         const uint32_t code = block->code(stored.index(place.input)) >> (kOddLevels ? 1 : 0);
         words.at[word_of(run, kLowBits)] |= (code & ((1 << kLowBits) - 1)) << shift_of(run, kLowBits, member);
         if constexpr (kHighBits > 0) {
@@ -53,7 +55,12 @@ struct IntegerCodes {
 
   // Each in the low byte of its BF16 number.
   __device__ Fragment of_step(int step) const {
-    if constexpr (kInPairs) {
+    if constexpr (kOddLevels) {
+      // With the missing bit in place, every code reads as 8 times its value.
+      const uint32_t word = words.at[word_of(2 * step, kBits)];
+      const auto pair = [](uint32_t moved) { return (moved & 0x00f000f0) | 0x00080008; };
+      return {pair(word << 4), pair(word), pair(word >> 4), pair(word >> 8)};
+    } else if constexpr (kInPairs) {
       constexpr uint32_t kUpper = 0x00010001 * ((1 << kBits) - 1);
       const uint32_t near = words.at[word_of(2 * step, kBits)] >> shift_of(2 * step, kBits);
       const uint32_t far = words.at[word_of(2 * step, kBits)] >> shift_of(2 * step, kBits, 2);
@@ -81,10 +88,7 @@ struct IntegerCodes {
 
   static constexpr uint32_t level_table(int word) {
     uint32_t bytes = 0;
-    for (int i = 0; i < 4; ++i) {
-      const int code = 4 * word + i;
-      bytes |= static_cast<uint32_t>((kOddLevels ? 2 * code - 15 : iq4_level(code)) + 128) << (8 * i);
-    }
+    for (int i = 0; i < 4; ++i) bytes |= static_cast<uint32_t>(iq4_level(4 * word + i) + 128) << (8 * i);
     return bytes;
   }
 
@@ -97,7 +101,7 @@ struct IntegerCodes {
 
   // For weights of scale * level - offset.
   __device__ static uint32_t line(float scale, float offset, bool is_lower_row) {
-    const float raise = kInPairs && is_lower_row ? 0x1p96F : 0x1p100F;
+    const float raise = kOddLevels ? 0x1p97F : kInPairs && is_lower_row ? 0x1p96F : 0x1p100F;
     return bf16_pair(scale * (kSlope * raise), (kZero == 0 ? offset : scale * kZero) * (-1 / kLateFactor));
   }
 
