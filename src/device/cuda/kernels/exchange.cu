@@ -8,14 +8,28 @@
 namespace stoker::cuda {
 namespace {
 
-// Few enough that all blocks run at once on the smallest card.
-constexpr int kThreads = 256;
+constexpr int kThreads = kChannelThreads;
 
 // Loads that a thread has under way, as each takes microseconds to cross the bus.
 constexpr int kLoadsInFlight = 4;
 
 // Ranks are never more than a layer apart.
 constexpr int kMostWaitSeconds = 20;
+
+__device__ void store_volatile(uint32_t* to, uint4 words) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+__device__ uint4 load_volatile(const uint32_t* from) {
+  uint4 words;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from)
+               : "memory");
+  return words;
+}
 
 // A message says how many words each rank has, makes this rank's, and puts any rank's in their place.
 struct SumMessage {
@@ -141,6 +155,38 @@ __global__ __launch_bounds__(kThreads) void exchange_words(const __grid_constant
   if (threadIdx.x == 0) links.rounds[blockIdx.x] = number;
 }
 
+// A sum of at most one word for each thread, in a single trip across the bus where the other kernel needs
+// three and two fences. Eight aligned bytes arrive whole, so each four of data carry their round's number.
+__global__ __launch_bounds__(kThreads) void exchange_stamped(const __grid_constant__ SumMessage message,
+                                                             const __grid_constant__ Links links) {
+  await_earlier_kernels();
+  const uint32_t number = __ldcv(links.rounds + blockIdx.x) + 1;
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  const auto place = [&](int rank, int half) {
+    return links.outboxes[rank][blockIdx.x].stamped[number % 2][half][threadIdx.x];
+  };
+  if (index < message.words(links.rank)) {
+    const uint4 own = message.make(index);
+    store_volatile(place(links.rank, 0), {own.x, number, own.y, number});
+    store_volatile(place(links.rank, 1), {own.z, number, own.w, number});
+    message.put(links.rank, index, own);
+    for (int other = 0; other < links.ranks; ++other) {
+      if (other == links.rank) continue;
+      uint4 low;
+      uint4 high;
+      spin_without_fence<kMostWaitSeconds>([&] {
+        low = load_volatile(place(other, 0));
+        high = load_volatile(place(other, 1));
+        return low.y == number && low.w == number && high.y == number && high.w == number;
+      });
+      message.put(other, index, {low.x, low.z, high.x, high.z});
+    }
+  }
+  __syncthreads();
+  admit_next_kernel();
+  if (threadIdx.x == 0) links.rounds[blockIdx.x] = number;
+}
+
 template <typename Message>
 void exchange_message(const Exchange& exchange, const Message& message) {
   constexpr int kRoundWords = kChannels * kChannelBytes / sizeof(typename Message::Word);
@@ -163,7 +209,10 @@ void exchange_message(const Exchange& exchange, const Message& message) {
 }  // namespace
 
 void Exchange::sum(PartialSums own, void* parts) const {
-  exchange_message(*this, SumMessage{own, static_cast<uint4*>(parts)});
+  const SumMessage message{own, static_cast<uint4*>(parts)};
+  const int blocks = divide_up(message.words(links.rank), kThreads);
+  if (between || blocks > kChannels) return exchange_message(*this, message);
+  launch<exchange_stamped>(queue, {dim3(blocks), kThreads}, message, links);
 }
 
 void Exchange::gather(PartialSums own, std::span<const IndexRange> columns, float* whole) const {

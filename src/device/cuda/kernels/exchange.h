@@ -15,10 +15,14 @@ namespace stoker::cuda {
 constexpr int kChannels = 16;
 constexpr size_t kChannelBytes = size_t{128} << 10;
 
+constexpr int kChannelThreads = 256;  // Few enough that all blocks run at once on the smallest card.
+
 struct Channel {
   alignas(128) uint32_t round;  // The last that has been written whole.
   // For alternate rounds. No rank gets two rounds ahead of another, so none overwrites what is being read.
   alignas(128) std::byte slots[2][kChannelBytes];
+  // Likewise for small sums, as pairs of four bytes and the number of their round.
+  alignas(128) uint32_t stamped[2][2][kChannelThreads][4];
 };
 
 struct Links {
