@@ -85,6 +85,9 @@ void WeightLoader::add_staging(size_t count) {
 std::unique_ptr<GpuMatrix> WeightLoader::load(MatrixParts parts) {
   Buffer memory = allocate_uncleared(matrix_bytes(parts));
   std::unique_ptr<GpuMatrix> matrix = put(parts, memory.get(), /*is_place_idle=*/true);
+  const Weights& last = matrix->segments.back();
+  matrix->turn = std::make_shared<WeightsInTurn>();
+  matrix->turn->bytes = {memory.get(), last.data + weight_bytes(last)};
   matrix->memory = std::move(memory);
   release_pages(parts);
   return matrix;
@@ -109,7 +112,7 @@ std::unique_ptr<GpuMatrix> WeightLoader::put(MatrixParts parts, std::byte* place
     const Weights weights = placed(shape, place + offset);
     offset += weight_bytes(weights);
     if (group.front().encoding == DType::kBF16 && is_place_idle) {
-      send({.reads = uploader_.start(weights.data, group)});
+      send(Upload{.reads = uploader_.start(weights.data, group)});
     } else {
       add(pending, group, weights);
     }
@@ -120,7 +123,7 @@ std::unique_ptr<GpuMatrix> WeightLoader::put(MatrixParts parts, std::byte* place
     }
   }
   flush(pending);
-  send({});
+  send(std::nullopt);
   return matrix;
 }
 
@@ -140,7 +143,7 @@ std::vector<ExpertWeights> WeightLoader::load(std::span<const ExpertLoad> loads)
   for (size_t i = 0; i < loads.size(); ++i) add_matrix(loads[i].stored->up, layouts[i].up);
   for (size_t i = 0; i < loads.size(); ++i) add_matrix(loads[i].stored->down, layouts[i].down);
   flush(pending);
-  send({});
+  send(std::nullopt);
   return experts;
 }
 
@@ -172,14 +175,15 @@ void WeightLoader::flush(PendingRows& pending) {
   const StagingBuffer& buffer = staging_[next_staging_];
   next_staging_ = (next_staging_ + 1) % staging_.size();
   buffer.emptied->hold_back(copies_.get());
-  send({uploader_.start(buffer.memory.get(), pending.sources), &buffer, std::move(pending.batches)});
+  send(Upload{uploader_.start(buffer.memory.get(), pending.sources), &buffer, std::move(pending.batches)});
   pending = {};
 }
 
 // The upload before is awaited only now, so that the readers always have work.
-void WeightLoader::send(Upload next) {
-  const Upload arrived = std::exchange(under_way_, std::move(next));
-  if (arrived.reads.empty()) return;
+void WeightLoader::send(std::optional<Upload> next) {
+  const std::optional<Upload> earlier = std::exchange(under_way_, std::move(next));
+  if (!earlier) return;
+  const Upload& arrived = *earlier;
   Uploader::finish(arrived.reads);
   copied_.place();
   copied_.hold_back(queue_.stream);

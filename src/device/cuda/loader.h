@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <optional>
 #include <vector>
 
 #include "device/cuda/matrix.h"
@@ -46,7 +47,7 @@ class WeightLoader {
   void add_staging(size_t count);
   void add(PendingRows& pending, MatrixParts parts, const Weights& out);
   void flush(PendingRows& pending);
-  void send(Upload next);
+  void send(std::optional<Upload> next);
   void release_pages(MatrixParts parts);
 
   Queue queue_;
@@ -55,7 +56,7 @@ class WeightLoader {
   std::vector<StagingBuffer> staging_;
   size_t next_staging_ = 0;
   Uploader uploader_;
-  Upload under_way_;  // Empty between calls.
+  std::optional<Upload> under_way_;  // Empty between calls.
   std::future<void> releasing_;
 };
 

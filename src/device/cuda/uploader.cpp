@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/units.h"
+#include "device/cuda/pinned_weights.h"
 #include "formats/assembly.h"
 
 namespace stoker::cuda {
@@ -53,6 +54,13 @@ std::vector<SlotContents> cut_into_slots(std::span<const WeightView> sources) {
   return slots;
 }
 
+// Empty unless the source can be copied in one piece from where it lies.
+std::span<const std::byte> pinned_bytes(const WeightView& source) {
+  if (needs_assembly(source) || source.columns.count != source.tensors.front()->columns()) return {};
+  const std::span<const std::byte> bytes = source.pieces().front();
+  return is_pinned(bytes) ? bytes : bytes.first(0);
+}
+
 void read_views(std::span<const WeightView> views, std::byte* out) {
   for (const WeightView& view : views) {
     if (needs_assembly(view)) {
@@ -80,6 +88,29 @@ Uploader::Uploader(const Queue& card, cudaStream_t stream)
 
 Uploader::Reads Uploader::start(std::byte* destination, std::span<const WeightView> sources) {
   Reads reads;
+  while (!sources.empty()) {
+    size_t taken = 1;
+    if (std::span<const std::byte> run = pinned_bytes(sources.front()); !run.empty()) {
+      for (; taken < sources.size(); ++taken) {
+        const std::span<const std::byte> next = pinned_bytes(sources[taken]);
+        if (next.empty() || next.data() != run.data() + run.size()) break;
+        const std::span longer(run.data(), run.size() + next.size());
+        if (!is_pinned(longer)) break;
+        run = longer;
+      }
+      check(cudaMemcpyAsync(destination, run.data(), run.size(), cudaMemcpyHostToDevice, stream_),
+            "copy weights");
+      destination += run.size();
+    } else {
+      while (taken < sources.size() && pinned_bytes(sources[taken]).empty()) ++taken;
+      destination = stage(destination, sources.first(taken), reads);
+    }
+    sources = sources.subspan(taken);
+  }
+  return reads;
+}
+
+std::byte* Uploader::stage(std::byte* destination, std::span<const WeightView> sources, Reads& reads) {
   for (SlotContents& contents : cut_into_slots(sources)) {
     Slot& slot = slots_[next_slot_++ % kSlots];
     if (slot.read.valid()) slot.read.wait();
@@ -97,7 +128,7 @@ Uploader::Reads Uploader::start(std::byte* destination, std::span<const WeightVi
     readers_.run([read] { (*read)(); });
     destination += bytes;
   }
-  return reads;
+  return destination;
 }
 
 void Uploader::finish(const Reads& reads) {

@@ -10,7 +10,8 @@
 namespace stoker::cuda {
 
 // Moves weights from a mapped file to the GPU. One thread copies from the page cache at a fraction of the
-// bus's speed, so several take turns on a small ring of pinned buffers.
+// bus's speed, so several take turns on a small ring of pinned buffers. Weights that are pinned themselves go
+// directly.
 class Uploader {
  public:
   using Reads = std::vector<std::shared_future<void>>;
@@ -33,6 +34,9 @@ class Uploader {
     std::unique_ptr<Event> copied;
     std::shared_future<void> read;
   };
+
+  std::byte* stage(std::byte* destination, std::span<const WeightView> sources,
+                   Reads& reads);  // Returns its end.
 
   Queue card_;
   cudaStream_t stream_;
