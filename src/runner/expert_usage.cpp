@@ -9,15 +9,15 @@ namespace {
 // Counts halve in about six reviews.
 constexpr float kKeptPerReview = 0.9F;
 
-// Copying an expert takes as long as the CPU needs to use it several times. The factor keeps two experts of
+// Copying an expert takes as long as the CPU needs to use it about twice. The factor keeps two experts of
 // equal merit from trading places by chance.
-constexpr float kLeastGain = 6;
+constexpr float kLeastGain = 2;
 constexpr float kLeastFactor = 2;
 
 }  // namespace
 
-void ExpertUsage::count(std::span<const ExpertChoice> choices) {
-  for (const ExpertChoice& choice : choices) ++uses_[choice.expert];
+void ExpertUsage::count(std::span<const ExpertChoice> choices, float weight) {
+  for (const ExpertChoice& choice : choices) uses_[choice.expert] += weight;
 }
 
 std::vector<ExpertUsage::Swap> ExpertUsage::review(std::span<const ExpertWeights> on_device) {

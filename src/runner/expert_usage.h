@@ -19,7 +19,7 @@ class ExpertUsage {
 
   explicit ExpertUsage(size_t experts) : uses_(experts) {}
 
-  void count(std::span<const ExpertChoice> choices);
+  void count(std::span<const ExpertChoice> choices, float weight = 1);
 
   // Those that should pay for their copy, the best first. Also lets the counts fade.
   std::vector<Swap> review(std::span<const ExpertWeights> on_device);

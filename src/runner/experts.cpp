@@ -11,7 +11,13 @@ namespace stoker {
 namespace {
 
 // With this many tokens, 16 cores need as long to compute an expert as PCIe 5.0 x16 to carry it.
-constexpr int kTokensThatPayForStreaming = 12;
+constexpr int kTokensThatPayForStreaming = 6;
+
+// With fewer tokens, the CPU waits for RAM, and needs as long as with this many.
+constexpr int kTokensThatHideReading = 5;
+
+// A prompt hints at the experts that its reply will need, about as well as this many tokens of that reply.
+constexpr float kPromptWeight = 32;
 
 // By the mean tokens for each expert. Up to the first number, few are busy enough to stream. Above the
 // second, it pays more to start the copies before the routing is known than to leave the idle experts out.
@@ -19,7 +25,7 @@ constexpr int kMostMeanTokensOnHost = 6;
 constexpr int kMostMeanTokensOnBoth = 24;
 
 // Swaps hold up the next step, so they come in batches, which fill the bus, of a few milliseconds.
-constexpr int kStepsPerReview = 8;
+constexpr int kStepsPerReview = 4;
 constexpr size_t kMostSwappedBytes = size_t{256} << 20;
 
 int rows_for(int mean_tokens, const DeclaredShard& shard) {
@@ -201,12 +207,15 @@ void Experts::mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_
   streams.output = host_->fetch(rows, own);
 }
 
-PartialSums Experts::mix_on_both(const ExpertLayer& layer, MixExpertsArgs args) {
+PartialSums Experts::mix_on_both(ExpertLayer& layer, MixExpertsArgs args) {
   const int rows = args.input.rows;
   host_->send(args);
   std::vector<int> tokens(args.expert_count);
-  for (const ExpertChoice& choice : host_->receive(rows, layer.used)) ++tokens[choice.expert];
-  const std::vector<int> busy = layer.absent_where([&](int expert) { return tokens[expert] > busy_tokens_; });
+  const std::span<const ExpertChoice> choices = host_->receive(rows, layer.used);
+  for (const ExpertChoice& choice : choices) ++tokens[choice.expert];
+  layer.usage.count(choices, kPromptWeight / static_cast<float>(rows));
+  const std::vector<int> busy =
+      share_of_bus(layer.absent_where([&](int expert) { return tokens[expert] > 0; }), tokens);
 
   std::vector<ExpertWeights> left = layer.in_ram;
   for (const int expert : busy) left[expert] = {};
@@ -218,6 +227,18 @@ PartialSums Experts::mix_on_both(const ExpertLayer& layer, MixExpertsArgs args) 
   const PartialSums own = device_.mix_experts(args);
   computed.get();
   return host_->fetch(rows, own);
+}
+
+// The bus takes the busiest experts, and the CPU the others, so that both finish together. Times are in that
+// of one expert on the bus.
+std::vector<int> Experts::share_of_bus(std::vector<int> chosen, std::span<const int> tokens) const {
+  std::ranges::sort(chosen, std::greater{}, [&](int expert) { return tokens[expert]; });
+  for (double on_cpu = 0; !chosen.empty(); chosen.pop_back()) {
+    on_cpu += std::max(tokens[chosen.back()], kTokensThatHideReading) / busy_tokens_;
+    if (on_cpu >= static_cast<double>(chosen.size())) break;
+  }
+  std::ranges::sort(chosen);  // Neighbours cross in one copy.
+  return chosen;
 }
 
 // Where this thread runs ahead of the device, the copies overlap the layer before.

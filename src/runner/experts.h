@@ -57,7 +57,8 @@ class Experts {
 
   static void load(Device& device, std::span<const Arrival> arrivals);
   void mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_captured, Streams& streams);
-  PartialSums mix_on_both(const ExpertLayer& layer, MixExpertsArgs args);
+  PartialSums mix_on_both(ExpertLayer& layer, MixExpertsArgs args);
+  std::vector<int> share_of_bus(std::vector<int> chosen, std::span<const int> tokens) const;
   const ExpertWeights* stream_experts(const ExpertLayer& layer, std::span<const int> experts);
   void serve(ExpertLayer& layer, int rows);
 
@@ -65,7 +66,7 @@ class Experts {
   bool swaps_;
   int most_host_rows_;
   int most_shared_rows_;
-  double busy_tokens_;  // An expert that more have chosen is worth streaming.
+  double busy_tokens_;  // For which the CPU needs as long to compute an expert as the bus to carry it.
   int steps_ = 0;
   Buffer streaming_buffer_;
   StreamingMemory streaming_;
