@@ -50,7 +50,7 @@ test-ampere: $(VENV)/installed
 	@scripts/install_packages.sh build
 	cmake --preset ampere --log-level=WARNING
 	cmake --build --preset ampere
-	build/ampere/test_device --gtest_filter='*/cuda'
+	build/ampere/test_device --gtest_filter='*/cuda*'
 	STOKER_BINARY=$(CURDIR)/build/ampere/stoker STOKER_TEST_DEVICE=cuda $(VENV)/bin/pytest
 
 # The same, with each device held to 8 multiprocessors and no peer access: two of them stand in for two small cards.

@@ -265,6 +265,8 @@ void ModelOptions::declare_devices(Options& options) {
                  count_cards();
                },
                "auto"});
+  options.toggle("--deterministic", plan.deterministic,
+                 "The same reply to the same request on a GPU, whatever else runs or is cached. Slower");
   options.add(
       {"--threads", "N", "CPU threads [default: the physical cores that may be used]",
        [this](const std::string& value) { threads = parse_count_or_auto(value, 1, 4096).value_or(0); }});

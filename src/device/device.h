@@ -75,6 +75,9 @@ struct WorkLimits {
   std::vector<IndexShape> indexers;
   int residual_streams = 1;
   int own_logits = 0;  // Rows of the output matrix, if this device has only a part of it.
+  // Each row's results must have the same bits whatever else is in the step, and wherever its sequence is cut
+  // into steps. The CPU's always do.
+  bool is_batch_invariant = false;
 };
 
 // The most that `need` gives for any of the shapes, or zero if there are none. No single shape is the largest
@@ -142,6 +145,10 @@ class Device : public DeviceSizes {
 
   // For a zeroed mapping of its own. Slow on a GPU, and therefore safe from any thread.
   virtual Pin pin(std::span<std::byte> memory) const = 0;
+
+  // For weights that will often be streamed to the device, which then need no staging copy. It is only an
+  // aid: where the system refuses, they are staged as before.
+  virtual Pin pin_weights(std::vector<std::span<const std::byte>> /*weights*/) const { return nullptr; }
 
   // Captures the operations that `queue` calls, without running them. Asynchronous devices only.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>& queue) = 0;

@@ -11,6 +11,7 @@
 #include "device/cpu/cpu.h"
 #include "device/host_memory.h"
 #include "engine/fingerprint.h"
+#include "formats/assembly.h"
 #include "plan/footprint.h"
 #include "plan/load_guard.h"
 #include "plan/vision_plan.h"
@@ -137,6 +138,35 @@ Buffer read_experts(std::span<StoredExpert* const> experts, LoadMode mode, const
   return copies;
 }
 
+// Pinned pages cannot be dropped, so there must be RAM to spare, and nobody may have asked for a mere
+// mapping.
+bool may_pin_weights(const Plan& plan) {
+  const MemoryUse& ram = plan.report.ram;
+  return plan.load_mode != LoadMode::kMmap && plan.placement.cpu_layers == 0 &&
+         plan.placement.has_ram_weights() && ram.peak_bytes() <= warning_level(ram.capacity_bytes);
+}
+
+// Of the experts and MLPs that prompts stream to a card.
+std::vector<std::span<const std::byte>> streamed_bytes(const ModelSpec& spec, const Placement& placement,
+                                                       std::span<StoredExpert* const> experts) {
+  std::vector<std::span<const std::byte>> matrices;
+  for (const StoredExpert* expert : experts) {
+    for (const StoredTensor* matrix : {&expert->gate, &expert->up, &expert->down}) {
+      if (!needs_assembly(*matrix)) matrices.push_back(matrix->bytes);
+    }
+  }
+  if (placement.ram_mlp_count() == 0) return matrices;
+  Shard all = whole_model(spec);
+  all.ram_mlps = placement.ram_mlps;
+  DeclaredShard(spec, all).for_each_block([&](const Declarations& block) {
+    if (!stays_in_ram(block)) return;
+    for (const auto& [weight, use] : block.matrices) {
+      for (const WeightView& part : weight->parts) matrices.push_back(part.stored_rows().bytes);
+    }
+  });
+  return matrices;
+}
+
 // Whether steps read weights from the files themselves, and not only from copies.
 bool runs_from_files(const Plan& plan, LayerRange late) {
   return (plan.load_mode == LoadMode::kMmap && plan.placement.cpu_layers > 0) ||
@@ -221,6 +251,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   const bool is_parallel = plan.placement.splits_tensors();
   if (is_parallel) resident->ranks = split_model(resident->spec, plan.placement.tensor_shares).ranks;
   std::string arithmetic = arithmetic_version(assignments) + layout_of_ranks(resident->ranks);
+  if (plan.is_deterministic && assignments.back().device->is_asynchronous()) arithmetic += "; deterministic";
   std::optional<DiskOptions> disk = open_disk && !spec.is_encoder ? open_disk(arithmetic) : std::nullopt;
   if (disk && start.file_watch) distrust_fingerprint_of_changed_files(*disk, start.file_watch);
   if (disk && !is_parallel && plan.page_bytes > 0 && plan.window_page_bytes > 0)
@@ -234,13 +265,16 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   const std::vector<StoredExpert*> experts = experts_in_ram(resident->spec, plan.placement, late);
   if (!experts.empty() && !plan.maps_experts())
     resident->copies = read_experts(experts, plan.load_mode, start);
-  const bool uses_gpu = assignments.back().device->is_asynchronous();
+  const Device& last_device = *assignments.back().device;
+  const bool uses_gpu = last_device.is_asynchronous();
   Executors executors =
       make_executors(*resident, std::move(assignments), step_limits(spec, plan),
                      {options.kv_type, devices.threads, start, cpu_layout_for(plan.load_mode)});
   DeviceExecutor* executor = executors.parts.front();
   const bool all_fit = plan.report.ram.peak_bytes() <= plan.report.ram.capacity_bytes;
   if (!experts.empty() && plan.maps_experts() && all_fit) fault_in(experts);
+  if (may_pin_weights(plan))
+    resident->pinned = last_device.pin_weights(streamed_bytes(resident->spec, plan.placement, experts));
   auto image_encoder =
       load_image_encoder(spec, plan, card_for_images, devices.threads, disk_tier != nullptr, start);
   auto stages =

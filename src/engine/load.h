@@ -21,6 +21,7 @@ struct ResidentSpec {
   ModelSpec spec;
   Buffer copies;
   std::vector<ModelSpec> ranks;  // Its parts, with tensor parallelism.
+  Pin pinned;                    // Of the weights that are streamed.
 };
 
 struct LoadedModel {

@@ -65,12 +65,24 @@ void check_budgets(const Machine& machine, const PlanOptions& options) {
       sizes, machine.gpus.size() == 1 ? "one card" : fmt::format("{} cards", machine.gpus.size()));
 }
 
+void check_deterministic(const Machine& machine, const PlanOptions& options) {
+  if (!options.deterministic) return;
+  if (options.progressive)
+    fail("--deterministic cannot go with --progressive, whose first replies come from a part of the model.");
+  if (!machine.gpus.empty() && (options.cpu_moe || options.n_cpu_moe > 0)) {
+    fail(
+        "--deterministic cannot keep experts in RAM, where the size of a step decides which device computes "
+        "them. Move whole layers with --n-gpu-layers, or leave the placement to Stoker.");
+  }
+}
+
 }  // namespace
 
 void check_options(const Footprint& model, const Machine& machine, const PlanOptions& options) {
   check_lengths(model, options);
   check_steps(options);
   check_budgets(machine, options);
+  check_deterministic(machine, options);
 }
 
 }  // namespace stoker::planning

@@ -355,7 +355,8 @@ StepLimits step_limits(const ModelSpec& spec, const Plan& plan) {
           .has_draft_head = plan.speculation.uses_head,
           .width = spec.width,
           .is_encoder = spec.is_encoder,
-          .residual_streams = spec.residual_streams};
+          .residual_streams = spec.residual_streams,
+          .is_batch_invariant = plan.is_deterministic};
 }
 
 }  // namespace stoker

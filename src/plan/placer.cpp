@@ -90,7 +90,8 @@ class Placer {
  private:
   void choose() {
     const bool experts_by_hand = layout_.has_experts() && options_.places_experts();
-    const bool may_move_experts = layout_.has_experts() && !experts_by_hand;
+    // Experts and MLPs in RAM are computed now by the CPU and now by a card, which round differently.
+    const bool may_move_experts = layout_.has_experts() && !experts_by_hand && !options_.deterministic;
     const bool wants_all_on_gpus =
         cards_ > 0 && !experts_by_hand && options_.n_gpu_layers.value_or(layers_) >= layers_;
     const int context = may_move_experts || wants_all_on_gpus ? kReservedTokens : kUsefulContext;
@@ -99,7 +100,7 @@ class Placer {
     if (wants_all_on_gpus && !may_move_experts && shorten_context()) return;
     if (may_move_experts && move_experts()) return;
     if (experts_by_hand || options_.n_gpu_layers) return;
-    if (layout_.has_experts() || !move_mlps()) move_layers();
+    if (layout_.has_experts() || options_.deterministic || !move_mlps()) move_layers();
   }
 
   void keep_all_on_cards() {
@@ -172,10 +173,8 @@ class Placer {
     for (const uint64_t of_layer : bytes) placement_.ram_mlps.push_back(of_layer > 0);
     const auto fits_context = [&](int tokens) {
       layout_.reserved_pages = pages_ = given_pages().value_or(tokens / kPageTokens);
-      limit_steps(lean_steps(kLeanChunk));
       split_evenly(layers_);
-      balance();
-      return fits() || shrink_steps();
+      return shrink_steps();  // Larger buffers would push more MLPs out, and slow every reply.
     };
     if (std::ranges::none_of(kContextsBesideMlps, fits_context)) {
       placement_.ram_mlps.clear();

@@ -17,6 +17,7 @@ Plan plan_with(LoadMode mode, const Footprint& model, const Machine& machine, co
                           options,
                           {.max_model_len = options.max_model_len.value_or(model.context_length),
                            .load_mode = mode,
+                           .is_deterministic = options.deterministic,
                            .window = model.window}};
   place_weights(layout);
   size_states(layout);

@@ -48,6 +48,7 @@ struct PlanOptions {
   std::optional<LoadMode> load_mode;
   std::optional<SplitMode> split_mode;  // A model that cannot be split as asked draws a warning.
   bool progressive = false;
+  bool deterministic = false;
   SpeculationOptions speculation;
   bool is_one_of_several = false;  // Other models get the same options.
   VisionOptions vision;
@@ -87,6 +88,7 @@ struct Plan {
   int max_prefill_beside_decodes = 0;  // Prompt tokens in a step that others wait on for their next token.
   Placement placement;
   LoadMode load_mode = LoadMode::kRead;
+  bool is_deterministic = false;
   Speculation speculation;
   std::optional<VisionOptions> vision;  // Set if the vision encoder is loaded.
   int kv_pages = 0;                     // For the layers of full attention.

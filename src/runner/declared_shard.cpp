@@ -110,7 +110,8 @@ WorkLimits DeclaredShard::work_limits(const StepLimits& limits) const {
                   .vocab_size = limits.vocab_size,
                   .context_length = limits.sequence_length,
                   .experts = expert_limits(),
-                  .residual_streams = residual_streams_};
+                  .residual_streams = residual_streams_,
+                  .is_batch_invariant = limits.is_batch_invariant};
   for_each_block([&](const Declarations& block) {
     if (block.kv) add_once(work.heads, block.kv->shape);
     if (block.kv && block.kv->index) add_once(work.indexers, *block.kv->index);

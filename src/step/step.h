@@ -33,6 +33,7 @@ struct StepLimits {
   int width = 1;            // Numbers in a row of embeddings or hidden states.
   bool is_encoder = false;  // Each chunk is a whole sequence, and brings its Segments.
   int residual_streams = 1;
+  bool is_batch_invariant = false;  // No result may depend on how rows are put into steps.
 };
 
 // A request to keep the recurrent state as it is after a sequence's first `length` tokens.

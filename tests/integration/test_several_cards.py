@@ -1,4 +1,4 @@
-"""Models that several cards share, or that leave MLPs in RAM, against the same model on one device.
+"""Models that several cards share, or that leave weights in RAM, against the same model on one device.
 
 Without a GPU, the cards are CPU devices that queue their work as a GPU does. With one, they are parts of it.
 """
@@ -202,3 +202,15 @@ def test_mlps_in_ram_change_no_scores(name, tmp_path):
     with Server(path, *flags) as one, Server(path, *flags, "--gpu-memory", whole - 4096) as tight:
         assert "layers stay in RAM" in tight.log
         assert_agree(name, scores(tight), scores(one))
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU has experts streamed to it")
+@pytest.mark.parametrize("load_mode", ["auto", "read", "mmap"])
+def test_experts_in_ram_change_no_scores(load_mode, tmp_path):
+    name = "qwen3-moe-q4-q6"
+    path = write_gguf(MODELS[name], tmp_path / "m.gguf")
+    with Server(path) as one, Server(path, "--cpu-moe", "--load-mode", load_mode) as offloaded:
+        # The CPU computes them all, then shares them with the bus, and then leaves them all to it.
+        for length in (20, 80, 450):
+            prompt = random.Random(length).choices(range(1, 500), k=length)
+            assert_agree(name, scores(offloaded, prompt), scores(one, prompt))

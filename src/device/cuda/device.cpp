@@ -20,6 +20,7 @@
 #include "device/cuda/kernels/streams.h"
 #include "device/cuda/loader.h"
 #include "device/cuda/multiplier.h"
+#include "device/cuda/pinned_weights.h"
 #include "device/cuda/rig.h"
 
 namespace stoker {
@@ -52,7 +53,8 @@ size_t scores_bytes(const WorkLimits& limits) {
   return sizeof(float) * limits.logit_rows * limits.vocab_size;
 }
 
-size_t attention_bytes(const Queue& queue, const WorkLimits& limits) {
+size_t attention_bytes(Queue queue, const WorkLimits& limits) {
+  queue.is_batch_invariant = limits.is_batch_invariant;
   return largest_need(limits.heads, [&](const HeadShape& shape) {
     return attention_workspace_bytes(queue, shape, limits.tokens);
   });
@@ -60,7 +62,8 @@ size_t attention_bytes(const Queue& queue, const WorkLimits& limits) {
 
 size_t recurrence_bytes(const WorkLimits& limits) {
   return largest_need(limits.recurrence, [&](const DeltaNetShape& shape) {
-    return recurrence_workspace_bytes(shape, limits.tokens);
+    return (limits.is_batch_invariant ? scan_workspace_bytes : recurrence_workspace_bytes)(shape,
+                                                                                           limits.tokens);
   });
 }
 
@@ -115,6 +118,7 @@ class CudaDevice final : public Device {
     if (card.major >= 9 && !support.overlaps_launches) queue_.shared_bytes_per_block = kLeastSharedBytes;
     queue_.overlaps_launches = support.overlaps_launches;
     queue_.is_hopper = support.is_hopper;
+    queue_.has_slow_float_sums = card.sharedMemPerBlockOptin <= kLeastSharedBytes;  // sm_86, sm_89, sm_120
     loader_.emplace(queue_);
   }
 
@@ -149,6 +153,7 @@ class CudaDevice final : public Device {
     for (const HeadShape& shape : limits.bidirectional_heads)
       require_head_size(shape.head_dim, kCudaMostEncoderHeadDim);
     limits_ = limits;
+    queue_.is_batch_invariant = limits.is_batch_invariant;
     multiplier_.emplace(queue(), limits);
     if (limits.experts.count > 0) mixer_.emplace(queue_, limits);
     loader_->widen(limits.experts.streamed_bytes);
@@ -191,6 +196,9 @@ class CudaDevice final : public Device {
     return connect_cards(queues, limits, /*may_use_peer_access=*/!rig_group_);
   }
   Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(queue_, memory); }
+  Pin pin_weights(std::vector<std::span<const std::byte>> weights) const override {
+    return cuda::pin_weights(queue_, std::move(weights));
+  }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& calls) override {
     return std::make_unique<CudaGraph>(queue().stream, calls);
@@ -257,12 +265,14 @@ class CudaDevice final : public Device {
     const bool are_few_rows = args.sequence_count > args.decode_rows && args.most_rows <= kMostVerifiedRows;
     if (are_few_rows) return delta_rule_by_rows(queue(), args);
     if (args.decode_rows > 0) delta_rule_decode(queue(), args);
-    if (args.sequence_count > args.decode_rows)
-      delta_rule_prefill(queue(), args, recurrence_workspace_.get());
+    if (args.sequence_count == args.decode_rows) return;
+    (queue_.is_batch_invariant ? delta_rule_scan : delta_rule_prefill)(queue(), args,
+                                                                       recurrence_workspace_.get());
   }
 
   void mix_streams(const MixStreamsArgs& args) override {
-    if (can_fuse(args)) return mix_streams_fused(queue(), args, streams_workspace_.get());
+    if (!queue_.is_batch_invariant && can_fuse(args))
+      return mix_streams_fused(queue(), args, streams_workspace_.get());
     normalize_streams(queue(), args);
     activate_low_rank(queue(), args, multiply(args.normalized, *args.down));
     blend_streams(queue(), args, multiply(args.low_rank, *args.up));
@@ -279,7 +289,8 @@ class CudaDevice final : public Device {
 
   // The dense kernel reads each key once for many tokens, so it is faster wherever it gives the same.
   void attend_sparse(const AttendSparseArgs& args) override {
-    if (args.longest > 0 && args.longest <= args.index.dense_length()) return attend(args.dense);
+    const bool sees_all = args.longest > 0 && args.longest <= args.index.dense_length();
+    if (sees_all && !queue_.is_batch_invariant) return attend(args.dense);
     cuda::attend_sparse(queue(), args, sparse_workspace_.get());
   }
 

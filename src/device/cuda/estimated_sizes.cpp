@@ -17,9 +17,11 @@ size_t estimate_products(const WorkLimits& limits, size_t logits_bytes) {
   const size_t float_rows = std::min<size_t>(8 * tokens, 512);
   const size_t results =
       std::max({2 * tokens * outputs, 4 * float_rows * outputs, 4096 * tokens, logits_bytes});
-  const size_t eight_bit_operands =
-      limits.weights * 5 / 4 + (tokens + 64) * round_up(limits.inputs, 128) * 33 / 32;
-  return std::max(2 * limits.weights, eight_bit_operands) + 32 * kMiB + results;
+  if (limits.is_batch_invariant)
+    return std::max(results, 4 * std::max<size_t>(tokens, 512) * outputs) + 32 * kMiB;
+  const size_t weights = cuda::converted_weights(limits);
+  const size_t eight_bit_operands = weights * 5 / 4 + (tokens + 64) * round_up(limits.inputs, 128) * 33 / 32;
+  return std::max(2 * weights, eight_bit_operands) + 32 * kMiB + results;
 }
 
 // Each choice of an expert has a row of inputs, of hidden values and of results, and its place in the order.
@@ -31,9 +33,10 @@ size_t estimate_experts(const WorkLimits& limits) {
 }
 
 // Each of an H100's 132 multiprocessors keeps partial results of decoded rows, and of tiles of a prompt.
-size_t estimate_attention(const HeadShape& shape) {
+size_t estimate_attention(const HeadShape& shape, size_t own_partials) {
   const size_t group = shape.heads / std::max(shape.kv_heads, 1);
-  return 132 * (12 * group + 3 * (128 + group)) * sizeof(float) * (shape.head_dim + 2);
+  return (132 * (12 * group + 3 * (128 + group)) + own_partials * shape.heads) * sizeof(float) *
+         (shape.head_dim + 2);
 }
 
 class EstimatedCardSizes final : public DeviceSizes {
@@ -44,13 +47,15 @@ class EstimatedCardSizes final : public DeviceSizes {
   size_t expert_bytes(const ExpertShape& shape) const override { return cuda::ExpertLayout(shape).bytes; }
 
   size_t workspace_bytes(const WorkLimits& limits) const override {
-    constexpr size_t kRecurrentRowBytes = 1040;
+    const size_t recurrent_row_bytes = limits.is_batch_invariant ? 1552 : 1040;
+    const size_t own_partials = limits.is_batch_invariant ? limits.tokens : 0;
     constexpr size_t kSmallArraysBytes = kMiB;
     const size_t logits = sizeof(float) * limits.logit_rows * limits.vocab_size;
     const size_t recurrent_heads = largest_need(limits.recurrence, &DeltaNetShape::value_heads);
     return logits + estimate_products(limits, logits) + estimate_experts(limits) +
-           largest_need(limits.heads, estimate_attention) +
-           kRecurrentRowBytes * recurrent_heads * limits.tokens + kSmallArraysBytes +
+           largest_need(limits.heads,
+                        [&](const HeadShape& shape) { return estimate_attention(shape, own_partials); }) +
+           recurrent_row_bytes * recurrent_heads * limits.tokens + kSmallArraysBytes +
            cuda::sparse_workspace_bytes(limits) + cuda::streams_workspace_bytes(limits);
   }
 };

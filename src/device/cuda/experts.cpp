@@ -79,7 +79,8 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
                      .follows_sibling = matrix == ExpertMatrix::kUp,
                      .grouping = grouping,
                      .matrix = matrix,
-                     .expert_biases = biases});
+                     .expert_biases = biases,
+                     .in_order = queue_.is_batch_invariant});
   };
   multiply(layout.gate, ExpertMatrix::kGate, args.biases.gate, scratch.gate_and_up, 2 * hidden);
   multiply(layout.up, ExpertMatrix::kUp, args.biases.up, scratch.gate_and_up + hidden, 2 * hidden);

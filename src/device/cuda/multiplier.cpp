@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/units.h"
 #include "device/cuda/kernels/fp8.h"
 #include "device/cuda/kernels/int8_product.h"
-#include "device/cuda/kernels/product.h"
 #include "device/cuda/kernels/rowwise.h"
 
 namespace stoker::cuda {
@@ -20,7 +20,12 @@ constexpr int kMostFusedDense = 32;
 constexpr int kMostFusedFp8 = 64;
 constexpr int kMostFusedPacked = 1536;
 constexpr int kMostFusedPackedByWarps = 256;
-constexpr int kMostWithoutInt8 = 128;
+
+// The int8 product first converts all weights. That pays sooner where the product itself saves more.
+constexpr int most_without_int8(const Queue& queue) { return queue.has_slow_float_sums ? 128 : 256; }
+
+constexpr int kMostInvariantInParts = 256;  // For more tokens, writing all parts takes longer than folding.
+constexpr int kMostPrefetchingTokens = 8;
 
 // cuBLASLt wants a multiple of this many tokens beside their scales.
 constexpr int kFp8TokenMultiple = 4;
@@ -31,7 +36,8 @@ constexpr int kFloatRows = 512;
 size_t sums_bytes(const WorkLimits& limits) {
   const size_t tokens = round_up(limits.tokens, kFp8TokenMultiple);
   const size_t outputs = limits.outputs;
-  return std::max({tokens * outputs * kBf16Bytes,
+  const size_t invariant_rows = limits.is_batch_invariant ? std::max<size_t>(tokens, kFloatRows) : 0;
+  return std::max({tokens * outputs * kBf16Bytes, invariant_rows * outputs * sizeof(float),
                    std::min<size_t>(tokens * kMaxProductParts, kFloatRows) * outputs * sizeof(float),
                    tokens * std::min<size_t>(outputs, kMaxExperts) * sizeof(float),
                    sizeof(float) * limits.logit_rows * limits.vocab_size});
@@ -42,15 +48,46 @@ Weights fp8_input_shape(int tokens, int inputs, int scales_per_row) {
           inputs,  true,           {.per_row = scales_per_row}};
 }
 
-// Enough for a matrix in BF16, or for the inputs in FP8, or for both in int8. A matrix so narrow that its
-// padding does not fit goes without int8.
+// Enough for a slice of a matrix in BF16, or for the inputs in FP8, or for both in int8. A matrix so narrow
+// that its padding does not fit goes without int8.
 size_t converted_bytes(const WorkLimits& limits) {
+  if (limits.is_batch_invariant) return 0;
   const size_t inputs = int8_operand_bytes(limits.tokens + kPanelRows, limits.inputs);
-  return std::max(limits.weights * kBf16Bytes, limits.weights * 5 / 4 + inputs);
+  const size_t weights = converted_weights(limits);
+  return std::max(weights * kBf16Bytes, weights * 5 / 4 + inputs);
+}
+
+// Calls visit(segments, first_row) for slices of the matrix that can be converted at once.
+void for_slices(std::span<const Weights> segments, const WorkLimits& limits, auto visit) {
+  int rows = 0;
+  for (const Weights& segment : segments) rows += segment.rows;
+  const auto most_rows = static_cast<int>(converted_weights(limits) / segments.front().inputs);
+  if (rows <= most_rows) return visit(segments, 0);
+  for (int first_row = 0; const Weights& segment : segments) {
+    const int slices = divide_up(segment.rows, most_rows / kPanelRows * kPanelRows);
+    const int slice_rows = round_up(divide_up(segment.rows, slices), kPanelRows);
+    for (int done = 0; done < segment.rows; done += slice_rows) {
+      const Weights slice = rows_of(segment, {done, std::min(slice_rows, segment.rows - done)});
+      visit({&slice, 1}, first_row + done);
+    }
+    first_row += segment.rows;
+  }
 }
 
 bool is_dense(std::span<const Weights> segments) {
   return segments.size() == 1 && segments.front().is_bf16_table();
+}
+
+// Memory would idle while the small kernels between two products run. So some of the next one's weights are
+// fetched meanwhile. They are spread evenly, so that it then reads from L2 and from memory at once.
+Prefetch prefetch_after(const GpuMatrix& matrix) {
+  constexpr int kPieces = 8 * kMiB / Prefetch::kPieceBytes;
+  constexpr size_t kLeastMatrixBytes = 32 * kMiB;  // The rings hold most of a smaller one.
+  constexpr size_t kLineBytes = 128;
+  const auto next = matrix.turn ? matrix.turn->next.lock() : nullptr;
+  if (!next || next->bytes.size() < kLeastMatrixBytes) return {};
+  return {next->bytes.data(), kPieces,
+          static_cast<int>(next->bytes.size() / kPieces / kLineBytes * kLineBytes)};
 }
 
 std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
@@ -79,15 +116,21 @@ Blas& Multiplier::blas() {
 }
 
 PartialSums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
-  Blas& library = blas();  // At once, so that a start fails where it is missing.
+  blas();  // At once, so that a start fails where it is missing.
+  if (const auto last = std::exchange(last_turn_, matrix.turn).lock()) last->next = matrix.turn;
+  if (queue_.is_batch_invariant) return multiply_invariantly(input, matrix);
   if (suits_fp8(input, matrix)) return multiply_in_fp8(input, matrix);
   if (suits_int8(input, matrix)) {
-    int8_product(queue_, input, matrix.segments, converted_.get(), sums_.get());
+    for_slices(matrix.segments, limits_, [&](std::span<const Weights> slice, int first_row) {
+      int8_product(queue_, input, slice, converted_.get(), sums_.get() + first_row * kBf16Bytes,
+                   matrix.outputs());
+    });
     return {sums_.get(), DType::kBF16, 1, input.rows, matrix.outputs()};
   }
-  if (prefers_fused(input, matrix)) return multiply_fused(input, matrix);
+  if (prefers_fused(input, matrix))
+    return multiply_fused(input, matrix, shape_for(input.rows, matrix, {1, room_for_floats(input, matrix)}));
   const DType type = sums_type(input, matrix);
-  library.multiply({bf16_table(input), as_bf16(matrix.segments), sums_.get(), type, matrix.outputs()});
+  multiply_in_bf16(input, matrix.segments, {sums_.get(), type, matrix.outputs()});
   return {sums_.get(), type, 1, input.rows, matrix.outputs()};
 }
 
@@ -96,7 +139,8 @@ PartialSums Multiplier::multiply(const Activations& input, const GpuMatrix& matr
 void Multiplier::linear(const LinearArgs& args) {
   const auto& matrix = static_cast<const GpuMatrix&>(*args.weights);
   const bool is_fused_by_blas = args.bias != nullptr && args.nonlinearity != Nonlinearity::kTanh &&
-                                is_dense(matrix.segments) && !prefers_fused(args.input, matrix);
+                                is_dense(matrix.segments) && !queue_.is_batch_invariant &&
+                                !prefers_fused(args.input, matrix);
   if (!is_fused_by_blas)
     return add_bias(queue_, {multiply(args.input, matrix), args.bias, args.nonlinearity, args.out});
   const int outputs = matrix.outputs();
@@ -138,22 +182,61 @@ int Multiplier::room_for_floats(const Activations& input, const GpuMatrix& matri
   return static_cast<int>(std::min<size_t>(kMaxProductParts, parts));
 }
 
-PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix& matrix) {
+// Where launches do not overlap, each segment must fill the card alone, and the largest decides on the parts.
+ProductShape Multiplier::shape_for(int tokens, const GpuMatrix& matrix, PartsRange parts) const {
   const std::span<const Weights> segments = matrix.segments;
-  // Where launches do not overlap, each segment must fill the card alone, and the largest decides on the
-  // parts.
-  const bool are_together = queue_.overlaps_launches;
   const std::span largest(std::ranges::max_element(segments, {}, &Weights::rows), 1);
-  ProductShape shape = product_shape(queue_, input.rows, are_together ? segments : largest,
-                                     {1, room_for_floats(input, matrix)});
+  return product_shape(queue_, tokens, queue_.overlaps_launches ? segments : largest, parts);
+}
+
+// Every block of the fused kernel adds up its inputs in the same order, whatever its width. So only the parts
+// must not depend on the tokens. They are those that suit a single one.
+PartialSums Multiplier::multiply_invariantly(const Activations& input, const GpuMatrix& matrix) {
+  const int most_parts = matrix.outputs() <= limits_.outputs ? kMaxProductParts : 1;
+  const int parts = shape_for(1, matrix, {1, most_parts}).parts;
+  static_assert(kMostUnfoldedTokens * kMaxProductParts <= kFloatRows);
+  if (input.rows <= kMostInvariantInParts && parts <= room_for_floats(input, matrix))
+    return multiply_fused(input, matrix, shape_for(input.rows, matrix, {parts, parts}));
+  ProductShape shape = shape_for(input.rows, matrix, {1, 1});
+  shape.parts = parts;
+  shape.is_folded = true;
+  return multiply_fused(input, matrix, shape);
+}
+
+PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix& matrix,
+                                       const ProductShape& shape) {
+  const int parts = shape.is_folded ? 1 : shape.parts;
   auto* sums = reinterpret_cast<float*>(sums_.get());
-  int first_row = 0;
-  for (const Weights& segment : segments) {
-    if (!are_together) shape = product_shape(queue_, input.rows, {&segment, 1}, {shape.parts, shape.parts});
-    product(queue_, {segment, input, sums + first_row, matrix.outputs(), shape, first_row > 0});
-    first_row += segment.rows;
+  ProductArgs args{.input = input,
+                   .sums = sums,
+                   .sum_columns = matrix.outputs(),
+                   .shape = shape,
+                   .in_order = queue_.is_batch_invariant};
+  const PartialSums result{sums, DType::kF32, parts, input.rows, matrix.outputs()};
+  if (input.rows <= kMostPrefetchingTokens && queue_.is_hopper) args.prefetch = prefetch_after(matrix);
+  if (mixed_product(queue_, args, matrix.segments)) return result;
+  for (const Weights& segment : matrix.segments) {
+    args.weights = segment;
+    if (!queue_.overlaps_launches) {
+      args.shape = product_shape(queue_, input.rows, {&segment, 1}, {parts, parts});
+      args.shape.parts = shape.parts;
+      args.shape.is_folded = shape.is_folded;
+    }
+    product(queue_, args);
+    args.sums = sums += segment.rows;
+    args.follows_sibling = true;
+    args.prefetch = {};
   }
-  return {sums, DType::kF32, shape.parts, input.rows, matrix.outputs()};
+  return result;
+}
+
+void Multiplier::multiply_in_bf16(const Activations& input, std::span<const Weights> segments,
+                                  const Sums& out) {
+  const auto multiply_slice = [&](std::span<const Weights> slice, int first_row) {
+    blas().multiply({bf16_table(input), as_bf16(slice), out.data + stored_bytes(out.type, first_row),
+                     out.type, out.columns});
+  };
+  is_dense(segments) ? multiply_slice(segments, 0) : for_slices(segments, limits_, multiply_slice);
 }
 
 Weights Multiplier::as_bf16(std::span<const Weights> segments) {
@@ -181,12 +264,17 @@ bool Multiplier::is_inside_layer(const Activations& input, const GpuMatrix& matr
 
 // Rounding to 8 bits is lost in the error of weights that have fewer, but would double that of Q8_0.
 bool Multiplier::suits_int8(const Activations& input, const GpuMatrix& matrix) const {
-  if (queue_.is_hopper || input.rows <= kMostWithoutInt8 || !is_inside_layer(input, matrix)) return false;
+  if (queue_.is_hopper || input.rows <= most_without_int8(queue_) || !is_inside_layer(input, matrix))
+    return false;
   const Weights& largest = *std::ranges::max_element(matrix.segments, {}, &Weights::rows);
+  const size_t slice_rows = std::min<size_t>(matrix.outputs(), converted_weights(limits_) / input.columns);
   const size_t bytes =
-      int8_operand_bytes(input.rows, input.columns) + int8_operand_bytes(matrix.outputs(), input.columns);
-  return strip_bytes(largest.type) <= strip_bytes(DType::kQ6_K) && matrix.outputs() % 8 == 0 &&
-         std::ranges::none_of(matrix.segments, &Weights::is_fp8_table) && bytes <= converted_bytes(limits_);
+      int8_operand_bytes(input.rows, input.columns) + int8_operand_bytes(slice_rows, input.columns);
+  return strip_bytes(largest.type) <= strip_bytes(DType::kQ6_K) &&
+         std::ranges::none_of(
+             matrix.segments,
+             [](const Weights& segment) { return segment.is_fp8_table() || segment.rows % 8 != 0; }) &&
+         bytes <= converted_bytes(limits_);
 }
 
 bool Multiplier::suits_fp8(const Activations& input, const GpuMatrix& matrix) {
@@ -226,8 +314,7 @@ PartialSums Multiplier::multiply_in_fp8(const Activations& input, const GpuMatri
       if (product.weights.scales.per_row == 0)
         scale_sums(queue_, product.input, segment, product.out, outputs);
     } else {
-      blas().multiply({bf16_table(input), as_bf16({&segment, 1}), sums_.get() + first_row * kBf16Bytes,
-                       DType::kBF16, outputs});
+      multiply_in_bf16(input, {&segment, 1}, {sums_.get() + first_row * kBf16Bytes, DType::kBF16, outputs});
     }
     first_row += segment.rows;
   }

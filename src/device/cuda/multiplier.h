@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "device/cuda/blas.h"
+#include "device/cuda/kernels/product.h"
 #include "device/cuda/matrix.h"
 
 namespace stoker::cuda {
@@ -20,11 +21,20 @@ class Multiplier {
   void linear(const LinearArgs& args);
 
  private:
+  struct Sums {
+    std::byte* data;
+    DType type;
+    int columns;
+  };
+
   Blas& blas();
   bool prefers_fused(const Activations& input, const GpuMatrix& matrix) const;
   DType sums_type(const Activations& input, const GpuMatrix& matrix) const;
   int room_for_floats(const Activations& input, const GpuMatrix& matrix) const;  // In parts.
-  PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix);
+  ProductShape shape_for(int tokens, const GpuMatrix& matrix, PartsRange parts) const;
+  PartialSums multiply_invariantly(const Activations& input, const GpuMatrix& matrix);
+  PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix, const ProductShape& shape);
+  void multiply_in_bf16(const Activations& input, std::span<const Weights> segments, const Sums& out);
   Weights as_bf16(std::span<const Weights> segments);
 
   bool is_inside_layer(const Activations& input, const GpuMatrix& matrix) const;
@@ -39,6 +49,7 @@ class Multiplier {
   std::unique_ptr<Blas> blas_;
   Buffer sums_;
   Buffer converted_;  // Operands in the type of their product.
+  std::weak_ptr<WeightsInTurn> last_turn_;
 };
 
 }  // namespace stoker::cuda

@@ -20,8 +20,10 @@ struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;
-  bool overlaps_launches = false;  // Programmatic dependent launch: sm_90 and later.
-  bool is_hopper = false;          // Warpgroup products and the copy engine: code built for sm_90a.
+  bool overlaps_launches = false;    // Programmatic dependent launch: sm_90 and later.
+  bool is_hopper = false;            // Warpgroup products and the copy engine: code built for sm_90a.
+  bool has_slow_float_sums = false;  // GeForce chips multiply BF16 at a quarter of int8's rate, not half.
+  bool is_batch_invariant = false;   // As in WorkLimits.
 
   // CUDA keeps a current card for each thread, and one thread may feed several.
   void select() const { check(cudaSetDevice(ordinal), "select the GPU"); }

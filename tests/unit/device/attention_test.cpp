@@ -392,7 +392,7 @@ TEST_P(AttentionTest, TakesAnyEvenHeadSize) {
 }
 
 TEST_P(AttentionTest, GivesEachTokenTheSameBitsInAnyChunking) {
-  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
+  if (!is_batch_invariant()) GTEST_SKIP() << "not promised";
   for (const Layer& layer : {Layer{.shape = {3, 1, 80}}, Layer{.shape = {3, 1, 80}, .window = 270},
                              Layer{.shape = {3, 1, 96}, .kv_type = KvType::kQ8},
                              Layer{.shape = {3, 1, 96}, .kv_type = KvType::kQ4}}) {
@@ -407,6 +407,28 @@ TEST_P(AttentionTest, GivesEachTokenTheSameBitsInAnyChunking) {
     for (const int rows : {1, 2, 70, 37, 1, 1, 1, 12, 1, 74}) {
       EXPECT_TRUE(step({{all.cached + done, rows}})[0] == whole.slice(done, rows))
           << rows << " rows after " << done;
+      done += rows;
+    }
+  }
+}
+
+// Alone, a long context is cut between many blocks. In a crowd, or with many rows, one block has it all.
+TEST_P(AttentionTest, GivesALongContextTheSameBitsAloneAndInACrowd) {
+  if (!GetParam().is_batch_invariant)
+    GTEST_SKIP() << "only a GPU divides the work differently at these sizes";
+  for (const Layer& layer : {Layer{.shape = {12, 2, 256}, .is_gated = true}, Layer{.shape = {2, 1, 512}},
+                             Layer{.shape = {8, 1, 64}, .window = 1500, .sinks = true},
+                             Layer{.shape = {4, 1, 128}, .kv_type = KvType::kQ8}}) {
+    const Chunk all = {layer.shape.head_dim < 256 ? 18300 : 2500, 300};
+    std::vector<Chunk> crowd(200, {40, 1});
+    crowd.front() = all;
+    prepare(layer, crowd);
+    store_cached(crowd);
+    const Table whole = step(crowd)[0];
+    int done = 0;
+    for (const int rows : {1, 4, 50, 1, 244}) {
+      EXPECT_TRUE(step({{all.cached + done, rows}})[0] == whole.slice(done, rows))
+          << rows << " rows after " << done << ", heads of " << layer.shape.head_dim;
       done += rows;
     }
   }

@@ -84,7 +84,7 @@ class CollectiveTest : public DeviceTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, CollectiveTest, testing::Values(device_choices().front(), device_choices().back()),
+INSTANTIATE_TEST_SUITE_P(, CollectiveTest, testing::Values(device_choices().front(), DeviceChoice{"cuda"}),
                          testing::PrintToStringParamName());
 
 TEST_P(CollectiveTest, EveryRankGetsTheSum) {

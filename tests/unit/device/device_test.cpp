@@ -20,7 +20,8 @@ void DeviceTest::SetUp() {
   }
 }
 
-void DeviceTest::start(const WorkLimits& limits, int threads, CpuLayout layout) {
+void DeviceTest::start(WorkLimits limits, int threads, CpuLayout layout) {
+  limits.is_batch_invariant = GetParam().is_batch_invariant;
   matrices_.clear();
   buffers_.clear();
   device_.reset();
@@ -105,7 +106,8 @@ testing::AssertionResult is_close(const Table& actual, const Table& expected, do
 std::vector<DeviceChoice> device_choices() {
   return {{"portable", InstructionSet::kPortable},     {"avx2", InstructionSet::kAvx2},
           {"avx512", InstructionSet::kAvx512},         {"avx512vnni", InstructionSet::kAvx512Vnni},
-          {"avx512bf16", InstructionSet::kAvx512Bf16}, {"cuda", std::nullopt}};
+          {"avx512bf16", InstructionSet::kAvx512Bf16}, {"cuda", std::nullopt},
+          {"cuda_invariant", std::nullopt, true}};
 }
 
 STOKER_TEST_ON_ALL_DEVICES(DeviceTest);

@@ -13,7 +13,7 @@
 #include "device/reference.h"
 #include "host/instruction_set.h"
 
-// One suite for every device. Choose one with, for example, --gtest_filter='*/cuda'.
+// One suite for every device. Choose one with, for example, --gtest_filter='*/cuda*'.
 namespace stoker {
 
 using reference::Table;
@@ -21,6 +21,7 @@ using reference::Table;
 struct DeviceChoice {
   std::string name;
   std::optional<InstructionSet> cpu;  // Or CUDA.
+  bool is_batch_invariant = false;    // Asked to be. The CPU is anyway.
 
   friend std::ostream& operator<<(std::ostream& out, const DeviceChoice& choice) {
     return out << choice.name;
@@ -45,9 +46,10 @@ class DeviceTest : public testing::TestWithParam<DeviceChoice> {
   void SetUp() override;
 
   // Replaces the device. `threads` and `layout` matter on the CPU only.
-  void start(const WorkLimits& limits, int threads = 2, CpuLayout layout = CpuLayout::kPacked);
+  void start(WorkLimits limits, int threads = 2, CpuLayout layout = CpuLayout::kPacked);
   Device& device() { return *device_; }
   bool on_cpu() const { return GetParam().cpu.has_value(); }
+  bool is_batch_invariant() const { return on_cpu() || GetParam().is_batch_invariant; }
   double tolerance(double on_the_cpu, double on_cuda) const { return on_cpu() ? on_the_cpu : on_cuda; }
 
   void* put_bytes(const void* bytes, size_t count);

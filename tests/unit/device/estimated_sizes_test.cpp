@@ -33,8 +33,10 @@ TEST_F(EstimatedCudaSizes, ErrALittleOnTheSafeSideForWorkspaces) {
        .heads = {{32, 4, 128}, {4, 1, 256}},
        .experts = {128, 8, 2048, 768, 350 * kMiB}}};
   for (WorkLimits limits : models) {
-    for (const int tokens : {16, 512, 8192}) {
+    for (const auto& [tokens, is_batch_invariant] :
+         {std::pair{16, false}, {512, false}, {8192, false}, {16, true}, {8192, true}}) {
       limits.tokens = tokens;
+      limits.is_batch_invariant = is_batch_invariant;
       limits.logit_rows = tokens / 16;
       const size_t real = real_.workspace_bytes(limits);
       EXPECT_GE(estimated_.workspace_bytes(limits), real) << limits.outputs << ' ' << tokens;

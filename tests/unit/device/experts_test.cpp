@@ -307,15 +307,18 @@ TEST_P(ExpertsTest, LoadsIntoAPlaceThatWasJustUsed) {
 }
 
 TEST_P(ExpertsTest, GivesEachTokenTheSameBitsInAnyBatch) {
-  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
-  const Mixture mixture(random_, {256, 96, DType::kQ4_K, DType::kBF16, DType::kQ8_0}, 6, 3);
-  start_for(6, 3, 256, 96, 1);
-  const std::vector<ExpertWeights> table = load(mixture, nullptr);
-  const Table whole = get(device().mix_experts(put_args(mixture, table, tokens_from(0, kDistinctTokens))));
-  start_for(6, 3, 256, 96, 5);
-  for (const int count : {1, 2, 3, 7, 16, 600}) {
-    const std::vector<int32_t> tokens = tokens_from(count, count);
-    EXPECT_TRUE(get(device().mix_experts(put_args(mixture, table, tokens))) == whole.pick(tokens)) << count;
+  if (!is_batch_invariant()) GTEST_SKIP() << "not promised";
+  for (const DType up : {DType::kBF16, DType::kQ4_K}) {
+    const Mixture mixture(random_, {1024, 224, DType::kQ4_K, up, DType::kQ8_0}, 6, 3);
+    const auto mix = [&](const std::vector<int32_t>& tokens, int threads) {
+      start_for(6, 3, 1024, 224, threads);
+      return get(device().mix_experts(put_args(mixture, load(mixture, make_places(mixture)), tokens)));
+    };
+    const Table whole = mix(tokens_from(0, kDistinctTokens), 1);
+    for (const int count : {1, 2, 3, 7, 16, 600}) {
+      const std::vector<int32_t> tokens = tokens_from(count, count);
+      EXPECT_TRUE(mix(tokens, 5) == whole.pick(tokens)) << count << " tokens, " << info(up).name;
+    }
   }
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 using reference::Weights;
 
-constexpr int kRowCounts[] = {1, 2, 3, 5, 8, 10, 16, 33, 64, 100, 129, 200, 300};
+constexpr int kRowCounts[] = {1, 2, 3, 5, 8, 10, 16, 33, 50, 64, 72, 100, 129, 200, 300};
 constexpr int kDistinctRows = 37;  // Longer inputs repeat these, which keeps the reference quick.
 
 struct Part {
@@ -90,6 +90,7 @@ TEST_P(MatrixTest, MultipliesFloatsOfAnyWidth) {
 TEST_P(MatrixTest, MultipliesPartsOfMixedTypes) {
   start(product_limits(384, 512));
   check_product({{DType::kQ4_K, 256}, {DType::kQ4_K, 64}, {DType::kQ6_K, 64}}, 512);
+  check_product({{DType::kQ8_0, 130}, {DType::kIQ3_S, 70}, {DType::kQ3_K, 64}, {DType::kQ5_K, 8}}, 512);
   check_product({{DType::kQ5_0, 96}, {DType::kQ5_0, 48}, {DType::kQ8_0, 48}}, 288);
   check_product({{DType::kIQ4_XS, 40}, {DType::kBF16, 24}, {DType::kQ2_K, 9}, {DType::kQ2_K, 35}}, 256);
 }
@@ -135,6 +136,34 @@ TEST_P(MatrixTest, MultipliesAnyNumberOfRows) {
   }
 }
 
+TEST_P(MatrixTest, ConvertsALargeMatrixInSlicesWhereStepsAreSmall) {
+  if (on_cpu()) GTEST_SKIP() << "the CPU converts nothing";
+  constexpr int kRows = 1000;
+  constexpr int kInputs = 4096;
+  constexpr int kPartRows = 512;
+  const Weights kinds[] = {random_.weights(DType::kQ4_K, kPartRows, kInputs),
+                           random_.weights(DType::kQ6_K, kPartRows, kInputs)};
+  std::vector parts(25, WeightView::of(kinds[0].tensor));
+  parts.push_back(WeightView::of(kinds[1].tensor));
+  WorkLimits limits = product_limits(total_rows(parts), kInputs);
+  limits.tokens = kRows;
+  limits.vocab_size = 64;
+  start(limits);
+  const Table input = random_.whole_steps(3, kInputs);
+  const Table of_kinds = reference::multiply(input, reference::decode(kinds));
+  Table expected(input.rows, limits.outputs);
+  for (int row = 0; row < expected.rows; ++row) {
+    for (int i = 0; i < expected.columns; ++i)
+      expected.row(row)[i] =
+          of_kinds.row(row)[i % kPartRows + (i < expected.columns - kPartRows ? 0 : kPartRows)];
+  }
+  const Table sums =
+      get(device().multiply(put_activations(input.pick(cycle(kRows, input.rows))), put_matrix(parts)));
+  for (const int first : {0, kRows - 4})
+    EXPECT_TRUE(is_close(sums.slice(first, input.rows), expected, gpu_tolerance(kRows)))
+        << "from row " << first;
+}
+
 // Wide enough not to count as a router, whose scores are never rounded.
 TEST_P(MatrixTest, MultipliesManyRowsByEveryType) {
   if (on_cpu()) GTEST_SKIP() << "the CPU's kernels are the same at any size";
@@ -150,7 +179,7 @@ TEST_P(MatrixTest, MultipliesManyRowsByEveryType) {
     Table input = random_.normal(kDistinctRows, inputs, 1, 0.5F);
     for (int row = 0; row < kDistinctRows; row += 2) input.row(row)[7 * row] = 64;  // As trained models have.
     const Table expected = reference::multiply(input, reference::decode(weights));
-    for (const int rows : {129, kRows}) {
+    for (const int rows : {129, 257, kRows}) {
       const auto indices = cycle(rows, kDistinctRows);
       EXPECT_TRUE(is_close(get(device().multiply(put_activations(input.pick(indices)), matrix)),
                            expected.pick(indices), gpu_tolerance(rows)))
@@ -195,18 +224,24 @@ TEST_P(MatrixTest, LosesLittleByRoundingActivations) {
 }
 
 TEST_P(MatrixTest, GivesEachTokenTheSameBitsInAnyBatch) {
-  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
+  if (!is_batch_invariant()) GTEST_SKIP() << "not promised";
   constexpr int kInputs = 1280;  // More than one slice.
   const Table input = reference::add(random_.normal(29, kInputs), random_.normal(29, kInputs, 0.01F));
   for (const DType type : supported_dtypes()) {
     const Weights weights[] = {random_.weights(type, 70, kInputs)};
     start(product_limits(70, kInputs), 1);
     const Table whole = get(device().multiply(put_activations(input), put_matrix(weights)));
-    start(product_limits(70, kInputs), 3);
+    if (on_cpu()) start(product_limits(70, kInputs), 3);
     const Matrix& matrix = put_matrix(weights);
     for (int rows = 1; rows <= 14; ++rows) {
       EXPECT_TRUE(get(device().multiply(put_activations(input.slice(rows, rows)), matrix)) ==
                   whole.slice(rows, rows))
+          << rows << " rows of " << info(type).name;
+    }
+    for (const int rows : {40, 64, 100, 200, 300}) {
+      if (on_cpu()) break;  // Its tiles have all been tried.
+      const auto indices = cycle(rows, input.rows);
+      EXPECT_TRUE(get(device().multiply(put_activations(input.pick(indices)), matrix)) == whole.pick(indices))
           << rows << " rows of " << info(type).name;
     }
   }

@@ -182,8 +182,9 @@ TEST_P(RecurrenceTest, ResumesFromSnapshotsAndLeavesThemAsTheyAre) {
 }
 
 TEST_P(RecurrenceTest, GivesEachTokenTheSameBitsInAnyChunking) {
-  if (!on_cpu()) GTEST_SKIP() << "promised on the CPU only";
-  for (const DeltaNetShape shape : {kRecurrentShapes[1], DeltaNetShape{1, 2, 21, 37}}) {
+  if (!is_batch_invariant()) GTEST_SKIP() << "not promised";
+  for (const DeltaNetShape shape :
+       {kRecurrentShapes[1], on_cpu() ? DeltaNetShape{1, 2, 21, 37} : kRecurrentShapes[0]}) {
     prepare(shape, {150}, {}, 1);
     const Table whole = step({{0, 0, 150, kNoState, 0}})[0];
     prepare(shape, {150}, {}, 3);

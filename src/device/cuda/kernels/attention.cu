@@ -1,79 +1,9 @@
 #include <algorithm>
 
-#include "device/cuda/kernels/attention.h"
-#include "device/cuda/kernels/attention_pages.cuh"
-#include "device/cuda/kernels/attention_plan.cuh"
-#include "device/cuda/kernels/attention_round.cuh"
+#include "device/cuda/kernels/attention_block.cuh"
 
 namespace stoker::cuda {
 namespace {
-
-constexpr int kWarpRows = 16;
-constexpr int kJoinWarps = 4;
-constexpr int kChunkWarps = 8;
-constexpr int kHopperSharedBytes = 227 * 1024;
-
-struct RowPieces {
-  int count;
-  int first;
-};
-
-// Results of pieces, before the softmax's division.
-struct Partials {
-  RowPieces* of_row;  // [tokens]
-  float2* softmax;    // [partials, heads]: peak and total
-  float* out;         // [partials, heads, head_dim]
-};
-
-struct QueryPlace {
-  bool present;
-  int token;  // Within the sequence's rows.
-  int head;
-};
-
-template <typename Rows>
-__device__ void load_queries(RunningAttention<Rows>& state, const AttendArgs& args, int first_row,
-                             int first_dim, const QueryPlace (&places)[2]) {
-  const auto pair = [&](const QueryPlace& place, int index) {
-    const int dim = first_dim + Rows::dim_of_pair(index);
-    const __half* query = static_cast<const __half*>(args.query.data) +
-                          size_t{1} * (first_row + place.token) * args.query.columns +
-                          place.head * args.shape.head_dim;
-    return place.present && dim < args.shape.head_dim ? *reinterpret_cast<const uint32_t*>(query + dim) : 0;
-  };
-#pragma unroll
-  for (int step = 0; step < Rows::kDim / 16; ++step) {
-    state.query[step] = {pair(places[0], 2 * step), pair(places[1], 2 * step), pair(places[0], 2 * step + 1),
-                         pair(places[1], 2 * step + 1)};
-  }
-  if constexpr (Rows::kAsynchronous) warpgroup::pin(state.query);
-}
-
-// The output of one head in one row, and its gate.
-class HeadOutput {
- public:
-  __device__ HeadOutput(const AttendArgs& args, int row, int head)
-      : args_(args), first_(size_t{1} * row * args.out.columns + head * args.shape.head_dim) {}
-
-  __device__ __nv_bfloat162 gates(int dim) const {
-    const bool has_gate = args_.gate.data != nullptr && dim < args_.shape.head_dim;
-    return has_gate ? *pair_in(args_.gate, dim) : __float2bfloat162_rn(1);
-  }
-
-  __device__ void store(int dim, float2 sums, float scale, __nv_bfloat162 gates) const {
-    if (dim >= args_.shape.head_dim) return;
-    *pair_in(args_.out, dim) =
-        __floats2bfloat162_rn(sums.x * scale * __low2float(gates), sums.y * scale * __high2float(gates));
-  }
-
- private:
-  __device__ __nv_bfloat162* pair_in(const Activations& rows, int dim) const {
-    return reinterpret_cast<__nv_bfloat162*>(static_cast<__nv_bfloat16*>(rows.data) + first_ + dim);
-  }
-
-  const AttendArgs& args_;
-  size_t first_;
-};
 
 template <typename Rows>
 __device__ void store_results(const RunningAttention<Rows>& state, const AttendArgs& args,
@@ -118,62 +48,42 @@ __global__ __launch_bounds__(Pages::kWarps* kWarpSize) void attend_pieces(
     Partials partials, int partial_base) {
   using Rows = typename Pages::Rows;
   using Slices = typename Pages::Slices;
-  constexpr int kKeys = Rows::kKeys;
-  constexpr int kQueries = Slices::kWarpsEach * kWarpRows;
   admit_next_kernel();
-  const AttentionWork work = find_work(plan, blockIdx.y);
+  const AttentionWork work = find_work < /*SingleRows=*/Slices::kWarpsEach == 1 > (plan, blockIdx.y);
   const SequenceRows& sequence = work.sequence;
   if (sequence.rows == 0) {
     if (blockIdx.y == 0) await_earlier_kernels();  // Or the next kernel would overtake them.
     return;
   }
-  const int kv_head = blockIdx.x;
-  const auto token_of = [&](int query) {
-    return min((work.query_tile * kQueries + query) / plan.group, sequence.rows - 1);
-  };
-  const auto last_key_of = [&](int token) { return sequence.length - sequence.rows + token; };
-  const auto first_key_of = [&](int token) {
-    return args.window > 0 ? max(0, last_key_of(token) - args.window + 1) : 0;
-  };
-  const auto place_of = [&](int half) {
-    const int local = Slices::warp_in_slice() * kWarpRows + half * 8 + threadIdx.x % kWarpSize / 4;
-    const int query = work.query_tile * kQueries + local;
-    return QueryPlace{query < sequence.rows * plan.group, token_of(local),
-                      kv_head * plan.group + query % plan.group};
-  };
-  const QueryPlace places[] = {place_of(0), place_of(1)};
-
-  const int tile_begin = first_key_of(token_of(0)) / kKeys;
-  const int tile_rounds = last_key_of(token_of(kQueries - 1)) / kKeys + 1 - tile_begin;
-  const int begin = uniform(tile_begin + tile_rounds * work.piece / work.pieces);
-  const int end = uniform(tile_begin + tile_rounds * (work.piece + 1) / work.pieces);
-  const int all_see_from = uniform(first_key_of(token_of(kQueries - 1)));
-  const int all_see_to = uniform(last_key_of(token_of(0)));
-  Pages pages({table, args.page_table + uniform(sequence.first_page), uniform(sequence.length),
-               args.shape.head_dim, kv_head, begin, end});
+  const QueryTile<Pages> tile{args, sequence, work.query_tile, plan.group};
+  const QueryPlace places[] = {tile.place(0), tile.place(1)};
+  const int rounds = tile.end_round() - tile.first_round();
+  const int begin = uniform(tile.first_round() + rounds * work.piece / work.pieces);
+  const int end = uniform(tile.first_round() + rounds * (work.piece + 1) / work.pieces);
+  const auto common_keys = tile.common_keys();
+  Pages pages(tile.keys_in(table, begin, end));
   const bool has_sinks = args.sinks != nullptr && work.piece == 0;
   const float sinks[] = {has_sinks ? args.sinks[places[0].head] : 0,
                          has_sinks ? args.sinks[places[1].head] : 0};
 
   await_earlier_kernels();
   pages.start();
-  RunningAttention<Rows> state{.last_key = {last_key_of(places[0].token), last_key_of(places[1].token)}};
+  RunningAttention<Rows> state{
+      .last_key = {tile.last_key_of(places[0].token), tile.last_key_of(places[1].token)}};
   load_queries(state, args, sequence.first_row, Slices::first_dim(), places);
   if (has_sinks) {
     state.add_sink(0, sinks[0] * kLog2E);
     state.add_sink(1, sinks[1] * kLog2E);
   }
 #pragma unroll 1
-  for (int round = begin; round < end; ++round) {
-    const bool needs_mask = round * kKeys < all_see_from || (round + 1) * kKeys - 1 > all_see_to;
-    state.advance(pages, round, needs_mask, args.window);
-  }
+  for (int round = begin; round < end; ++round)
+    state.advance(pages, round, !common_keys.hold(round), args.window);
   store_results(state, args, work, places, partials, partial_base, Slices::first_dim());
 }
 
 // Four dimensions of a head's output, summed over some of its pieces.
 struct JoinedPieces {
-  float peak = -1e30F;
+  float peak = kNoPeak;
   float total = 0;
   float4 sum = {};
 
@@ -193,8 +103,6 @@ struct JoinedPieces {
     }
   }
 };
-
-constexpr int kJoinDims = 4 * kWarpSize;
 
 // The grid is [rows, slices]. A slice is kJoinDims dimensions of one head, and `Sharers` warps take its
 // pieces in turns: few rows have many pieces each, and many rows have few.
@@ -271,18 +179,13 @@ int chunk_blocks(const Queue& queue, const HeadShape& shape) {
 
 constexpr int kMostCutWaves = 3;
 
-// As many as fit three times into shared memory, with their values.
-constexpr int chunk_keys(bool is_hopper, int head_dim) {
-  return (is_hopper ? 128 : 64) / (head_dim > 128 ? 2 : 1) / slices_of(head_dim);
-}
-
 int most_decode_partials(const Queue& queue, const HeadShape& shape) {
   return 2 * decode_blocks(queue, shape, KvType::kQ8);
 }
 
-int most_chunk_partials(const Queue& queue, const HeadShape& shape) {
+int shared_partials(const Queue& queue, const HeadShape& shape) {
   const int tokens_per_tile = divide_up(kChunkWarps * kWarpRows * shape.kv_heads, shape.heads);
-  return kMostCutWaves * chunk_blocks(queue, shape) * tokens_per_tile;
+  return most_decode_partials(queue, shape) + kMostCutWaves * chunk_blocks(queue, shape) * tokens_per_tile;
 }
 
 struct WorkspaceLayout {
@@ -291,17 +194,11 @@ struct WorkspaceLayout {
 
 WorkspaceLayout layout_of(const Queue& queue, const HeadShape& shape, int tokens) {
   const size_t slots =
-      size_t{1} * shape.heads * (most_decode_partials(queue, shape) + most_chunk_partials(queue, shape));
+      size_t{1} * shape.heads * (shared_partials(queue, shape) + (queue.is_batch_invariant ? tokens : 0));
   const size_t softmax = round_up(tokens * sizeof(RowPieces), 256);
   const size_t out = softmax + round_up(slots * sizeof(float2), 256);
   return {softmax, out, out + slots * shape.head_dim * sizeof(float)};
 }
-
-struct Pass {
-  AttentionPlan plan;
-  int grid_blocks;  // For each KV head.
-  int partial_base;
-};
 
 Pass decode_pass(const Queue& queue, const AttendArgs& args) {
   const int group = args.shape.heads / args.shape.kv_heads;
@@ -354,39 +251,27 @@ Pass chunk_pass(const Queue& queue, const AttendArgs& args) {
           most_decode_partials(queue, args.shape)};
 }
 
-template <typename Pages>
-void launch_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, const Partials& partials) {
-  constexpr int kSharedBytes = kExchangeOffset<Pages> + Pages::Slices::kExchangeBytes;
-  static_assert(kSharedBytes <= (Pages::Rows::kAsynchronous ? kHopperSharedBytes : kLeastSharedBytes));
-  launch<attend_pieces<Pages>>(
-      queue, {dim3(args.shape.kv_heads, pass.grid_blocks), Pages::kWarps * kWarpSize, kSharedBytes},
-      Pages::table_of(queue, args.pages, args.shape), args, pass.plan, partials, pass.partial_base);
+// Each row has one partial result of its own, and the sequences that are cut share the others.
+Pass segment_pass(const Queue& queue, AttendArgs args, int tokens) {
+  args.decode_rows = 0;
+  Pass pass = chunk_pass(queue, args);
+  pass.plan.least_rounds = kLeastSegmentRounds;
+  pass.plan.segment_partials = shared_partials(queue, args.shape);
+  pass.partial_base = tokens;
+  return pass;
 }
 
-template <int Dim, bool IsHopper>
-void launch_chunks(const Queue& queue, const AttendArgs& args, const Pass& pass, const Partials& partials) {
-  constexpr int kKeys = chunk_keys(IsHopper, Dim);
-  visit_kv_type(args.pages.type, [&]<KvType Type>(std::integral_constant<KvType, Type>) {
-    using Pages = std::conditional_t<Type == KvType::kHalf, HalfPages<Dim, kKeys, kChunkWarps, IsHopper>,
-                                     WidenedPages<Dim, kKeys, kChunkWarps, IsHopper, Type>>;
-    launch_pass<Pages>(queue, args, pass, partials);
-  });
-}
-
-template <int Dim = 64>
 void run_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, const Partials& partials) {
-  if constexpr (Dim < kMaxHeadDim) {
-    if (args.shape.head_dim > Dim) return run_pass<2 * Dim>(queue, args, pass, partials);
-  }
-  if (pass.plan.queries > kWarpRows) {
-    return queue.is_hopper ? launch_chunks<Dim, true>(queue, args, pass, partials)
-                           : launch_chunks<Dim, false>(queue, args, pass, partials);
-  }
-  visit_kv_type(args.pages.type, [&]<KvType Type>(std::integral_constant<KvType, Type>) {
-    using Pages =
+  const auto run = [&]<typename Pages>() {
+    launch_pass<Pages, attend_pieces<Pages>>(queue, args, pass, partials);
+  };
+  visit_heads(args, [&]<int Dim, KvType Type>() {
+    using DecodePages =
         std::conditional_t<Type == KvType::kHalf, HalfPages<Dim, kPageTokens, slices_of(Dim), false>,
                            CodedPages<Dim, Type>>;
-    launch_pass<Pages>(queue, args, pass, partials);
+    if (pass.plan.queries == kWarpRows) return run.template operator()<DecodePages>();
+    queue.is_hopper ? run.template operator()<ChunkPages<Dim, true, Type>>()
+                    : run.template operator()<ChunkPages<Dim, false, Type>>();
   });
 }
 
@@ -401,6 +286,8 @@ void attend(const Queue& queue, const AttendArgs& args, std::byte* workspace, in
   const Partials partials{reinterpret_cast<RowPieces*>(workspace),
                           reinterpret_cast<float2*>(workspace + layout.softmax),
                           reinterpret_cast<float*>(workspace + layout.out)};
+  if (queue.is_batch_invariant)
+    return attend_by_segments(queue, args, segment_pass(queue, args, tokens), partials);
   int rows_to_join = args.decode_rows;
   if (args.decode_rows > 0) run_pass(queue, args, decode_pass(queue, args), partials);
   if (args.sequence_count > args.decode_rows) {

@@ -8,6 +8,8 @@
 
 namespace stoker::cuda {
 
+constexpr float kNoPeak = -1e30F;  // Finite, so that a round with no visible key gives zeros.
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -24,8 +26,15 @@ struct RunningAttention {
   Fragment query[Rows::kDim / 16];
   int last_key[2];  // That each query sees.
   SumFragment out[Rows::kDim / 8] = {};
-  float peak[2] = {-1e30F, -1e30F};  // Finite, so that a round with no visible key gives zeros.
-  float total[2] = {};               // This lane's share of the softmax's denominator.
+  float peak[2] = {kNoPeak, kNoPeak};
+  float total[2] = {};  // This lane's share of the softmax's denominator.
+
+  __device__ void restart() {
+#pragma unroll
+    for (auto& sum : out) sum[0] = sum[1] = sum[2] = sum[3] = 0;
+    peak[0] = peak[1] = kNoPeak;
+    total[0] = total[1] = 0;
+  }
 
   // A score with no value. It must come before the first round.
   __device__ void add_sink(int row, float score) {

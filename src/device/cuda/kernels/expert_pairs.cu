@@ -11,17 +11,25 @@
 namespace stoker::cuda {
 namespace {
 
-constexpr int kPairWarps = 8;
+// A block sums a few runs of 16 rows, and several warps share each run along the inputs. With InOrder, a
+// single warp adds up a run step by step, which gives the bits of the product for sorted tokens.
+template <bool InOrder>
+struct PairBlock {
+  static constexpr int kWarps = InOrder ? 4 : 8;
+  static constexpr int kUpSharers = InOrder ? 1 : kWarps / 2;
+  static constexpr int kUpRuns = kWarps / 2 / kUpSharers;  // Of gate, and as many of up.
+  static constexpr int kUpInFlight = InOrder ? 8 : 4;      // Strips of one warp.
+  static constexpr int kDownInFlight = InOrder ? 5 : 3;
+  static_assert(kPanelRows % (kUpRuns * kStripRows) == 0 &&
+                    kPanelRows % (kWarps / (InOrder ? 1 : 2) * kStripRows) == 0,
+                "the padding of panels keeps the last block within the matrix");
 
-// A block sums a few runs of 16 rows, and several warps share each run along the inputs.
-constexpr int kUpSharers = kPairWarps / 2;
-constexpr int kDownInFlight = 3;  // Strips of one warp.
-
-// So many that, if possible, a warp asks for all of its weights at once.
-int down_sharers(int hidden) {
-  const auto wanted = static_cast<unsigned>(divide_up(hidden, kDownInFlight * kPanelDepth));
-  return std::clamp(static_cast<int>(std::bit_ceil(wanted)), 2, kPairWarps);
-}
+  // So many that, if possible, a warp asks for all of its weights at once.
+  static int down_sharers(int hidden) {
+    const auto wanted = static_cast<unsigned>(divide_up(hidden, kDownInFlight * kPanelDepth));
+    return InOrder ? 1 : std::clamp(static_cast<int>(std::bit_ceil(wanted)), 2, kWarps);
+  }
+};
 
 struct PairArgs {
   MixExpertsArgs mix;
@@ -32,15 +40,19 @@ struct PairArgs {
   int prefetching_blocks = 0;
 };
 
+// The product for sorted tokens passes its sums on in BF16.
+__device__ float rounded(float sum) { return __bfloat162float(__float2bfloat16(sum)); }
+
 // One warp's share of 16 rows times one token: every `sharers`th strip. Its first weights arrive while the
 // kernel before still runs, and only then is `input` read.
-template <typename Strip, int... Batch>
+template <typename Strip, bool InOrder, int... Batch>
 __device__ __forceinline__ void sum_strips(const Weights& weights, int strip_row, int sharers,
                                            const __nv_bfloat16* input, float* out,
                                            std::integer_sequence<int, Batch...> /*in_flight*/) {
   const int lane = threadIdx.x % kWarpSize;
   const int depth = divide_up(weights.inputs, kPanelDepth);
-  // The token would fill only one of the eight columns. So each column holds the inputs of one step.
+  // The token would fill only one of the eight columns. So each column holds the inputs of one step,
+  // unless the order matters: then all of them hold those of the step at hand.
   const int own_step = lane / 4;
   SumFragment sums[2] = {};
 #pragma unroll 1
@@ -63,8 +75,13 @@ __device__ __forceinline__ void sum_strips(const Weights& weights, int strip_row
         strips[i].read(step, fragments);
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const uint2 column = own_step == step + j ? inputs[i] : uint2{};
-          multiply_add<__nv_bfloat16>(sums[j], fragments[j], column.x, column.y);
+          const auto column = [&](uint32_t own) {
+            return InOrder                ? __shfl_sync(kAllLanes, own, (step + j) * 4 + lane % 4)
+                   : own_step == step + j ? own
+                                          : 0;
+          };
+          multiply_add<__nv_bfloat16>(sums[InOrder ? 0 : j], fragments[j], column(inputs[i].x),
+                                      column(inputs[i].y));
         }
       }
     }
@@ -72,16 +89,19 @@ __device__ __forceinline__ void sum_strips(const Weights& weights, int strip_row
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float own = sums[0][2 * half] + sums[0][2 * half + 1] + sums[1][2 * half] + sums[1][2 * half + 1];
-    const float total = reduce_lanes<4>(own, Add{});
+    const float total = InOrder ? sums[0][2 * half] : reduce_lanes<4>(own, Add{});
     if (lane % 4 == 0) out[8 * half + lane / 4] = total * Strip::kRestore;
   }
 }
 
-__device__ __forceinline__ float add_sharers(const float (*of_warp)[kStripRows], int sharers, int run,
+// For one of the block's rows.
+template <int Warps>
+__device__ __forceinline__ float add_sharers(const float (&of_warp)[Warps][kStripRows], int sharers,
                                              int row) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < kPairWarps; ++i) sum += i < sharers ? of_warp[run * sharers + i][row] : 0;
+  for (int i = 0; i < Warps; ++i)
+    sum += i < sharers ? of_warp[row / kStripRows * sharers + i][row % kStripRows] : 0;
   return sum;
 }
 
@@ -93,22 +113,20 @@ __device__ float bias_of(const float* biases, int expert, int rows, int row) {
 // Where blocks run in several waves, memory would idle between them. So those of the first wave ask for the
 // gate and up matrices of all the first token's experts, which lie side by side, each for one slice of every
 // expert.
-__device__ void prefetch_experts([[maybe_unused]] const PairArgs& args) {
-#if __CUDA_ARCH__ >= 900
+__device__ void prefetch_experts(const PairArgs& args) {
   const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   if (block >= args.prefetching_blocks || threadIdx.x >= gridDim.y) return;
   const ExpertWeights expert = args.mix.experts[args.mix.choices.data[threadIdx.x].expert];
   const int slice = static_cast<int>(expert.down - expert.gate) / args.prefetching_blocks / 128 * 128;
-  if (slice > 0)
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(expert.gate + block * slice), "r"(slice));
-#endif
+  if (slice > 0) prefetch_bytes(expert.gate + block * slice, slice);
 }
 
-// The grid is [hidden / 16, used, tokens].
-template <typename Strip>
-__global__ __launch_bounds__(kPairWarps* kWarpSize,
+// The grid is [hidden / rows of a block, used, tokens].
+template <typename Strip, bool InOrder, typename Block = PairBlock<InOrder>>
+__global__ __launch_bounds__(Block::kWarps* kWarpSize,
                              2) void expand_pairs(const __grid_constant__ PairArgs args) {
-  __shared__ float of_warp[kPairWarps][kStripRows];
+  constexpr int kRows = Block::kUpRuns * kStripRows;
+  __shared__ float of_warp[Block::kWarps][kStripRows];
   const MixExpertsArgs& mix = args.mix;
   for (int i = threadIdx.x; i < mix.expert_count; i += blockDim.x) prefetch(mix.experts + i);
   prepare_table_now<Strip>();
@@ -118,30 +136,28 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize,
   const ExpertWeights expert = mix.experts[chosen];
   prefetch_experts(args);
   if (expert.gate == nullptr) return;
-  const int row = blockIdx.x * kStripRows + threadIdx.x % kStripRows;
+  const int row = blockIdx.x * kRows + threadIdx.x % kRows;
   const float gate_bias = bias_of(mix.biases.gate, chosen, mix.shape.hidden, row);
   const float up_bias = bias_of(mix.biases.up, chosen, mix.shape.hidden, row);
   const int warp = threadIdx.x / kWarpSize;
-  const Weights weights{.data = const_cast<std::byte*>(warp < kUpSharers ? expert.gate : expert.up),
+  const Weights weights{.data = const_cast<std::byte*>(warp < Block::kWarps / 2 ? expert.gate : expert.up),
                         .inputs = mix.shape.width};
-  sum_strips<Strip>(weights, blockIdx.x, kUpSharers,
-                    static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
-                    of_warp[warp], std::make_integer_sequence<int, 4>{});
+  sum_strips<Strip, InOrder>(weights, blockIdx.x * Block::kUpRuns + warp % Block::kUpRuns, Block::kUpSharers,
+                             static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
+                             of_warp[warp], std::make_integer_sequence<int, Block::kUpInFlight>{});
   __syncthreads();
-  if (threadIdx.x >= kStripRows || row >= mix.shape.hidden) return;
-  const float gate = add_sharers(of_warp, kUpSharers, 0, threadIdx.x) + gate_bias;
-  const float up = add_sharers(of_warp, kUpSharers, 1, threadIdx.x) + up_bias;
+  if (threadIdx.x >= kRows || row >= mix.shape.hidden) return;
+  const float gate = rounded(add_sharers(of_warp, Block::kUpSharers, threadIdx.x) + gate_bias);
+  const float up = rounded(add_sharers(of_warp, Block::kUpSharers, kRows + threadIdx.x) + up_bias);
   args.hidden[(blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden + row] =
       __float2bfloat16(gated(mix.activation, gate, up));
 }
 
 // The grid is [width / down_rows, used, tokens].
-template <typename Strip>
-__global__ __launch_bounds__(kPairWarps* kWarpSize) void contract_pairs(
+template <typename Strip, bool InOrder, typename Block = PairBlock<InOrder>>
+__global__ __launch_bounds__(Block::kWarps* kWarpSize) void contract_pairs(
     const __grid_constant__ PairArgs args) {
-  static_assert(kPanelRows % (kPairWarps / 2 * kStripRows) == 0,
-                "the padding of panels keeps the last block within the matrix");
-  __shared__ float of_warp[kPairWarps][kStripRows];
+  __shared__ float of_warp[Block::kWarps][kStripRows];
   admit_next_kernel();
   prepare_table_now<Strip>();
   const MixExpertsArgs& mix = args.mix;
@@ -152,42 +168,49 @@ __global__ __launch_bounds__(kPairWarps* kWarpSize) void contract_pairs(
   const int row = blockIdx.x * args.down_rows + (threadIdx.x & (args.down_rows - 1));
   const float bias = bias_of(mix.biases.down, choice.expert, mix.shape.width, row);
   if (weights.data != nullptr) {
-    sum_strips<Strip>(weights, (blockIdx.x * kPairWarps + warp) >> (__ffs(args.down_sharers) - 1),
-                      args.down_sharers,
-                      args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden, of_warp[warp],
-                      std::make_integer_sequence<int, kDownInFlight>{});
+    sum_strips<Strip, InOrder>(weights, (blockIdx.x * Block::kWarps + warp) >> (__ffs(args.down_sharers) - 1),
+                               args.down_sharers,
+                               args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden,
+                               of_warp[warp], std::make_integer_sequence<int, Block::kDownInFlight>{});
   }
   await_earlier_kernels();
   __syncthreads();
   if (threadIdx.x >= args.down_rows || row >= mix.shape.width) return;
-  const float sum =
-      add_sharers(of_warp, args.down_sharers, threadIdx.x / kStripRows, threadIdx.x % kStripRows);
+  const float sum = add_sharers(of_warp, args.down_sharers, threadIdx.x);
   args.results[(blockIdx.y * gridDim.z + blockIdx.z) * mix.shape.width + row] =
-      __float2bfloat16(weights.data != nullptr ? (sum + bias) * choice.weight : 0);
+      __float2bfloat16(weights.data != nullptr ? rounded(sum + bias) * choice.weight : 0);
+}
+
+template <bool InOrder>
+void launch_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, void* results) {
+  using Block = PairBlock<InOrder>;
+  const int sharers = Block::down_sharers(args.shape.hidden);
+  PairArgs pairs{args, static_cast<__nv_bfloat16*>(hidden), static_cast<__nv_bfloat16*>(results), sharers,
+                 Block::kWarps / sharers * kStripRows};
+  const int up_blocks = divide_up(args.shape.hidden, Block::kUpRuns * kStripRows);
+  // Two blocks fit a multiprocessor. What is prefetched must stay in L2 until it is used.
+  constexpr int64_t kMostPrefetchedWeights = int64_t{20} << 20;
+  const int blocks = up_blocks * args.choices.columns;
+  const int64_t weights = int64_t{args.shape.hidden} * args.choices.columns * args.shape.width;
+  if ((InOrder || blocks > 2 * queue.multiprocessors) && weights <= kMostPrefetchedWeights &&
+      type_on_gpu(args.shape.gate) != DType::kBF16) {
+    pairs.prefetching_blocks = std::min(queue.multiprocessors, blocks);
+  }
+  const auto shape = [&](int row_blocks) {
+    return LaunchShape{dim3(row_blocks, args.choices.columns, args.choices.rows), Block::kWarps * kWarpSize};
+  };
+  visit_strip_type(type_on_gpu(args.shape.gate), [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<expand_pairs<Strip, InOrder>>(queue, shape(up_blocks), pairs);
+  });
+  visit_strip_type(type_on_gpu(args.shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<contract_pairs<Strip, InOrder>>(queue, shape(divide_up(args.shape.width, pairs.down_rows)), pairs);
+  });
 }
 
 }  // namespace
 
 void mix_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, void* results) {
-  const int sharers = down_sharers(args.shape.hidden);
-  PairArgs pairs{args, static_cast<__nv_bfloat16*>(hidden), static_cast<__nv_bfloat16*>(results), sharers,
-                 kPairWarps / sharers * kStripRows};
-  // Two blocks fit a multiprocessor. What is prefetched must stay in L2 until it is used.
-  constexpr int64_t kMostPrefetchedWeights = int64_t{20} << 20;
-  const int64_t rows = int64_t{args.shape.hidden} * args.choices.columns;
-  if (rows > 2 * queue.multiprocessors * kStripRows && rows * args.shape.width <= kMostPrefetchedWeights &&
-      type_on_gpu(args.shape.gate) != DType::kBF16) {
-    pairs.prefetching_blocks = queue.multiprocessors;
-  }
-  const auto shape = [&](int blocks) {
-    return LaunchShape{dim3(blocks, args.choices.columns, args.choices.rows), kPairWarps * kWarpSize};
-  };
-  visit_strip_type(type_on_gpu(args.shape.gate), [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<expand_pairs<Strip>>(queue, shape(divide_up(args.shape.hidden, kStripRows)), pairs);
-  });
-  visit_strip_type(type_on_gpu(args.shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<contract_pairs<Strip>>(queue, shape(divide_up(args.shape.width, pairs.down_rows)), pairs);
-  });
+  (queue.is_batch_invariant ? launch_pairs<true> : launch_pairs<false>)(queue, args, hidden, results);
 }
 
 }  // namespace stoker::cuda

@@ -44,7 +44,7 @@ __device__ float4 add_parts(const PartialSums& sums, int row, int column, bool i
   Four loaded[kMostParts];
 #pragma unroll
   for (int i = 0; i < kMostParts; ++i)
-    loaded[i] = i < parts ? first[i * sums.rows * sums.columns / kOwnColumns] : Four{};
+    loaded[i] = i < parts ? first[i * (sums.rows * sums.columns / kOwnColumns)] : Four{};
   float4 sum{};
 #pragma unroll
   for (const Four& part : loaded) sum = sum + widen(part);
@@ -175,10 +175,11 @@ __global__ __launch_bounds__(kGateThreads, 1) void gate_in_pairs(GateArgs args) 
 bool normalize_few_rows(const Queue& queue, const NormalizeArgs& args) {
   const int rows = args.out.rows;
   const int warps = divide_up(args.out.columns, kClusterBlocks * kWarpSize * kOwnColumns);
-  if (!queue.is_hopper || rows * kClusterBlocks > queue.multiprocessors - kClusterBlocks ||
-      warps > kMostWarps || args.addend.data == nullptr || args.addend.parts > kMostParts ||
-      args.out.data == nullptr)
+  if (!queue.is_hopper || warps > kMostWarps || args.addend.parts > kMostParts || args.out.data == nullptr)
     return false;
+  const bool is_faster =
+      rows * kClusterBlocks <= queue.multiprocessors - kClusterBlocks && args.addend.data != nullptr;
+  if (!is_faster && !queue.is_batch_invariant) return false;
   const LaunchShape shape{dim3(kClusterBlocks, rows), warps * kWarpSize};
   args.addend.type == DType::kF32 ? launch<normalize_in_cluster<float4>>(queue, shape, args)
                                   : launch<normalize_in_cluster<uint2>>(queue, shape, args);
@@ -187,8 +188,10 @@ bool normalize_few_rows(const Queue& queue, const NormalizeArgs& args) {
 
 bool gate_few_rows(const Queue& queue, const GateArgs& args) {
   const PartialSums& sums = args.gate_and_up;
-  if (args.out.rows > kFewRows || sums.parts == 1 || sums.parts > kMostParts || sums.type != DType::kF32 ||
-      args.up.data != nullptr ||
+  const bool is_faster = args.out.rows <= kFewRows && sums.parts > 1;
+  // The other kernel gives the same bits, except for the sum behind the scale.
+  if (!is_faster && !(queue.is_batch_invariant && args.scale != nullptr)) return false;
+  if (sums.parts > kMostParts || sums.type != DType::kF32 || args.up.data != nullptr ||
       (args.scale != nullptr && args.input.columns > kScaleTurns * kGateThreads * kOwnColumns))
     return false;
   const dim3 grid(divide_up(2 * args.out.columns, kGateThreads * kOwnColumns), args.out.rows);

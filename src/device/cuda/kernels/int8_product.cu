@@ -284,7 +284,7 @@ __device__ void multiply_stage(WarpSums& sums, Int8Stage stage, int first_token,
 // The grid is [a few tiles of tokens, tiles of outputs, the other tokens], so that blocks that run together
 // share both operands in L2.
 __global__ __launch_bounds__(kInt8Threads, 1) void multiply_int8(Int8Operand input, Int8Operand weights,
-                                                                 __nv_bfloat16* out) {
+                                                                 __nv_bfloat16* out, int out_columns) {
   admit_next_kernel();
   await_earlier_kernels();
   const int first_token = (blockIdx.z * gridDim.x + blockIdx.x) * kBlockRows;
@@ -317,15 +317,15 @@ __global__ __launch_bounds__(kInt8Threads, 1) void multiply_int8(Int8Operand inp
     const int token = first_token + own_token + 8 * i + lane / 4;
     if (token >= input.rows || output >= weights.rows) continue;
     const auto pair = [&](int at) { return bf16_pair(sums[i][at], sums[i][at + 1]); };
-    *reinterpret_cast<uint4*>(out + size_t{1} * token * weights.rows + output) = {pair(0), pair(2), pair(4),
-                                                                                  pair(6)};
+    *reinterpret_cast<uint4*>(out + size_t{1} * token * out_columns + output) = {pair(0), pair(2), pair(4),
+                                                                                 pair(6)};
   }
 }
 
 }  // namespace
 
 void int8_product(const Queue& queue, const Activations& input, std::span<const Weights> segments,
-                  std::byte* scratch, std::byte* sums) {
+                  std::byte* scratch, std::byte* sums, int sum_columns) {
   int outputs = 0;
   for (const Weights& segment : segments) outputs += segment.rows;
   const Int8Operand tokens(scratch, input.rows, input.columns);
@@ -339,7 +339,7 @@ void int8_product(const Queue& queue, const Activations& input, std::span<const 
   const int groups = divide_up(token_tiles, 8);
   const dim3 grid(divide_up(token_tiles, groups), divide_up(outputs, kBlockRows), groups);
   launch<multiply_int8>(queue, {grid, kInt8Threads, kInt8Stages * Int8Stage::kBytes}, tokens, weights,
-                        reinterpret_cast<__nv_bfloat16*>(sums));
+                        reinterpret_cast<__nv_bfloat16*>(sums), sum_columns);
 }
 
 }  // namespace stoker::cuda

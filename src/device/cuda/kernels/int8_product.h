@@ -18,9 +18,9 @@ constexpr size_t int8_operand_bytes(size_t rows, size_t inputs) {
   return round_up(rows * divide_up(inputs, kPanelDepth) * (kPanelDepth + sizeof(float)), 256);
 }
 
-// Writes BF16 sums, [tokens, outputs], where the outputs are a multiple of 8. `scratch` has room for both
-// operands.
+// Writes BF16 sums, [tokens, sum_columns]. Those and the outputs are multiples of 8. `scratch` has room for
+// both operands.
 void int8_product(const Queue& queue, const Activations& input, std::span<const Weights> segments,
-                  std::byte* scratch, std::byte* sums);
+                  std::byte* scratch, std::byte* sums, int sum_columns);
 
 }  // namespace stoker::cuda

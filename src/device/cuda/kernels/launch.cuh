@@ -30,6 +30,13 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same for many bytes, a multiple of 16, by the copy engine of sm_90 and later.
+__device__ inline void prefetch_bytes([[maybe_unused]] const void* address, [[maybe_unused]] int count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(count));
+#endif
+}
+
 // Through a shuffle, so that the compiler knows that all lanes agree.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 __device__ inline int uniform_warp_index() { return uniform(threadIdx.x / kWarpSize); }

@@ -99,6 +99,7 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 #define STOKER_SUMS_16(i) STOKER_SUMS_8(i), STOKER_SUMS_8(i + 1)
 #define STOKER_SUMS_32(i) STOKER_SUMS_16(i), STOKER_SUMS_16(i + 2)
 #define STOKER_SUMS_64(i) STOKER_SUMS_32(i), STOKER_SUMS_32(i + 4)
+#define STOKER_SUMS_80(i) STOKER_SUMS_64(i), STOKER_SUMS_16(i + 8)
 #define STOKER_SUMS_96(i) STOKER_SUMS_64(i), STOKER_SUMS_32(i + 8)
 #define STOKER_SUMS_112(i) STOKER_SUMS_96(i), STOKER_SUMS_16(i + 12)
 #define STOKER_SUMS_128(i) STOKER_SUMS_64(i), STOKER_SUMS_64(i + 8)
@@ -109,8 +110,8 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 #define STOKER_NAMES_32 STOKER_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STOKER_NAMES_64 \
   STOKER_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define STOKER_NAMES_96 \
-  STOKER_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define STOKER_NAMES_80 STOKER_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define STOKER_NAMES_96 STOKER_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define STOKER_NAMES_112 STOKER_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define STOKER_NAMES_128 STOKER_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define STOKER_NAMES_144 STOKER_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
@@ -135,6 +136,7 @@ __device__ void pin(Fragment (&fragments)[Count]) {
   STOKER_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14");    \
   STOKER_WGMMA(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22");  \
   STOKER_WGMMA(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38");  \
+  STOKER_WGMMA(type, 80, "{%40, %41, %42, %43}, %44", "%45", "%46");  \
   STOKER_WGMMA(type, 96, "{%48, %49, %50, %51}, %52", "%53", "%54");  \
   STOKER_WGMMA(type, 112, "{%56, %57, %58, %59}, %60", "%61", "%62"); \
   STOKER_WGMMA(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70"); \
@@ -146,8 +148,8 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 // along its rows. If the size of the tile's slabs is given, it is the other way round.
 template <typename Number, int Columns, int SlabBytes = 0>
 __device__ void multiply_add(SumFragment* sums, Fragment left, uint32_t right, bool keep_sums = true) {
-  static_assert(Columns == 16 || Columns == 32 || Columns == 64 || Columns == 256 ||
-                (Columns % 16 == 0 && Columns >= 96 && Columns <= 160));
+  static_assert(Columns == 16 || Columns == 32 || Columns == 256 ||
+                (Columns % 16 == 0 && Columns >= 64 && Columns <= 160));
   constexpr uint64_t kNextSlab = SlabBytes / kChunkBytes;
   constexpr uint64_t kEightRows = 1024 / kChunkBytes;
   constexpr uint64_t kSwizzle128 = 1;

@@ -15,10 +15,11 @@ constexpr int kLeastProductTokens = 8;
 
 // Up to kMostNarrowTokens, a block takes a power of two of tokens. On Hopper it may also be wide. The widths
 // are close enough that one more token never costs much more time.
-constexpr std::array kProductWidths{8, 16, 32, 64, 96, 112, 128, 144, 160};
+constexpr std::array kProductWidths{8, 16, 32, 64, 80, 96, 112, 128, 144, 160};
 constexpr int kMostNarrowTokens = 64;
 constexpr int kMostExpertTokens = 128;
-constexpr int kTokenStep = 16;  // Other cards than Hopper can leave this many of kMostNarrowTokens out.
+constexpr int kTokenStep =
+    8;  // Other cards than Hopper can take fewer than kMostNarrowTokens, in such steps.
 
 // As many as the registers allow.
 constexpr int most_product_panels(int tokens) {
@@ -31,7 +32,12 @@ struct ProductShape {
   int panels;        // Rows of panels per block.
   int parts;         // Ranges of the inputs, each summed by blocks of its own.
   int shared_bytes;  // That a block should take.
+  // Each block takes all parts in turn, and adds their sums up as the next operation would have: the result
+  // has one part, and the same bits. Only for more than kMostUnfoldedTokens.
+  bool is_folded = false;
 };
+
+constexpr int kMostUnfoldedTokens = 32;
 
 struct PartsRange {
   int least;
@@ -47,6 +53,15 @@ ProductShape expert_product_shape(const Queue& queue, const Grouping& grouping, 
 
 enum class ExpertMatrix { kGate, kUp, kDown };
 
+// Weights of the next product that this one brings into L2: `count` pieces, `stride` bytes apart.
+struct Prefetch {
+  static constexpr int kPieceBytes = 2048;
+
+  const std::byte* data = nullptr;
+  int count = 0;
+  int stride = 0;
+};
+
 struct ProductArgs {
   Weights weights;
   Activations input;
@@ -60,8 +75,17 @@ struct ProductArgs {
   Grouping grouping;
   ExpertMatrix matrix;
   const float* expert_biases;  // [experts, rows of the weights], or null
+  Prefetch prefetch;
+  int first_block = 0;  // Along the rows, where the grid has other segments before these weights.
+  // Whether the narrowest blocks add up their steps in one chain, as all others do. Two chains are quicker.
+  bool in_order = false;
 };
 
 void product(const Queue& queue, const ProductArgs& args);
+
+// All segments of a matrix in one launch, in place of `args.weights`. A kernel that follows its sibling has
+// no time to fill its ring, which for a few tokens takes longer than the product. Returns false, and does
+// nothing, unless the tokens are few and the types are common ones.
+bool mixed_product(const Queue& queue, const ProductArgs& args, std::span<const Weights> segments);
 
 }  // namespace stoker::cuda

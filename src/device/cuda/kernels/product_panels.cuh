@@ -202,7 +202,7 @@ __device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& pan
       panel.read(step, weights);
 #pragma unroll
       for (int i = 0; i < Tokens / 8; ++i) {
-        if (8 * i == kMostNarrowTokens - kTokenStep && 8 * i == input.tokens) break;
+        if (8 * i > kMostNarrowTokens / 2 && 8 * i == input.tokens) break;
         const uint4 tokens = input.load(8 * i, step);
         multiply_add<__nv_bfloat16>(sums[i], weights[0], tokens.x, tokens.y);
         multiply_add<__nv_bfloat16>(sums[i], weights[1], tokens.z, tokens.w);

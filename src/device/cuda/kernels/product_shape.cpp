@@ -13,6 +13,7 @@ namespace {
 // the small kernels in between start early.
 constexpr int kLoneBlockBytes = 148 << 10;
 constexpr int kSharingBlockBytes = 100 << 10;
+constexpr int kPairedBlockBytes = 48 << 10;  // Two fit the multiprocessor of any card.
 
 int narrow_tokens(int tokens) {
   return std::clamp<int>(static_cast<int>(std::bit_ceil<unsigned>(tokens)), kLeastProductTokens,
@@ -38,18 +39,22 @@ struct Product {
     return outputs * tokens;
   }
 
+  static int panel_bytes(const Weights& segment) {
+    // In shared memory, row-major FP8 with its scales takes nine bits a weight.
+    return segment.is_fp8_table() ? kPanelRows * kPanelDepth * 9 / 8
+                                  : kStripsPerPanel * strip_bytes(segment.type);
+  }
+
   // So that the ring has three stages. Two stages of two panels always fit.
-  int most_panels(int tile) const {
+  int most_panels(int tile) const { return std::max(panels_within(queue.shared_bytes_per_block, tile), 2); }
+
+  int panels_within(int shared_bytes, int tile) const {
     int panels = most_product_panels(tile);
     for (const Weights& segment : segments) {
-      // In shared memory, row-major FP8 with its scales takes nine bits a weight.
-      const int panel_bytes = segment.is_fp8_table() ? kPanelRows * kPanelDepth * 9 / 8
-                                                     : kStripsPerPanel * strip_bytes(segment.type);
-      const int room =
-          (queue.shared_bytes_per_block - table_bytes(segment.type)) / 3 - tile * kPanelDepth * 2;
-      panels = std::min(panels, room / panel_bytes);
+      const int room = (shared_bytes - table_bytes(segment.type)) / 3 - tile * kPanelDepth * 2;
+      panels = std::min(panels, room / panel_bytes(segment));
     }
-    return std::max(panels, 2);
+    return panels;
   }
 };
 
@@ -61,15 +66,20 @@ ProductShape narrow_shape(const Product& product, PartsRange range) {
   int tile = narrow_tokens(product.tokens);
   if (tile == kMostNarrowTokens && !queue.is_hopper)
     tile = round_up(divide_up(product.tokens, divide_up(product.tokens, tile)), kTokenStep);
+  // Without the copy engine, a large block's fetching warps cannot keep up with its others. Two small blocks
+  // on a multiprocessor have twice as many, which pays where there are blocks enough.
+  const bool are_paired = !queue.is_hopper && product.panels_within(kPairedBlockBytes, tile) >= 2 &&
+                          product.blocks(tile, 2) >= 2 * queue.multiprocessors;
   ProductShape best{};
   int least_cost = INT_MAX;
-  for (int panels = product.most_panels(tile); panels >= 2; --panels) {
+  for (int panels = are_paired ? 2 : product.most_panels(tile); panels >= 2; --panels) {
     for (int parts = range.least; parts <= range.most; ++parts) {
       const int waves = divide_up(product.blocks(tile, panels) * parts, queue.multiprocessors);
-      const int cost = waves * (kPanelCost * panels * divide_up(product.depth(), parts) + kWaveCost) + parts;
+      const int start = are_paired ? kWaveCost / 4 : kWaveCost;  // Mostly hidden behind the other block.
+      const int cost = waves * (kPanelCost * panels * divide_up(product.depth(), parts) + start) + parts;
       if (cost >= least_cost) continue;
       least_cost = cost;
-      best = {tile, panels, parts, kLoneBlockBytes};
+      best = {tile, panels, parts, are_paired ? kPairedBlockBytes : kLoneBlockBytes};
     }
   }
   return best;

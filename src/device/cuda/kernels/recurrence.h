@@ -19,4 +19,8 @@ void delta_rule_by_rows(const Queue& queue, const GatedDeltaRuleArgs& args);
 size_t recurrence_workspace_bytes(const DeltaNetShape& shape, int tokens);
 void delta_rule_prefill(const Queue& queue, const GatedDeltaRuleArgs& args, std::byte* workspace);
 
+// The same sequences, a row at a time. That is slower, but gives the bits of the first two.
+size_t scan_workspace_bytes(const DeltaNetShape& shape, int tokens);
+void delta_rule_scan(const Queue& queue, const GatedDeltaRuleArgs& args, std::byte* workspace);
+
 }  // namespace stoker::cuda

@@ -6,7 +6,8 @@ namespace {
 // The grid is [value heads, sequences]. The state arrives while the projection is still being computed.
 __global__ __launch_bounds__(StateRow::kThreads,
                              2) void advance_states(const __grid_constant__ GatedDeltaRuleArgs args) {
-  __shared__ __align__(16) float convolved[kConvolvedRoles][kMaxRecurrentDim];
+  __shared__ __align__(16) Convolved convolved;
+  __shared__ float answers[kMaxRecurrentDim];
   __shared__ float gates[kMaxRecurrentDim];
   __shared__ float beta;
   __shared__ float decay;
@@ -42,12 +43,13 @@ __global__ __launch_bounds__(StateRow::kThreads,
   }
   __syncthreads();
 
-  const float answer = state.advance(convolved, beta, decay);
+  const float answer = state.advance(convolved, TokenFactors::of(convolved, args.shape.key_dim, beta, decay));
+  if (StateRow::leads()) answers[state.value()] = answer;
   if (tile.save_to != kNoState) state.save(tile.save_to);
-  const float squares = reduce_block(answer * answer, Add{}) / StateRow::kLanes;
-  const int value = StateRow::value();
-  if (StateRow::leads() && value < args.shape.value_dim)
-    head.store_output(row, value, answer, squares, gates[value]);
+  __syncthreads();
+  if (role > 0) return;
+  const float squares = head.sum_of_squares(answers);
+  if (dim < args.shape.value_dim) head.store_output(row, dim, answers[dim], squares, gates[dim]);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "device/cuda/kernels/mma.cuh"
 #include "device/cuda/kernels/recurrence.h"
+#include "device/cuda/kernels/reduce.cuh"
 
 // What one value head reads of a layer's projections and states.
 namespace stoker::cuda {
@@ -47,7 +48,7 @@ struct Window {
   float past[kPastInputs];
 
   __device__ float advance(float input, float4 taps) {
-    const float sum = taps.x * past[0] + taps.y * past[1] + taps.z * past[2] + taps.w * input;
+    const float sum = fmaf(taps.w, input, fmaf(taps.z, past[2], fmaf(taps.y, past[1], taps.x * past[0])));
     past[0] = past[1];
     past[1] = past[2];
     past[2] = input;
@@ -121,6 +122,14 @@ struct RecurrentHead {
   __device__ float log_decay(float dt) const {
     dt += args.dt_bias[index];
     return args.decay_rates[index] * (fmaxf(dt, 0) + log1pf(__expf(-fabsf(dt))));
+  }
+
+  // By a whole warp.
+  __device__ float sum_of_squares(const float* answers) const {
+    float squares = 0;
+    for (int dim = threadIdx.x % kWarpSize; dim < args.shape.value_dim; dim += kWarpSize)
+      squares = fmaf(answers[dim], answers[dim], squares);
+    return reduce_lanes(squares, Add{});
   }
 
   // `squares` is the sum over the head's raw outputs.

@@ -8,11 +8,10 @@ namespace {
 constexpr int kRowsAtOnce = 4;
 
 struct Shared {
-  __align__(16) float convolved[kRowsAtOnce][kConvolvedRoles][kMaxRecurrentDim];
+  __align__(16) Convolved convolved[kRowsAtOnce];
   float gates[kRowsAtOnce][kMaxRecurrentDim];
   float answers[kRowsAtOnce][kMaxRecurrentDim];
-  float betas[kRowsAtOnce];
-  float decays[kRowsAtOnce];
+  TokenFactors factors[kRowsAtOnce];
 };
 
 __device__ void fetch_gates(Shared& shared, const RecurrentHead& head, IndexRange rows, int dim) {
@@ -29,22 +28,29 @@ __device__ void fetch_gates(Shared& shared, const RecurrentHead& head, IndexRang
   for (int i = 0; i < kRowsAtOnce; ++i) shared.gates[i][dim] = gates[i];
   if (row >= rows.count) return;
   if (is_beta) {
-    shared.betas[row] = sigmoid(scalar);
+    shared.factors[row].beta = sigmoid(scalar);
   } else {
-    shared.decays[row] = expf(head.log_decay(scalar));
+    shared.factors[row].decay = expf(head.log_decay(scalar));
   }
 }
 
-// One warp for each row.
+// One warp for each row, here and below.
+__device__ void complete_factors(Shared& shared, const RecurrentHead& head, int rows) {
+  const int row = threadIdx.x / kWarpSize;
+  if (row >= rows) return;
+  TokenFactors& factors = shared.factors[row];
+  const TokenFactors whole =
+      TokenFactors::of(shared.convolved[row], head.args.shape.key_dim, factors.beta, factors.decay);
+  if (threadIdx.x % kWarpSize == 0) factors = whole;
+}
+
 __device__ void store_outputs(const Shared& shared, const RecurrentHead& head, IndexRange rows) {
   const int row = threadIdx.x / kWarpSize;
   if (row >= rows.count) return;
   const int first_dim = threadIdx.x % kWarpSize;
   const int dims = head.args.shape.value_dim;
   const float* answers = shared.answers[row];
-  float squares = 0;
-  for (int dim = first_dim; dim < dims; dim += kWarpSize) squares += answers[dim] * answers[dim];
-  squares = reduce_lanes(squares, Add{});
+  const float squares = head.sum_of_squares(answers);
   for (int dim = first_dim; dim < dims; dim += kWarpSize)
     head.store_output(rows.first + row, dim, answers[dim], squares, shared.gates[row][dim]);
 }
@@ -86,10 +92,12 @@ __global__ __launch_bounds__(StateRow::kThreads,
         }
       }
       __syncthreads();
+      complete_factors(shared, head, rows.count);
+      __syncthreads();
 #pragma unroll 1
       for (int i = 0; i < rows.count; ++i) {
-        const float answer = state.advance(shared.convolved[i], shared.betas[i], shared.decays[i]);
-        if (StateRow::leads()) shared.answers[i][StateRow::value()] = answer;
+        const float answer = state.advance(shared.convolved[i], shared.factors[i]);
+        if (StateRow::leads()) shared.answers[i][state.value()] = answer;
       }
       if (args.out.data == nullptr) continue;
       __syncthreads();

@@ -126,8 +126,9 @@ __global__ __launch_bounds__(kThreads) void move_rows(CopyRowsArgs args) {
   if (column >= width || move.to < 0) return;
   float* to = args.to.row(move.to);
   if (width % kRun == 0) {
-    const Run run = load(args.from, move.from, column);
-    store(to + column, args.adds ? load(to + column) + run : run);
+    const Run before = args.adds ? load(to + column) : Run{};
+    const Run run = load</*InFlight=*/8>(args.from, move.from, column);
+    store(to + column, args.adds ? before + run : run);
     return;
   }
   for (int i = column; i < min(column + kRun, width); ++i) {
@@ -339,7 +340,8 @@ void normalize(const Queue& queue, const NormalizeArgs& args) {
   if (normalize_few_rows(queue, args)) return;
   const int width = args.out.columns;
   // Few rows want all of their loads under way at once; many rows want several blocks to a multiprocessor.
-  const int most_threads = kMaxNormalizeThreads / (args.out.rows <= queue.multiprocessors ? 1 : 2);
+  const bool are_few = args.out.rows <= queue.multiprocessors && !queue.is_batch_invariant;
+  const int most_threads = kMaxNormalizeThreads / (are_few ? 1 : 2);
   const int turns = divide_up(width / kRun, most_threads);
   const int threads = round_up(divide_up(width / kRun, turns), kWarpSize);
   const int row_bytes = width * int{sizeof(float)};

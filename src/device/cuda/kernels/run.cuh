@@ -49,17 +49,16 @@ __device__ inline Run load(const __nv_bfloat16* numbers) {
       [&](int i) { return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000); });
 }
 
-template <typename Number>
+template <typename Number, int InFlight>
 __device__ Run load_parts(const PartialSums& sums, int row, int column) {
   const size_t part_stride = size_t{1} * sums.rows * sums.columns;
   const Number* first = static_cast<const Number*>(sums.data) + size_t{1} * row * sums.columns + column;
   if (sums.parts == 1) return load(first);
-  constexpr int kInFlight = 4;
   Run total{};
-  for (int part = 0; part < sums.parts; part += kInFlight) {
-    Run runs[kInFlight];
+  for (int part = 0; part < sums.parts; part += InFlight) {
+    Run runs[InFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
+    for (int i = 0; i < InFlight; ++i)
       runs[i] = part + i < sums.parts ? load(first + (part + i) * part_stride) : Run{};
 #pragma unroll
     for (const Run& run : runs) total = total + run;
@@ -67,9 +66,10 @@ __device__ Run load_parts(const PartialSums& sums, int row, int column) {
   return total;
 }
 
-__device__ inline Run load(const PartialSums& sums, int row, int column) {
-  return sums.type == DType::kF32 ? load_parts<float>(sums, row, column)
-                                  : load_parts<__nv_bfloat16>(sums, row, column);
+template <int InFlight = 4>
+__device__ Run load(const PartialSums& sums, int row, int column) {
+  return sums.type == DType::kF32 ? load_parts<float, InFlight>(sums, row, column)
+                                  : load_parts<__nv_bfloat16, InFlight>(sums, row, column);
 }
 
 __device__ inline void store(float* out, const Run& run) { *reinterpret_cast<Run*>(out) = run; }

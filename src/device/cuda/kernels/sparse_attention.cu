@@ -295,7 +295,7 @@ void attend_sparse(const Queue& queue, const AttendSparseArgs& args, std::byte* 
   const int sets = shape.kv_heads * divide_up(shape.heads / shape.kv_heads, kHeads);
   const int room = std::min(2 * queue.multiprocessors, kMostSparsePieces) / (rows * sets);
   const int useful = divide_up(args.index.dense_length(), kWarps * kStepTokens);
-  const int pieces = std::clamp(std::min(room, useful), 1, kMostPiecesOfRow);
+  const int pieces = queue.is_batch_invariant ? 1 : std::clamp(std::min(room, useful), 1, kMostPiecesOfRow);
   const GatherArgs gather{args, reinterpret_cast<Partial*>(workspace)};
   const auto start = shape.head_dim <= 64    ? launch_gather<64>
                      : shape.head_dim <= 128 ? launch_gather<128>
