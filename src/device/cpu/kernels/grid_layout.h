@@ -6,18 +6,42 @@
 namespace stoker::cpu::STOKER_ISA {
 
 // What the blocks of any grid become before they are multiplied: a byte for each weight.
-template <int Group>
+template <int Group, int LargestLevel, bool Interleaves>
 struct ExpandedGrid : BlockTraits<256, Group, 7, kGridOffset> {
+  static constexpr int kLargestLevel = LargestLevel;
+  static constexpr bool kInterleaves = Interleaves;  // As grid_levels does.
   static constexpr bool kGrid = true;
   static constexpr float kUnit = 0.125F;
   uint16_t super_scale() const;
 };
 
+// A point of IQ3_XXS is a quad of weights. Without AVX-512's permutations, it is quickest to copy each from a
+// table that has it with all signs.
+template <typename Block>
+constexpr bool kCopiesQuads = Block::kPointLength == 4 && kLanes < 16;
+
+template <typename Block>
+constexpr auto kSignedQuads = [] {
+  std::array<uint32_t, 16 * Block::kPoints> quads{};
+  for (int index = 0; index < std::ssize(quads); ++index) {
+    for (int i = 0; i < 4; ++i) {
+      const int magnitude = Block::coordinate(index % Block::kPoints, i);
+      quads[index] |= (kGridOffset + ((index / Block::kPoints >> i & 1) != 0 ? -magnitude : magnitude))
+                      << 8 * i;
+    }
+  }
+  return quads;
+}();
+
+template <typename Block>
+using ExpandedFrom =
+    ExpandedGrid<Block::kGroup, kIsShiftedGrid<Block> ? 9 : kGridOffset - 1, !kCopiesQuads<Block>>;
+
 // How a panel holds the blocks of a grid: as their points, at most 8 % larger than in the file. A step is two
 // octets, one in each half of a row's word.
 template <typename Block>
 struct GridLayout {
-  using Expanded = QuantizedLayout<ExpandedGrid<Block::kGroup>>;
+  using Expanded = QuantizedLayout<ExpandedFrom<Block>>;
   static constexpr int kLength = Block::kLength;
   static constexpr size_t kStoredBytes = sizeof(Block);
   static constexpr int kOctets = kLength / 8;
@@ -76,14 +100,21 @@ struct GridLayout {
     Prefetcher prefetcher({panel + blocks * sizeof(Weights), kCacheLine});
     const auto* weights = reinterpret_cast<const Weights*>(panel);
     alignas(sizeof(Octets)) uint16_t digits[2][kPointsOfVector];
-    read_points(*weights, 0, digits[0]);
-    look_up_digits<Block, kPointsOfVector>(digits[0]);
+    if constexpr (!kCopiesQuads<Block>) {
+      read_points(*weights, 0, digits[0]);
+      look_up_digits<Block, kPointsOfVector>(digits[0]);
+    }
     for (int turn = 0, turns = blocks * kPanelVectors; turn < turns; ++turn) {
       const Weights& own = weights[turn / kPanelVectors];
       auto& out = reinterpret_cast<typename Expanded::Weights*>(expanded)[turn / kPanelVectors];
       if (turn % kPanelVectors == 0) {
         prefetcher.keep_up_with(own);
         std::memcpy(out.scales, own.halves, sizeof(own.halves));
+      }
+      expand_scales(own, turn % kPanelVectors * kLanes, out);
+      if constexpr (kCopiesQuads<Block>) {
+        copy_quads(own, turn % kPanelVectors * kLanes, out);
+        continue;
       }
       const int next = turn + 1;
       uint16_t* next_points = next < turns ? digits[next % 2] : nullptr;
@@ -112,14 +143,40 @@ struct GridLayout {
     }
   }
 
-  // Meanwhile it looks up the next vector's points, which needs other parts of the processor.
-  STOKER_INLINE static void expand_rows(const Weights& weights, int row, const uint16_t* digits,
-                                        uint16_t* next_points, typename Expanded::Weights& out) {
-    constexpr auto kRaise = static_cast<uint32_t>(Block::kUnit / ExpandedGrid<Block::kGroup>::kUnit);
+  STOKER_INLINE static void expand_scales(const Weights& weights, int row, typename Expanded::Weights& out) {
+    constexpr auto kRaise = static_cast<uint32_t>(Block::kUnit / ExpandedFrom<Block>::kUnit);
     STOKER_UNROLL for (int quad = 0; quad < kGroups / 4; ++quad) {
       out.factors.set_quad(row, quad,
                            (2 * weights.scales.quad(row, quad) + 0x01010101) * kRaise + 0x80808080);
     }
+  }
+
+  // Loads are the limit, so each takes four indices: those of two rows, for two quads that lie two apart.
+  STOKER_INLINE static void copy_quads(const Weights& weights, int row, typename Expanded::Weights& out) {
+    constexpr int kSteps = kLength / 8;
+    alignas(sizeof(Octets)) uint64_t indices[kSteps][kLanes / 2];
+    STOKER_UNROLL for (int step = 0; step < kSteps; ++step) {
+      store(indices[step], bytes_of_step(weights.low, row, step / 2, step % 2) |
+                               bytes_of_step(weights.signs, row, step / 2, step % 2) << 8);
+    }
+    for (int unit = 0; unit < kSteps / 4; ++unit) {
+      STOKER_UNROLL for (int step = 0; step < 4; ++step) {
+        STOKER_UNROLL for (int half = 0; half < 2; ++half) {
+          Words levels{};
+          STOKER_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+            levels[lane] =
+                kSignedQuads<Block>[indices[4 * unit + step][lane / 2] >> (lane % 2 * 32 + half * 16) &
+                                    0xffff];
+          }
+          out.units[unit].set_quad(row, step / 2 * 4 + step % 2 + 2 * half, levels);
+        }
+      }
+    }
+  }
+
+  // Meanwhile it looks up the next vector's points, which needs other parts of the processor.
+  STOKER_INLINE static void expand_rows(const Weights& weights, int row, const uint16_t* digits,
+                                        uint16_t* next_points, typename Expanded::Weights& out) {
     STOKER_UNROLL for (int step = 0; step < kOctets / 2; ++step) {
       constexpr int kPointsOfStep = kPointsPerOctet<Block> * kOctetLanes;
       if (next_points) look_up_digits<Block, kPointsOfStep>(next_points + step * kPointsOfStep);

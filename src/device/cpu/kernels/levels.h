@@ -21,6 +21,12 @@ constexpr auto kLevelRange = [] {
 template <typename Block>
 constexpr int kLevelOffset = -kLevelRange<Block>.first;
 
+template <typename Block>
+constexpr int kLargestLevel = [] {
+  if constexpr (requires { Block::kLargestLevel; }) return Block::kLargestLevel;
+  return std::max(kLevelOffset<Block>, kLevelRange<Block>.second);
+}();
+
 // Of a level with that offset.
 template <typename Block>
 constexpr int kLevelBits =

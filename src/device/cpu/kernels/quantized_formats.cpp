@@ -30,17 +30,23 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   template <int Tokens>
   static void dot_group(const Weights& weights, const Input* inputs, int unit, int first,
                         Ints (*dots)[kPanelVectors]) {
-    constexpr int kRunLength = std::min(4 * Dot::kLongestRun, kGroup);
+    constexpr int kRunLength = Layout::kRunLength;
     for_outputs<Tokens>([&](int token, int vector) {
       dots[token][vector] = Ints{};
-      if constexpr (Layout::kOffset != 0) {
+      if constexpr (Layout::kOffset != 0 && !Layout::kCorrectsRuns) {
         dots[token][vector] += inputs[token].corrections[unit * (kUnitLength / kGroup) + first / kGroup];
       }
     });
     STOKER_UNROLL for (int run = 0; run < kGroup; run += kRunLength) {
       Ints runs[Tokens][kPanelVectors];
-      for_outputs<Tokens>(
-          [&](int token, int vector) { runs[token][vector] = Dot::start(dots[token][vector]); });
+      for_outputs<Tokens>([&](int token, int vector) {
+        if constexpr (Layout::kCorrectsRuns) {
+          runs[token][vector] =
+              splat(inputs[token].corrections[(unit * kUnitLength + first + run) / kRunLength]);
+        } else {
+          runs[token][vector] = Dot::start(dots[token][vector]);
+        }
+      });
       STOKER_UNROLL for (int step = 0; step < kRunLength; step += 4) {
         const int i = first + run + step;
         Words operands[kPanelVectors];
@@ -54,6 +60,40 @@ struct QuantizedFormat : QuantizedLayout<Block> {
           if (step + 4 == kRunLength)
             dots[token][vector] = Dot::finish(dots[token][vector], runs[token][vector]);
         });
+      }
+    }
+  }
+
+  // The same where runs are so short that all tokens' would keep pushing the group's sums out of the
+  // registers. Then the weights stay there instead, and the tokens pass one by one.
+  template <int Tokens>
+  static void dot_group_by_tokens(const Weights& weights, const Input* inputs, int unit, int first,
+                                  const auto& take) {
+    constexpr int kHeldLength = 16;
+    Ints dots[Tokens][kPanelVectors];
+    STOKER_UNROLL for (int held = first; held < first + kGroup; held += kHeldLength) {
+      Words operands[kHeldLength / 4][kPanelVectors];
+      for_outputs<kHeldLength / 4>([&](int quad, int vector) {
+        operands[quad][vector] = Layout::operands(weights.units[unit], vector * kLanes, held / 4 + quad);
+      });
+      STOKER_UNROLL for (int token = 0; token < Tokens; ++token) {
+        Ints runs[kPanelVectors];
+        STOKER_UNROLL for (int step = 0; step < kHeldLength; step += 4) {
+          const int i = unit * kUnitLength + held + step;
+          const Ints codes = splat(load<int32_t>(inputs[token].codes + i));
+          for_outputs<1>([&](int, int vector) {
+            Ints& run = runs[vector];
+            if (step % Layout::kRunLength == 0)
+              run = splat(inputs[token].corrections[unit * (kUnitLength / Layout::kRunLength) +
+                                                    (held + step) / Layout::kRunLength]);
+            run = Dot::add(run, operands[step / 4][vector], codes);
+            if ((step + 4) % Layout::kRunLength != 0) return;
+            const bool is_first = held == first && step < Layout::kRunLength;
+            dots[token][vector] = Dot::finish(is_first ? Ints{} : dots[token][vector], run);
+          });
+        }
+        if (held + kHeldLength == first + kGroup)
+          for_outputs<1>([&](int, int vector) { take(token, vector, dots[token][vector]); });
       }
     }
   }
@@ -92,14 +132,19 @@ struct QuantizedFormat : QuantizedLayout<Block> {
       prefetcher.keep_up_with(weights.units[unit]);
       STOKER_UNROLL for (int first = 0; first < kUnitLength; first += kGroup) {
         const int group = unit * (kUnitLength / kGroup) + first / kGroup;
-        Ints dots[Tokens][kPanelVectors];
-        dot_group<Tokens>(weights, inputs, unit, first, dots);
-        for_outputs<Tokens>([&](int token, int vector) {
-          Floats sum = fma(to_floats(dots[token][vector]), factors[group][vector], block_sums[token][vector]);
+        const auto take = [&](int token, int vector, Ints dot) {
+          Floats sum = fma(to_floats(dot), factors[group][vector], block_sums[token][vector]);
           if constexpr (kHasMin)
             sum = fma(factors[kGroups + group][vector], splat(inputs[token].corrections[group]), sum);
           block_sums[token][vector] = sum;
-        });
+        };
+        if constexpr (Layout::kCorrectsRuns && Layout::kRunLength <= 16) {
+          dot_group_by_tokens<Tokens>(weights, inputs, unit, first, take);
+        } else {
+          Ints dots[Tokens][kPanelVectors];
+          dot_group<Tokens>(weights, inputs, unit, first, dots);
+          for_outputs<Tokens>([&](int token, int vector) { take(token, vector, dots[token][vector]); });
+        }
       }
     }
     for_outputs<Tokens>([&](int token, int vector) {
@@ -113,7 +158,7 @@ struct QuantizedFormat : QuantizedLayout<Block> {
 template <typename Block>
 constexpr WeightFormat grid_format() {
   using Stored = GridLayout<Block>;
-  using Expanded = QuantizedFormat<ExpandedGrid<Block::kGroup>>;
+  using Expanded = QuantizedFormat<ExpandedFrom<Block>>;
   return {.panel_rows = kPanelRows,
           .tile_tokens = Expanded::kTileTokens,
           .block_length = Block::kLength,

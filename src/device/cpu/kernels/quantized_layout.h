@@ -24,6 +24,14 @@ struct QuantizedLayout {
   using Dot = ByteDot<kLevelBits<Block>>;
   static constexpr int kOffset = Dot::kSigned ? 0 : kLevelOffset<Block>;
 
+  // Where sums are held in 16 bits, the offset would shorten their runs. So a run starts from its share of
+  // the correction: it may wrap around on its way, and only its end must fit.
+  static constexpr int kQuadsThatFit = INT16_MAX / (2 * 127 * kLargestLevel<Block>);
+  static constexpr bool kCorrectsRuns =
+      Dot::kHasShortSums && kOffset != 0 && kQuadsThatFit > Dot::kLongestRun && 4 * Dot::kLongestRun < kGroup;
+  static constexpr int kRunLength =
+      std::min<int>(4 * (kCorrectsRuns ? std::bit_floor(unsigned{kQuadsThatFit}) : Dot::kLongestRun), kGroup);
+
   // A block's scales stay as the file has them: its halves, a byte for each group of FP4, or the word of an
   // IntegerBlock.
   static constexpr bool kHasHalves = HasHalfScale<Block>;
@@ -48,8 +56,9 @@ struct QuantizedLayout {
   struct Input {
     float scale;
     // The group's sum of codes, as the term that it takes part in needs it. With minimums: negated, or times
-    // the scale in blocks of one group. Without: times -kOffset.
-    std::conditional_t<kHasMin, float, int32_t> corrections[kGroups];
+    // the scale in blocks of one group. Without: times -kOffset, and with kCorrectsRuns for each half of
+    // each run's lanes.
+    std::conditional_t<kHasMin, float, int32_t> corrections[kCorrectsRuns ? kLength / kRunLength : kGroups];
     int8_t codes[kLength];
   };
 
@@ -123,16 +132,26 @@ struct QuantizedLayout {
       }
       if constexpr (kHasMin) {
         input.corrections[group] = sum_of_lanes(sums) * (kGroups == 1 ? input.scale : -1);
-      } else {
+      } else if constexpr (!kCorrectsRuns) {
         input.corrections[group] = sum_of_lanes(sums) * -kOffset;
       }
     }
-    if constexpr (Block::kGrid) {
+    if constexpr (requires { requires Block::kInterleaves; }) {
       for (int first = 0; first < kLength; first += 16) interleave_octets<2>(input.codes + first);
     }
+    if constexpr (kCorrectsRuns) correct_runs(input);
   }
 
  private:
+  static void correct_runs(Input& input) {
+    for (int run = 0; run < kLength / kRunLength; ++run) {
+      uint16_t halves[2] = {};
+      STOKER_UNROLL for (int i = 0; i < kRunLength; ++i) halves[i / 2 % 2] -=
+          kOffset * input.codes[run * kRunLength + i];
+      input.corrections[run] = load<int32_t>(halves);
+    }
+  }
+
   static constexpr int kSignFlip = kCodeBits == 8 && Dot::kSigned ? 0x80 : 0;
 
   static void pack_scales(const Block& block, int row, Weights& weights) {

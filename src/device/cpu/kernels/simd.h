@@ -132,6 +132,7 @@ template <int Bits>
 struct ByteDot {
 #ifdef __AVX512VNNI__
   static constexpr bool kSigned = false;
+  static constexpr bool kHasShortSums = false;
   static constexpr int kLongestRun = 8;
 
   STOKER_INLINE static Ints start(Ints total) { return total; }
@@ -145,13 +146,15 @@ struct ByteDot {
   STOKER_INLINE static Ints finish(Ints /*total*/, Ints run) { return run; }
 #else
   static constexpr bool kSigned = Bits == 8;  // Two products with unsigned bytes would overflow 16 bits.
+  static constexpr bool kHasShortSums = true;
   static constexpr int kLongestRun = Bits == 8 ? 1 : 128 >> Bits;
 
   STOKER_INLINE static Ints start(Ints /*total*/) { return Ints{}; }
 
   STOKER_INLINE static Ints add(Ints run, Words weights, Ints activations) {
     if (kSigned) return Ints(signed_byte_pairs(weights, activations));
-    return pinned(Ints(Shorts(run) + byte_pairs(weights, activations)));
+    using Wrapping [[gnu::vector_size(sizeof(Shorts))]] = uint16_t;
+    return pinned(Ints(Wrapping(run) + Wrapping(byte_pairs(weights, activations))));
   }
 
   STOKER_INLINE static Ints finish(Ints total, Ints run) { return pinned(total + add_pairs(Shorts(run))); }
