@@ -95,10 +95,14 @@ STOKER_INLINE void look_up_digits(uint16_t* points) {
     for (int i = 0; i < Count; i += kOctetLanes)
       store(points + i, digits_of<Block>(load<Octets>(points + i)));
   } else {
-    STOKER_UNROLL for (int i = 0; i < Count; i += 2) {
-      uint32_t pair = kGridDigits<Block>[points[i]] | uint32_t{kGridDigits<Block>[points[i + 1]]} << 16;
-      asm("" : "+r"(pair));  // Or the compiler would gather.
-      store(points + i, pair);
+    using Eight [[gnu::vector_size(16)]] = uint16_t;
+    STOKER_UNROLL for (int first = 0; first < Count; first += 8) {
+      Eight digits{};
+      STOKER_UNROLL for (int i = 0; i < 8; ++i) {
+        const auto four = load<uint64_t>(points + first + i / 4 * 4);  // The loads are the limit.
+        digits[i] = kGridDigits<Block>[four >> i % 4 * 16 & 0xffff];
+      }
+      store(points + first, digits);
     }
   }
 }
