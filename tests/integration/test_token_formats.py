@@ -104,6 +104,12 @@ def test_a_stop_string_cuts_only_the_answer(chat_probe, form):
         ("atem", "<|message|>Plain.", ("", "Plain.", [])),
         ("atem", " to", ("", " to", [])),
         ("gemma", "<|channel>thought\n<channel|>Hi.<|channel>thought\n<channel|>", ("", "Hi.", [])),
+        ("gemma", "Write `<|channel>thought` first.", ("", "Write `<|channel>thought` first.", [])),
+        (
+            "gemma",
+            '<|tool_call>call:edit{path:<|"|><|channel>thought\nx<channel|><|"|>,line:4}<tool_call|>',
+            ("", "", [("edit", {"path": "<|channel>thought\nx<channel|>", "line": 4})]),
+        ),
         ("gemma", "Hi. <|channel>thought\nWait.<channel|>Bye.", ("Wait.", "Hi. Bye.", [])),
         (
             "gemma",

@@ -57,8 +57,15 @@ bool ThinkingSplitter::read_answer(Input& in) {
     tags.skip_space(kMostSpaceAhead);
     return tags.take(markers_.close);
   };
-  if (in.take(markers_.close) || in.take_if(is_empty_block)) return true;
-  if (!in.is_starved() && in.take(markers_.open)) return enter(State::kBeforeThought);
+  const CallFrame call = frame_of(rules_.format.calls);
+  if (in.sees(call.open)) is_in_call_ = true;
+  if (in.sees(call.close)) is_in_call_ = false;
+  // In a call's arguments or under a grammar, markers are data.
+  if (!is_in_call_ && !rules_.is_constrained) {
+    if (in.take(markers_.close) || in.take_if(is_empty_block)) return true;
+    if (in.take_if([&](Input& tag) { return tag.take(markers_.open) && tag.take("\n"); }))
+      return enter(State::kBeforeThought);
+  }
   if (in.is_starved()) return false;
   add(Stretch::Kind::kAnswer, in.take_bytes(1));
   return true;

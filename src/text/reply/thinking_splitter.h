@@ -55,6 +55,7 @@ class ThinkingSplitter {
   bool follows_marker_;  // The prompt or the model has opened or closed a block.
   MarkdownState markdown_;
   bool is_in_draft_ = false;         // Of a call.
+  bool is_in_call_ = false;          // Of the answer.
   bool is_in_quoted_block_ = false;  // A draft or a fence has opened a thinking block of its own.
 };
 
