@@ -6,13 +6,20 @@ let turns = [];
 let openRequest = null;
 let pastedImages = []; // Data URLs, for the next question.
 
-function saveChat() {
+function tryToStore(chat) {
   try {
-    sessionStorage.setItem("stoker.chat", JSON.stringify({ turns, draft: byId("message").value }));
-    byId("unsaved").hidden = true;
+    sessionStorage.setItem("stoker.chat", JSON.stringify({ ...chat, draft: byId("message").value }));
+    return true;
   } catch {
-    byId("unsaved").hidden = false;
+    return false;
   }
+}
+
+// One photo can fill the browser's storage, and must not take the text with it.
+function saveChat() {
+  const isWhole = tryToStore({ turns, pastedImages });
+  if (!isWhole) tryToStore({ turns: turns.map((turn) => ({ ...turn, images: [] })) });
+  byId("unsaved").hidden = isWhole;
 }
 
 async function copy(button, text) {
@@ -47,6 +54,7 @@ function setPastedImages(images) {
     button.addEventListener("click", () => setPastedImages(images.toSpliced(index, 1)));
     return button;
   }));
+  saveChat();
 }
 
 const readAsDataUrl = (file) => new Promise((resolve, reject) => {
@@ -259,4 +267,5 @@ addEventListener("pagehide", saveChat);
 const savedChat = JSON.parse(sessionStorage.getItem("stoker.chat"));
 turns = (savedChat?.turns ?? []).map((turn) => ({ images: [], ...turn }));
 byId("message").value = savedChat?.draft ?? "";
+if (savedChat?.pastedImages) setPastedImages(savedChat.pastedImages);
 showTurns();
