@@ -11,6 +11,7 @@
 
 #include "base/units.h"
 #include "plan/limits.h"
+#include "plan/planner.h"
 #include "runner/tensor_split.h"
 
 namespace stoker {
@@ -109,6 +110,15 @@ bool is_link_too_slow(uint64_t token_bytes, const Plan& layers, const Machine& m
   });
 }
 
+// What a split by tensors must hold to be preferred. As on one card, a dense model gives up all but a useful
+// context to keep its weights out of RAM; experts in RAM cost too little for that.
+double least_context(const Plan& layers, int wanted_context) {
+  const int by_layers = std::min(wanted_context, layers.max_model_len);
+  if (layers.placement.has_ram_weights() && !layers.placement.has_ram_experts())
+    return std::min(planning::kUsefulContext, by_layers);
+  return (1 - kMostContextGivenUp) * by_layers;
+}
+
 // The plan for tensor parallelism. Throws UnsplittableModel with the reason to split by layers.
 Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const PlanOptions& options,
                             const Plan& layers, const PlanWithShares& plan_with) {
@@ -123,10 +133,11 @@ Plan plan_tensors_if_better(const ModelSpec& spec, const Machine& machine, const
   if (!plan) throw UnsplittableModel("it needs all weights on the cards, and they have no room for that");
 
   const SplitModel split = split_model(spec, plan->placement.tensor_shares);
-  if (!options.split_mode && !is_refused(layers) && !layers.placement.has_ram_weights()) {
-    if (plan->max_model_len < (1 - kMostContextGivenUp) * std::min(wanted_context, layers.max_model_len))
-      throw UnsplittableModel(
-          fmt::format("it would leave a context of only {} tokens", format_count(plan->max_model_len)));
+  const bool has_choice = !options.split_mode && !is_refused(layers);
+  if (has_choice && plan->max_model_len < least_context(layers, wanted_context))
+    throw UnsplittableModel(
+        fmt::format("it would leave a context of only {} tokens", format_count(plan->max_model_len)));
+  if (has_choice && !layers.placement.has_ram_weights()) {
     const uint64_t token_bytes = sizeof(uint16_t) * split.exchanges * spec.width * (cards - 1);
     if (!is_faster(*plan, split.exchanges, layers, machine) || is_link_too_slow(token_bytes, layers, machine))
       throw UnsplittableModel("its sums between the cards would cost this model more time than it saves");
