@@ -2,16 +2,21 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <limits>
 #include <ranges>
 #include <utility>
 
+#include <fmt/ranges.h>
+
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "device/cpu/cpu.h"
 #include "device/host_memory.h"
 #include "engine/fingerprint.h"
 #include "formats/assembly.h"
+#include "host/resources.h"
 #include "plan/footprint.h"
 #include "plan/load_guard.h"
 #include "plan/vision_plan.h"
@@ -138,12 +143,22 @@ Buffer read_experts(std::span<StoredExpert* const> experts, LoadMode mode, const
   return copies;
 }
 
-// Pinned pages cannot be dropped, so there must be RAM to spare, and nobody may have asked for a mere
-// mapping.
-bool may_pin_weights(const Plan& plan) {
-  const MemoryUse& ram = plan.report.ram;
-  return plan.load_mode != LoadMode::kMmap && plan.placement.cpu_layers == 0 &&
-         plan.placement.has_ram_weights() && ram.peak_bytes() <= warning_level(ram.capacity_bytes);
+// The plan knows only how large RAM is. Other programs may hold much of it, and pinning must not squeeze
+// them.
+bool has_room_to_pin(const Plan& plan) {
+  const Ram ram = read_ram();
+  const uint64_t needed = saturating_subtract(plan.held_file_bytes, ram.own_shared) + plan.cache_ram_bytes;
+  const bool has_room = needed + ram.total / 10 <= ram.available;
+  if (!has_room)
+    log::info("Too little RAM is free to pin the weights in it, so prompts are read more slowly.");
+  return has_room;
+}
+
+// Cached state must have the very bits that this server would compute, so none may come from another build.
+std::string exact_arithmetic(const Plan& plan) {
+  return fmt::format("; deterministic, built at {}, load mode {}, shares {}",
+                     std::filesystem::last_write_time("/proc/self/exe").time_since_epoch().count(),
+                     static_cast<int>(plan.load_mode), fmt::join(plan.placement.tensor_shares, " "));
 }
 
 // Of the experts and MLPs that prompts stream to a card.
@@ -251,7 +266,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   const bool is_parallel = plan.placement.splits_tensors();
   if (is_parallel) resident->ranks = split_model(resident->spec, plan.placement.tensor_shares).ranks;
   std::string arithmetic = arithmetic_version(assignments) + layout_of_ranks(resident->ranks);
-  if (plan.is_deterministic && assignments.back().device->is_asynchronous()) arithmetic += "; deterministic";
+  if (plan.is_deterministic) arithmetic += exact_arithmetic(plan);
   std::optional<DiskOptions> disk = open_disk && !spec.is_encoder ? open_disk(arithmetic) : std::nullopt;
   if (disk && start.file_watch) distrust_fingerprint_of_changed_files(*disk, start.file_watch);
   if (disk && !is_parallel && plan.page_bytes > 0 && plan.window_page_bytes > 0)
@@ -273,7 +288,7 @@ LoadedModel load_model(const ModelSpec& spec, Devices devices, const PlanOptions
   DeviceExecutor* executor = executors.parts.front();
   const bool all_fit = plan.report.ram.peak_bytes() <= plan.report.ram.capacity_bytes;
   if (!experts.empty() && plan.maps_experts() && all_fit) fault_in(experts);
-  if (may_pin_weights(plan))
+  if (plan.pins_weights && has_room_to_pin(plan))
     resident->pinned = last_device.pin_weights(streamed_bytes(resident->spec, plan.placement, experts));
   auto image_encoder =
       load_image_encoder(spec, plan, card_for_images, devices.threads, disk_tier != nullptr, start);

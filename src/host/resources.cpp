@@ -28,13 +28,11 @@ std::optional<uint64_t> read_number(const fs::path& path, int index = 0) {
   return number;
 }
 
-// From a file whose lines start with a key and a number.
+// The number after the key that starts a line.
 std::optional<uint64_t> read_entry(const fs::path& path, std::string_view wanted) {
   std::ifstream file(path);
-  std::string key;
-  uint64_t number = 0;
-  while (file >> key >> number) {
-    if (key == wanted) return number;
+  for (std::string key; file >> key;) {
+    if (uint64_t number = 0; key == wanted && file >> number) return number;
     file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
   }
   return std::nullopt;
@@ -120,7 +118,8 @@ Ram read_ram(const fs::path& root) {
   if (!total) fail("cannot read the size of RAM from {}. Mount /proc.", meminfo.string());
   Ram ram{.total = *total * kKiB,
           .available = read_entry(meminfo, "MemAvailable:").value_or(*total) * kKiB,
-          .host_total = *total * kKiB};
+          .host_total = *total * kKiB,
+          .own_shared = read_entry(root / "proc/self/status", "RssShmem:").value_or(0) * kKiB};
   for (const fs::path& folder : cgroup_folders(root, "memory")) {
     for (const MemoryFiles& files : kMemoryFiles) apply_cgroup_limit(folder, files, ram);
   }

@@ -15,6 +15,7 @@ struct Ram {
   uint64_t total;
   uint64_t available;   // Without swapping. File cache that can be dropped counts as available.
   uint64_t host_total;  // Whatever the cgroup allows.
+  uint64_t own_shared;  // What this process has mapped of files on a RAM disk, which can never be dropped.
 };
 
 Ram read_ram(const std::filesystem::path& root = "/");

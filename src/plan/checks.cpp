@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/ids.h"
 #include "base/units.h"
@@ -65,11 +67,12 @@ void check_budgets(const Machine& machine, const PlanOptions& options) {
       sizes, machine.gpus.size() == 1 ? "one card" : fmt::format("{} cards", machine.gpus.size()));
 }
 
-void check_deterministic(const Machine& machine, const PlanOptions& options) {
+void check_deterministic(const Footprint& model, const Machine& machine, const PlanOptions& options) {
   if (!options.deterministic) return;
   if (options.progressive)
     fail("--deterministic cannot go with --progressive, whose first replies come from a part of the model.");
-  if (!machine.gpus.empty() && (options.cpu_moe || options.n_cpu_moe > 0)) {
+  const bool has_experts = std::ranges::any_of(model.layers, &LayerExperts::count);
+  if (has_experts && !machine.gpus.empty() && (options.cpu_moe || options.n_cpu_moe > 0)) {
     fail(
         "--deterministic cannot keep experts in RAM, where the size of a step decides which device computes "
         "them. Move whole layers with --n-gpu-layers, or leave the placement to Stoker.");
@@ -82,7 +85,7 @@ void check_options(const Footprint& model, const Machine& machine, const PlanOpt
   check_lengths(model, options);
   check_steps(options);
   check_budgets(machine, options);
-  check_deterministic(machine, options);
+  check_deterministic(model, machine, options);
 }
 
 }  // namespace stoker::planning

@@ -129,6 +129,9 @@ void explain_layers(const Layout& layout, MemoryReport& report) {
   report.note(fmt::format("{} {} layers are split: {}.{}", were_moved ? shortage(layout) + "the" : "The",
                           layout.model.layers.size(), fmt::join(shares, ", "),
                           were_moved ? " A smaller --max-model-len leaves fewer to the CPU." : ""));
+  if (were_moved && layout.options.deterministic)
+    report.note(
+        "Without --deterministic, experts or MLPs could move in place of whole layers, which is faster.");
 }
 
 void explain_experts(const Layout& layout, MemoryReport& report) {
@@ -152,6 +155,28 @@ void explain_experts(const Layout& layout, MemoryReport& report) {
                   "{} tokens. See "
                   "--max-num-batched-tokens.",
                   format_count(plan.max_num_batched_tokens)));
+}
+
+// Pinned pages cannot be dropped, so there must be RAM to spare, and nobody may have asked for a mere
+// mapping.
+void decide_pinning(Layout& layout, MemoryReport& report) {
+  Plan& plan = layout.plan;
+  const Placement& placement = plan.placement;
+  if (plan.load_mode == LoadMode::kMmap || placement.cpu_layers > 0 || !placement.has_ram_weights()) return;
+  uint64_t displaced = 0;
+  for (size_t layer = 0; placement.swaps_experts && layer < layout.model.layers.size(); ++layer) {
+    const auto [count, bytes_each] = layout.model.layers[layer];
+    displaced += std::min(placement.ram_experts[layer], count - placement.ram_experts[layer]) * bytes_each;
+  }
+  if (report.ram.peak_bytes() + displaced > warning_level(report.ram.capacity_bytes)) return;
+  const uint64_t pinned = layout.needs.ram.mapped_bytes + layout.needs.ram.streamed_bytes;
+  plan.pins_weights = true;
+  plan.held_file_bytes = pinned + displaced;
+  if (pinned == 0) return;
+  report.note(fmt::format(
+      "If RAM is free at the start, {} of mapped weights are pinned in it, which speeds up prompts. "
+      "--load-mode mmap lets the kernel drop them.",
+      format_size(pinned)));
 }
 
 // Empty unless the user's numbers have made the states larger than the KV cache.
@@ -287,6 +312,7 @@ void explain(Layout& layout) {
     explain_layers(layout, report);
     explain_experts(layout, report);
     explain_mlps(layout, report);
+    decide_pinning(layout, report);
   }
   explain_caches(layout, report);
   explain_windows(layout.plan, report);

@@ -102,6 +102,10 @@ struct Plan {
   uint64_t weight_bytes = 0;
   uint64_t working_bytes = 0;
   uint64_t ram_weight_bytes = 0;
+  bool pins_weights = false;  // Those in RAM that prompts stream to a card.
+  // The pages of the file that must then stay in RAM: the pinned ones, and those of experts that trade places
+  // with pinned ones.
+  uint64_t held_file_bytes = 0;
   uint64_t cache_ram_bytes = 0;  // Whole pages and snapshots of the prefix cache, in the host's memory.
   PerKind<int> cache_ram_entries{};
   bool cache_ram_is_buffer = false;  // Nobody asked for it: pages only pass through, to and from the disk.

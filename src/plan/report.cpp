@@ -41,7 +41,7 @@ std::string memory_table(const MemoryUse& use) {
   }
   return table + table_row("Total", use.peak_bytes(), use.capacity_bytes, "with mapped files") +
          table_row("Committed", use.committed_bytes(), use.capacity_bytes,
-                   "decides the verdict; the kernel can drop mapped pages") +
+                   "decides the verdict; a model can run with its mapped pages on disk") +
          "\n";
 }
 

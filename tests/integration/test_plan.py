@@ -72,6 +72,16 @@ def test_a_hybrid_shares_its_room_between_states_and_kv(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "pins"),
+    [("--ram 64GiB", True), ("--ram 64GiB --load-mode mmap", False), ("--ram 20GiB --cache-ram 0", False)],
+)
+def test_streamed_experts_are_pinned_only_where_ram_is_plentiful(mixture, flags, pins):
+    report = plan(mixture, f"--gpu-memory 12GiB {flags}")
+    assert report["verdict"] == "ok"
+    assert any("are pinned" in note for note in report["notes"]) == pins
+
+
 def test_a_draft_head_gives_way_to_the_longest_context(tmp_path):
     model = write_hollow(tmp_path / "hybrid.gguf", "qwen35-27b", mtp=True)
     flags = "--gpu-memory 12GiB,12GiB --ram 32GiB --n-gpu-layers 99 --max-model-len"
@@ -136,6 +146,20 @@ def test_cards_that_hold_a_model_together_split_its_tensors(sizes, tmp_path):
     assert not any("run whole" in note for note in both[0]["notes"])
     assert both[0]["max_model_len"] >= 0.75 * min(32768, both[1]["max_model_len"])
     assert both[0]["decode_bytes_per_token"] < 0.75 * both[1]["decode_bytes_per_token"]
+
+
+def test_two_cards_of_12_gib_hold_an_agents_context(tmp_path):
+    model = write_hollow(tmp_path / "m.gguf", "qwen35-27b")
+    assert plan(model, "--gpu-memory 12GiB,12GiB --ram 32GiB")["max_model_len"] >= 32768
+
+
+@pytest.mark.parametrize(("shape", "least"), [("qwen35-27b", 3072), ("qwen3moe-30b", 24576)])
+def test_tensor_parallelism_is_not_bought_with_a_useless_context(shape, least, tmp_path):
+    model = write_hollow(tmp_path / "m.gguf", shape)
+    for mib in range(9000, 12500, 100):
+        report = plan(model, f"--gpu-memory {mib}MiB,{mib}MiB --ram 64GiB")
+        is_parallel = "tensor parallelism" in " ".join(report["notes"])
+        assert not is_parallel or report["max_model_len"] >= least, mib
 
 
 @pytest.mark.parametrize("flags", ["--gpu-memory 6GiB,6GiB", "--gpu-memory 24GiB,24GiB --n-gpu-layers 30"])

@@ -11,7 +11,7 @@ from support.hollow_models import write_hollow
 from support.random_families import FAMILY_MODELS
 from support.random_models import MODELS, write_gguf
 from support.random_qwen4 import Qwen4
-from support.server import DEVICE, ROOT, Server, run_stoker
+from support.server import DEVICE, ROOT, Server, run_stoker, wait_until
 
 # So few that the optional snapshots of a prompt are not always taken.
 FEW_STATES = ("--max-num-seqs", 1, "--state-snapshots", 2)
@@ -81,6 +81,18 @@ def test_deterministic_moves_whole_layers_out_of_a_small_card(shape, tmp_path):
     path = write_hollow(tmp_path / "m.gguf", shape, "q4_k_m")
     plan = run_stoker("plan", path, "--gpu-memory", "12GiB", "--ram", "64GiB", "--deterministic")
     assert "layers on the CPU" in plan.stdout.splitlines()[0]
+
+
+def test_deterministic_shares_a_disk_cache_only_with_itself(tmp_path):
+    path = write_model("qwen3", tmp_path)
+    prompt = random.Random(1).choices(range(1, 250), k=100)
+
+    def cached_tokens(*flags):
+        with Server(path, "--cache-dir", tmp_path / "cache", *flags) as server:
+            wait_until(lambda: "of this model" in server.log)
+            return server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached_tokens(), cached_tokens("--deterministic"), cached_tokens("--deterministic")] == [0, 0, 96]
 
 
 def test_deterministic_keeps_no_experts_in_ram(tmp_path):

@@ -37,6 +37,11 @@ TEST_F(MachineFiles, WithoutALimitRamIsTheHosts) {
   EXPECT_EQ(read_ram(root_).available, 32 * kGiB);
 }
 
+TEST_F(MachineFiles, MappedFilesOfARamDiskAreFoundAmongLinesWithoutNumbers) {
+  write("proc/self/status", "Name:\tstoker\nState:\tR (running)\nRssShmem:\t 1048576 kB\n");
+  EXPECT_EQ(read_ram(root_).own_shared, kGiB);
+}
+
 TEST_F(MachineFiles, TheTightestAncestorLimitsRamInVersion2) {
   write("proc/self/cgroup", "0::/system.slice/llama.service\n");
   write("sys/fs/cgroup/system.slice/llama.service/memory.max", std::to_string(16 * kGiB));
