@@ -1,12 +1,15 @@
 """The built-in page in Chromium."""
 
+import base64
 import os
+import random
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from playwright.sync_api import Browser, Page, expect, sync_playwright
 from support.pictures import picture, saved, showing
 from support.random_vision import QWEN
@@ -338,11 +341,16 @@ def test_a_page_from_elsewhere_gets_no_work_done(page: Page, real: Server):
     assert real.metric("vllm:prompt_tokens_total") == before
 
 
-PASTE = """async (box, bytes) => {
+PASTE = """async (box, base64) => {
+  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   const clipboardData = new DataTransfer();
-  clipboardData.items.add(new File([new Uint8Array(bytes)], "image.png", { type: "image/png" }));
+  clipboardData.items.add(new File([bytes], "image.png", { type: "image/png" }));
   box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
 }"""
+
+
+def encoded(image: Image.Image) -> str:
+    return base64.b64encode(saved(image)).decode()
 
 
 def test_a_pasted_image_goes_with_the_question_and_stays_in_the_history(page: Page, tmp_path: Path):
@@ -351,7 +359,7 @@ def test_a_pasted_image_goes_with_the_question_and_stays_in_the_history(page: Pa
         bodies = add_fields(page, max_tokens=2)
         page.goto(server.url)
         for count, image in enumerate(images, start=1):
-            page.get_by_label("Message").evaluate(PASTE, list(saved(image)))
+            page.get_by_label("Message").evaluate(PASTE, encoded(image))
             expect(page.locator("#pasted img")).to_have_count(count)
         page.get_by_role("button", name="Remove this image").first.click()
         say(page, "What is it?")
@@ -362,3 +370,22 @@ def test_a_pasted_image_goes_with_the_question_and_stays_in_the_history(page: Pa
         say(page, "And now?")
         wait_until(lambda: page.wait_for_timeout(10) or len(bodies) == 2)
         assert [body["messages"][:1] for body in bodies] == [showing(images[1], "What is it?")] * 2
+
+
+def test_an_image_too_large_for_the_browsers_storage_costs_no_text(page: Page, tmp_path: Path):
+    with Server(QWEN.write_folder(tmp_path)) as server:
+        add_fields(page, max_tokens=2)
+        page.goto(server.url)
+        page.get_by_label("Message").evaluate(PASTE, encoded(picture(64, 64, 0)))
+        expect(page.locator("#pasted img")).to_have_count(1)
+        page.reload()
+        expect(page.locator("#pasted img")).to_have_count(1)
+
+        noise = Image.frombytes("RGB", (1200, 1200), random.Random(0).randbytes(3 * 1200 * 1200))
+        page.get_by_label("Message").evaluate(PASTE, encoded(noise))
+        expect(page.locator("#pasted img")).to_have_count(2)
+        say(page, "What is it?")
+        expect(last_reply(page, "footer")).to_contain_text("tokens in")
+        expect(page.locator("#unsaved")).to_be_visible()
+        page.reload()
+        expect(page.get_by_text("What is it?")).to_be_visible()
