@@ -25,13 +25,10 @@ TEST_P(DeviceTest, ExtractsPatchesSquareBySquare) {
   constexpr int kSize = 16;
   std::vector<uint8_t> pixels(size_t{3} * kPatchGrid.count() * kSize * kSize);
   for (size_t i = 0; i < pixels.size(); ++i) pixels[i] = static_cast<uint8_t>(i * i % 251);
-  const ExtractPatchesArgs args{put(pixels),
-                                kPatchGrid,
+  const ExtractPatchesArgs args{put(pixels),  kPatchGrid,
                                 kSize,
-                                /*frames=*/2,
-                                {0.01F, 0.02F, 0.03F},
-                                {-1, -2, -3},
-                                poisoned(kPatchGrid.count(), 6 * kSize * kSize)};
+                                /*frames=*/2, {0.01F, 0.02F, 0.03F},
+                                {-1, -2, -3}, poisoned(kPatchGrid.count(), 6 * kSize * kSize)};
   device().extract_patches(args);
   Table expected(args.out.rows, args.out.columns);
   float* next = expected.numbers.data();
