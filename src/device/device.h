@@ -148,7 +148,9 @@ class Device : public DeviceSizes {
 
   // For weights that will often be streamed to the device, which then need no staging copy. It is only an
   // aid: where the system refuses, they are staged as before.
-  virtual Pin pin_weights(std::vector<std::span<const std::byte>> /*weights*/) const { return nullptr; }
+  virtual Pin pin_weights(const std::vector<std::span<const std::byte>>& /*weights*/) const {
+    return nullptr;
+  }
 
   // Captures the operations that `queue` calls, without running them. Asynchronous devices only.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>& queue) = 0;

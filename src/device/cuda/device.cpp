@@ -196,8 +196,8 @@ class CudaDevice final : public Device {
     return connect_cards(queues, limits, /*may_use_peer_access=*/!rig_group_);
   }
   Pin pin(std::span<std::byte> memory) const override { return pin_host_memory(queue_, memory); }
-  Pin pin_weights(std::vector<std::span<const std::byte>> weights) const override {
-    return cuda::pin_weights(queue_, std::move(weights));
+  Pin pin_weights(const std::vector<std::span<const std::byte>>& weights) const override {
+    return cuda::pin_weights(queue_, weights);
   }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& calls) override {
