@@ -19,7 +19,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from shape_gguf import SHAPES, WEIGHT_STD, Shape
+from shape_gguf import WEIGHT_STD
+from shapes import SHAPES, Shape
 
 ITEM_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F16": 2, "BF16": 2, "F32": 4, "I32": 4, "I64": 8}
 PIECE_BYTES = 1 << 22  # One thread's task.

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from shape_gguf import Type
+from shapes import Type
 from support.hollow_models import write_hollow
 from support.server import ROOT, STOKER
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import pytest
 from peak_memory import load_stoker, peak_resident_bytes
-from shape_gguf import Type
+from shapes import Type
 from support.hollow_models import write_hollow
 from support.mock_hub import REPOSITORY, MockHub
 from support.random_models import MODELS, write_folder, write_gguf

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from shape_gguf import MIXES, SHAPES, Type, add_hyperparameters, tensors
+from shape_gguf import MIXES, add_hyperparameters
+from shapes import SHAPES, Type, tensors
 
 Listing = Iterable[tuple[str, tuple[int, ...], Type]]
 
