@@ -55,8 +55,11 @@ struct WeightFormat {
   void (*pack_tile)(View<const float> tokens, int slice, std::byte* tile_slice);
   void (*multiply)(const TileProduct& product);
 
-  // If set, `multiply` takes a slice of a panel only as this writes it, in at most kMostExpandedBytes.
+  // If set, this rewrites a slice of a panel for quicker products, in at most kMostExpandedBytes. That pays
+  // for several tiles. Where `multiply` is null it is the only way, and it then fetches the next slice
+  // itself.
   void (*expand)(const std::byte* panel_slice, int blocks, std::byte* expanded) = nullptr;
+  void (*multiply_expanded)(const TileProduct& product) = nullptr;
 };
 
 // Attention is computed for each segment of positions alone, and the results are merged in order. Segments

@@ -157,6 +157,7 @@ class PackedMatrix::BandProduct {
     const int tiles = tile_count_ * (pass + 1) / passes_ - first_tile;
     const int slice_blocks = kSliceLength / format.block_length;
     const std::byte* weights = matrix_->panel(*band_, panel);
+    const bool expands = format.expand && (tiles > 1 || !format.multiply);
     alignas(kCacheLine) std::byte expanded[kMostExpandedBytes];
     TileProduct product = {.outputs = std::min(format.panel_rows, band_->rows - panel * format.panel_rows),
                            .out_stride = matrix_->outputs()};
@@ -167,17 +168,14 @@ class PackedMatrix::BandProduct {
       // Each tile fetches its part of the next slice, so that RAM is busy all the time.
       const size_t part = bytes / tiles;
       product.lookahead = {weights + kLookaheadBytes + (bytes - part), divide_up(kCacheLine, tiles)};
-      product.panel = weights;
-      if (format.expand) {  // This fetches the next slice itself.
-        format.expand(weights, product.blocks, expanded);
-        product.panel = expanded;
-        product.lookahead.step = 0;
-      }
+      if (!format.multiply) product.lookahead.step = 0;
+      if (expands) format.expand(weights, product.blocks, expanded);
+      product.panel = expands ? expanded : weights;
       for (int tile = first_tile; tile < first_tile + tiles; ++tile) {
         product.tile = tile_slice(tile, slice);
         product.tokens = tokens_in(tile);
         product.out = out_ + first_token(tile) * product.out_stride + panel * format.panel_rows;
-        format.multiply(product);
+        (expands ? format.multiply_expanded : format.multiply)(product);
         if (slice + 1 == slices_ && band_->factor != 1) apply_factor(product);
         product.lookahead.start += part;
       }

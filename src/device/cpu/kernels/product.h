@@ -30,9 +30,14 @@ class Prefetcher {
   // To be called once for each part of the weights that is read.
   template <typename Part>
   STOKER_INLINE void keep_up_with(const Part& /*part*/) {
-    STOKER_UNROLL for (size_t offset = 0; offset < sizeof(Part); offset += kCacheLine) {
+    keep_up_with<sizeof(Part)>();
+  }
+
+  template <size_t Bytes>
+  STOKER_INLINE void keep_up_with() {
+    STOKER_UNROLL for (size_t offset = 0; offset < Bytes; offset += kCacheLine) {
       __builtin_prefetch(next_);
-      next_ += step_ / divide_up(kCacheLine, sizeof(Part));
+      next_ += step_ / divide_up(kCacheLine, Bytes);
       asm("" : "+r"(next_));  // Or the compiler keeps all multiples of the step, on the stack.
     }
   }

@@ -1,4 +1,5 @@
 #include "device/cpu/kernels/grid_layout.h"
+#include "device/cpu/kernels/integer_scales.h"
 #include "device/cpu/kernels/quantized_layout.h"
 
 // Products with quantised weights: an exact integer dot product per group, scaled and added as a float.
@@ -153,12 +154,27 @@ struct QuantizedFormat : QuantizedLayout<Block> {
   }
 };
 
+template <typename Block>
+using FormatFor = std::conditional_t<QuantizedLayout<Block>::kScalesAsIntegers, IntegerScaledFormat<Block>,
+                                     QuantizedFormat<Block>>;
+
+template <typename Block>
+constexpr WeightFormat block_format() {
+  WeightFormat format = Product<FormatFor<Block>>::kFormat;
+  if constexpr (QuantizedLayout<Block>::kScalesAsIntegers) {
+    using Unpacked = typename FormatFor<Block>::Unpacked;
+    format.expand = Unpacked::expand;
+    format.multiply_expanded = Product<Unpacked>::template multiply<>;
+  }
+  return format;
+}
+
 // The panel keeps the points. A slice of it is expanded once for all tokens, which a kernel for bytes then
 // meets.
 template <typename Block>
 constexpr WeightFormat grid_format() {
   using Stored = GridLayout<Block>;
-  using Expanded = QuantizedFormat<ExpandedFrom<Block>>;
+  using Expanded = FormatFor<ExpandedFrom<Block>>;
   return {.panel_rows = kPanelRows,
           .tile_tokens = Expanded::kTileTokens,
           .block_length = Block::kLength,
@@ -167,8 +183,9 @@ constexpr WeightFormat grid_format() {
           .pack_panel = Panels<Stored>::pack,
           .unpack_row = Panels<Stored>::unpack_row,
           .pack_tile = Product<Expanded>::pack_tile,
-          .multiply = Product<Expanded>::template multiply<>,
-          .expand = Stored::expand};
+          .multiply = nullptr,
+          .expand = Stored::expand,
+          .multiply_expanded = Product<Expanded>::template multiply<>};
 }
 
 }  // namespace
@@ -180,7 +197,7 @@ WeightFormat quantized_format(DType type) {
     } else if constexpr (IsFp8Block<Block>) {
       std::abort();  // See float_format.
     } else {
-      return Product<QuantizedFormat<Block>>::kFormat;
+      return block_format<Block>();
     }
   });
 }

@@ -24,11 +24,15 @@ struct QuantizedLayout {
   using Dot = ByteDot<kLevelBits<Block>>;
   static constexpr int kOffset = Dot::kSigned ? 0 : kLevelOffset<Block>;
 
+  // See integer_scales.h.
+  static constexpr bool kScalesAsIntegers = kLanes == 8 && HasHalfScale<Block> && kGroups > 1;
+
   // Where sums are held in 16 bits, the offset would shorten their runs. So a run starts from its share of
   // the correction: it may wrap around on its way, and only its end must fit.
   static constexpr int kQuadsThatFit = INT16_MAX / (2 * 127 * kLargestLevel<Block>);
   static constexpr bool kCorrectsRuns =
-      Dot::kHasShortSums && kOffset != 0 && kQuadsThatFit > Dot::kLongestRun && 4 * Dot::kLongestRun < kGroup;
+      Dot::kHasShortSums && kOffset != 0 &&
+      (kScalesAsIntegers || (kQuadsThatFit > Dot::kLongestRun && 4 * Dot::kLongestRun < kGroup));
   static constexpr int kRunLength =
       std::min<int>(4 * (kCorrectsRuns ? std::bit_floor(unsigned{kQuadsThatFit}) : Dot::kLongestRun), kGroup);
 

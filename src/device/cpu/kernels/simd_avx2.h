@@ -44,8 +44,14 @@ STOKER_INLINE Shorts signed_byte_pairs(Words weights, Ints activations) {
   return byte_pairs(Words(_mm256_abs_epi8(w)), Ints(_mm256_sign_epi8(__m256i(activations), w)));
 }
 
-STOKER_INLINE Ints add_pairs(Shorts pairs) {
-  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+STOKER_INLINE Ints add_pairs(Shorts pairs, Shorts factors = 1 + Shorts{}) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), __m256i(factors)));
+}
+
+// One byte of each word, as two 16-bit numbers.
+STOKER_INLINE Shorts byte_in_both_halves(Words words, int byte) {
+  const Words indices = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x10001 + 0x80008000;
+  return Shorts(_mm256_shuffle_epi8(__m256i(words), __m256i(indices)));
 }
 
 STOKER_INLINE Ints pinned(Ints sum) {
