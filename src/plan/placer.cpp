@@ -21,6 +21,10 @@ struct StepDefaults {
 // A GPU reads 4,096 tokens in about a tenth of a second. A CPU needs that for a few dozen, so its steps are
 // no larger than its products need to be efficient, and smaller still while users wait for their next token.
 constexpr StepDefaults kGpuSteps{.sequences = 256, .tokens = 4096};
+// A step unpacks all quantised weights once, whatever its size. Twice the size reads long prompts 3 % faster,
+// but a new request waits for the step. So it is for cards as fast as an H100 that stay half empty.
+constexpr StepDefaults kLongGpuSteps{.sequences = 256, .tokens = 8192, .prefill_beside_decodes = 4096};
+constexpr double kFastCardBytesPerSecond = 2.5e12;
 constexpr StepDefaults kGpuEncoderSteps{.sequences = 256, .tokens = 8192};  // Encoders are small.
 constexpr StepDefaults kCpuSteps{.sequences = 128, .tokens = 512, .prefill_beside_decodes = 128};
 
@@ -113,11 +117,19 @@ class Placer {
     states_ = states;
     const int layers = cards_ == 0 ? 0 : std::min(options_.n_gpu_layers.value_or(layers_), layers_);
     split_evenly(layers);
-    return std::ranges::any_of(step_choices(), [&](const StepDefaults& steps) {
-      limit_steps(steps);
-      balance();
-      return fits();
-    });
+    return lengthen_steps() || std::ranges::any_of(step_choices(), [&](const StepDefaults& steps) {
+             limit_steps(steps);
+             balance();
+             return fits();
+           });
+  }
+
+  bool lengthen_steps() {
+    if (cards_ != 1 || placement_.cpu_layers > 0 || options_.places_experts() || is_encoder() ||
+        layout_.machine.gpus.front().bytes_per_second.value_or(0) < kFastCardBytesPerSecond)
+      return false;
+    limit_steps(kLongGpuSteps);
+    return fits() && fills().front() <= 0.5;
   }
 
   // Large steps read prompts only a little faster. The memory of their buffers is worth more as context.

@@ -132,6 +132,18 @@ TEST(Plan, GivesThePoolWhatIsLeftOfAGpu) {
   EXPECT_EQ(plan.max_num_batched_tokens, 4096);
 }
 
+TEST(Plan, LengthensStepsOnlyOnAFastCardWithRoomToSpare) {
+  const auto step_on = [](double bytes_per_second, const PlanOptions& options = {}) {
+    Machine machine = with_gpu(80);
+    machine.gpus.front().bytes_per_second = bytes_per_second;
+    return plan_on(machine, options).max_num_batched_tokens;
+  };
+  EXPECT_EQ(step_on(3.35e12), 8192);
+  EXPECT_EQ(step_on(2e12), 4096);
+  EXPECT_EQ(step_on(3.35e12, {.gpu_memory = {24 * kGiB}}), 4096);
+  EXPECT_EQ(step_on(3.35e12, {.max_num_batched_tokens = 2048}), 2048);
+}
+
 TEST(Plan, KeepsToAGpuBudget) {
   EXPECT_EQ(plan_on(with_gpu(80), {.gpu_memory = {20 * kGiB}}).report.gpus.at(0).peak_bytes(), 20 * kGiB);
   EXPECT_TRUE(says(refusal(with_gpu(24), {.gpu_memory = {30 * kGiB}}), {"24.0 GiB free"}));
