@@ -87,8 +87,9 @@ class LoadedExperts {
  public:
   virtual ~LoadedExperts() = default;
 
-  // Applies the chosen experts to `streams.input` and leaves their weighted sum in `streams.output`.
-  virtual void mix(View<const ExpertChoice> choices, const Batch& batch, Streams& streams) = 0;
+  // Applies the experts to `streams.input` and leaves their weighted sum in `streams.output`.
+  virtual void mix(View<const ExpertChoice> choices, const std::optional<SharedExpert>& shared,
+                   const Batch& batch, Streams& streams) = 0;
 };
 
 struct RoutedExperts {

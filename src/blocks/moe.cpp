@@ -11,18 +11,15 @@ void Moe::declare(Declarations& declarations) {
 }
 
 void Moe::run(Device& device, const Batch& batch, Streams& streams) const {
-  const Activations shared_hidden = shared ? shared->expand(device, streams.input) : Activations{};
   route(device, streams.input);
   mix(batch, streams);
-  if (!shared) return;
-  streams.add_output(device);  // The next product overwrites it.
-  streams.output = device.multiply(shared_hidden, *shared->down);
 }
 
-// The shared expert is small. To compute it on every rank costs less than another sum would.
+// The shared expert is too small to cut, and must enter the sum only once.
 void Moe::split(Splitter& splitter) {
   splitter.share_out(experts);
   splitter.keep(router, router_bias, expert_scales, experts.gate_bias, experts.up_bias, experts.down_bias);
+  if (splitter.rank() > 0) shared.reset();
   if (shared) splitter.keep(shared->gate_and_up, shared->down, shared->scale);
 }
 
@@ -35,7 +32,13 @@ void Moe::route(Device& device, Activations input) const {
 }
 
 void Moe::mix(const Batch& batch, Streams& streams) const {
-  experts.loaded->mix(choices.view<const ExpertChoice>(streams.input.rows), batch, streams);
+  const int rows = streams.input.rows;
+  std::optional<SharedExpert> loaded_shared;
+  if (shared) {
+    loaded_shared = {&*shared->gate_and_up, &*shared->down, shared->scale.loaded,
+                     shared->hidden.rows({0, rows}), shared->activation};
+  }
+  experts.loaded->mix(choices.view<const ExpertChoice>(rows), loaded_shared, batch, streams);
 }
 
 void MlpBesideMoe::declare(Declarations& declarations) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "base/arithmetic.h"
 #include "base/ids.h"
@@ -214,6 +215,20 @@ struct ExpertBiases {
   const float* down = nullptr;  // [expert_count, width]
 };
 
+// An MLP that every token passes through. It is part of the mixture so that a GPU can start it while the
+// experts are still being chosen. So the input must not have changed since the router's product.
+struct SharedExpert {
+  const Matrix* gate_and_up;
+  const Matrix* down;
+  const float* scale;  // As in GateArgs.
+  Activations hidden;  // Room for [tokens, inputs of `down`].
+  Activation activation = Activation::kSilu;
+
+  GateArgs gate_args(Activations input, PartialSums product) const {
+    return {.gate_and_up = product, .out = hidden, .scale = scale, .input = input, .activation = activation};
+  }
+};
+
 // For each token, the weighted sum of its chosen experts' outputs. Those that the device lacks add nothing.
 struct MixExpertsArgs {
   Activations input;                 // [tokens, width]
@@ -223,6 +238,7 @@ struct MixExpertsArgs {
   int expert_count;
   Activation activation = Activation::kSilu;
   ExpertBiases biases{};
+  std::optional<SharedExpert> shared{};
 };
 
 struct HeadShape {

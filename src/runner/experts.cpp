@@ -84,8 +84,17 @@ struct Experts::ExpertLayer final : LoadedExperts {
     return experts;
   }
 
-  void mix(View<const ExpertChoice> choices, const Batch& batch, Streams& streams) override {
-    owner.mix(*this, choices, batch.is_captured, streams);
+  void mix(View<const ExpertChoice> choices, const std::optional<SharedExpert>& shared, const Batch& batch,
+           Streams& streams) override {
+    const MixExpertsArgs args{.input = streams.input,
+                              .choices = choices,
+                              .shape = shape,
+                              .experts = table,
+                              .expert_count = static_cast<int>(stored.size()),
+                              .activation = activation,
+                              .biases = biases,
+                              .shared = shared};
+    streams.output = owner.mix(*this, args, batch.is_captured);
     if (collective) streams.output = collective->all_reduce(streams.output);
   }
 
@@ -182,29 +191,19 @@ void Experts::load(Device& device, std::span<const Arrival> arrivals) {
   }
 }
 
-void Experts::mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_captured, Streams& streams) {
-  const int rows = streams.input.rows;
-  MixExpertsArgs args{.input = streams.input,
-                      .choices = choices,
-                      .shape = layer.shape,
-                      .experts = layer.table,
-                      .expert_count = static_cast<int>(layer.stored.size()),
-                      .activation = layer.activation,
-                      .biases = layer.biases};
-  if (layer.absent == 0 || rows > most_shared_rows_) {
-    if (layer.absent > 0)
-      args.experts = stream_experts(layer, layer.absent_where([](int /*expert*/) { return true; }));
-    streams.output = device_.mix_experts(args);
-    return;
+PartialSums Experts::mix(ExpertLayer& layer, MixExpertsArgs args, bool is_captured) {
+  const int rows = args.input.rows;
+  if (layer.absent == 0) return device_.mix_experts(args);
+  if (rows > most_shared_rows_) {
+    args.experts = stream_experts(layer, layer.absent_where([](int /*expert*/) { return true; }));
+    return device_.mix_experts(args);
   }
-  if (rows > most_host_rows_) {
-    streams.output = mix_on_both(layer, args);
-    return;
-  }
+  if (rows > most_host_rows_) return mix_on_both(layer, args);
   host_->send(args);
-  const PartialSums own = layer.absent < args.expert_count ? device_.mix_experts(args) : PartialSums{};
+  const bool has_own = layer.absent < args.expert_count || args.shared;
+  const PartialSums own = has_own ? device_.mix_experts(args) : PartialSums{};
   if (!is_captured) serve(layer, rows);
-  streams.output = host_->fetch(rows, own);
+  return host_->fetch(rows, own);
 }
 
 PartialSums Experts::mix_on_both(ExpertLayer& layer, MixExpertsArgs args) {

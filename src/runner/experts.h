@@ -56,7 +56,7 @@ class Experts {
   };
 
   static void load(Device& device, std::span<const Arrival> arrivals);
-  void mix(ExpertLayer& layer, View<const ExpertChoice> choices, bool is_captured, Streams& streams);
+  PartialSums mix(ExpertLayer& layer, MixExpertsArgs args, bool is_captured);
   PartialSums mix_on_both(ExpertLayer& layer, MixExpertsArgs args);
   std::vector<int> share_of_bus(std::vector<int> chosen, std::span<const int> tokens) const;
   const ExpertWeights* stream_experts(const ExpertLayer& layer, std::span<const int> experts);

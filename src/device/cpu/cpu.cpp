@@ -183,7 +183,14 @@ class CpuDevice final : public Device {
              [&](int row, int /*thread*/) { kernels_.route(args, row); });
   }
 
-  PartialSums mix_experts(const MixExpertsArgs& args) override { return experts_.value().mix(args); }
+  PartialSums mix_experts(const MixExpertsArgs& args) override {
+    const View<float> sums = experts_.value().mix(args);
+    if (const auto& shared = args.shared) {
+      gate(shared->gate_args(args.input, multiply(args.input, *shared->gate_and_up)));
+      copy_rows({.from = multiply(shared->hidden, *shared->down), .to = sums, .adds = true});
+    }
+    return {.data = sums.data, .rows = sums.rows, .columns = sums.columns};
+  }
 
   void rotate_and_store(const RotateAndStoreArgs& args) override {
     STOKER_CHECK(size_t{2} * args.shape.head_dim <= scratch_floats_);

@@ -60,18 +60,11 @@ size_t attention_bytes(Queue queue, const WorkLimits& limits) {
   });
 }
 
-size_t recurrence_bytes(const WorkLimits& limits) {
-  return largest_need(limits.recurrence, [&](const DeltaNetShape& shape) {
-    return (limits.is_batch_invariant ? scan_workspace_bytes : recurrence_workspace_bytes)(shape,
-                                                                                           limits.tokens);
-  });
-}
-
 size_t workspace_bytes(const Queue& queue, const WorkLimits& limits) {
   return Multiplier::workspace_bytes(limits) + ExpertMixer::workspace_bytes(limits) +
          WeightLoader::widening_bytes(limits.experts.streamed_bytes) + scores_bytes(limits) +
-         attention_bytes(queue, limits) + recurrence_bytes(limits) + sparse_workspace_bytes(limits) +
-         streams_workspace_bytes(limits);
+         attention_bytes(queue, limits) + recurrence_workspace_bytes(limits) +
+         sparse_workspace_bytes(limits) + streams_workspace_bytes(limits);
 }
 
 void require_head_size(int dimensions, int most) {
@@ -159,7 +152,7 @@ class CudaDevice final : public Device {
     loader_->widen(limits.experts.streamed_bytes);
     scores_ = allocate(scores_bytes(limits));
     attention_workspace_ = allocate(attention_bytes(queue_, limits));
-    recurrence_workspace_ = allocate(recurrence_bytes(limits));
+    recurrence_workspace_ = allocate(recurrence_workspace_bytes(limits));
     sparse_workspace_ = allocate(sparse_workspace_bytes(limits));
     streams_workspace_ = allocate(streams_workspace_bytes(limits));
   }
@@ -235,7 +228,7 @@ class CudaDevice final : public Device {
 
   PartialSums mix_experts(const MixExpertsArgs& args) override {
     queue_.select();
-    return mixer_->mix(args);
+    return mixer_->mix(args, *multiplier_);
   }
 
   void route(const RouteArgs& args) override { cuda::route(queue(), args); }

@@ -3,7 +3,7 @@
 #include "base/arithmetic.h"
 #include "device/cuda/cuda.h"
 #include "device/cuda/layout.h"
-#include "device/cuda/sparse_sizes.h"
+#include "device/cuda/workspace_sizes.h"
 
 // The sizes of workspaces come from code that only nvcc compiles. These follow their layouts and round up,
 // and a test holds them to the real ones.
@@ -25,11 +25,12 @@ size_t estimate_products(const WorkLimits& limits, size_t logits_bytes) {
 }
 
 // Each choice of an expert has a row of inputs, of hidden values and of results, and its place in the order.
+// A shared expert has a row of results.
 size_t estimate_experts(const WorkLimits& limits) {
   const ExpertLimits& experts = limits.experts;
   const size_t row = std::max(experts.width, experts.hidden) + 2 * experts.hidden + experts.width;
   const size_t streamed = saturating_subtract(round_up(experts.streamed_bytes, 32 * kMiB), 64 * kMiB);
-  return (2 * row + 64) * limits.tokens * experts.used + streamed;
+  return ((2 * row + 64) * experts.used + size_t{2} * experts.width) * limits.tokens + streamed;
 }
 
 // Each of an H100's 132 multiprocessors keeps partial results of decoded rows, and of tiles of a prompt.
@@ -47,15 +48,13 @@ class EstimatedCardSizes final : public DeviceSizes {
   size_t expert_bytes(const ExpertShape& shape) const override { return cuda::ExpertLayout(shape).bytes; }
 
   size_t workspace_bytes(const WorkLimits& limits) const override {
-    const size_t recurrent_row_bytes = limits.is_batch_invariant ? 1552 : 1040;
     const size_t own_partials = limits.is_batch_invariant ? limits.tokens : 0;
     constexpr size_t kSmallArraysBytes = kMiB;
     const size_t logits = sizeof(float) * limits.logit_rows * limits.vocab_size;
-    const size_t recurrent_heads = largest_need(limits.recurrence, &DeltaNetShape::value_heads);
     return logits + estimate_products(limits, logits) + estimate_experts(limits) +
            largest_need(limits.heads,
                         [&](const HeadShape& shape) { return estimate_attention(shape, own_partials); }) +
-           recurrent_row_bytes * recurrent_heads * limits.tokens + kSmallArraysBytes +
+           cuda::recurrence_workspace_bytes(limits) + kSmallArraysBytes +
            cuda::sparse_workspace_bytes(limits) + cuda::streams_workspace_bytes(limits);
   }
 };

@@ -13,18 +13,21 @@ namespace {
 
 // Up to this many tokens, few choose the same expert, and sorting them costs more than it saves.
 constexpr int kMostUnsortedTokens = 2;
+static_assert(kMostUnsortedTokens <= Multiplier::kMostTokensBeside);
 
 int most_tiles(int pairs, int experts, int tile_rows) { return std::min(pairs, experts + pairs / tile_rows); }
 
 struct ExpertScratch {
-  ExpertScratch(Arena& arena, size_t pairs, const ExpertLimits& sizes)
-      : tiles(arena.take<ExpertTile>(most_tiles(static_cast<int>(pairs), sizes.count, kLeastProductTokens))),
+  ExpertScratch(Arena& arena, size_t tokens, const ExpertLimits& sizes)
+      : pairs(tokens * sizes.used),
+        tiles(arena.take<ExpertTile>(most_tiles(static_cast<int>(pairs), sizes.count, kLeastProductTokens))),
         destinations(arena.take<RowDestination>(pairs)),
         sorted_rows(arena.take<int32_t>(pairs)),
         inputs(arena.take<uint16_t>(pairs * std::max(sizes.width, sizes.hidden))),
         gate_and_up(arena.take<uint16_t>(pairs * 2 * sizes.hidden)),
-        results(arena.take<uint16_t>(pairs * sizes.width)) {}
+        results(arena.take<uint16_t>((pairs + tokens) * sizes.width)) {}
 
+  size_t pairs;
   ExpertTile* tiles;
   RowDestination* destinations;
   int32_t* sorted_rows;
@@ -36,7 +39,7 @@ struct ExpertScratch {
 }  // namespace
 
 size_t ExpertMixer::workspace_bytes(const WorkLimits& limits) {
-  return arena_bytes<ExpertScratch>(size_t{1} * limits.tokens * limits.experts.used, limits.experts);
+  return arena_bytes<ExpertScratch>(limits.tokens, limits.experts);
 }
 
 ExpertMixer::ExpertMixer(const Queue& queue, const WorkLimits& limits)
@@ -50,24 +53,37 @@ ExpertMixer::ExpertMixer(const Queue& queue, const WorkLimits& limits)
   }
 }
 
-PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
+PartialSums ExpertMixer::apply_shared(const MixExpertsArgs& args, Multiplier& multiplier) const {
+  if (!args.shared) return {};
+  const SharedExpert& shared = *args.shared;
+  const auto& gate_and_up = static_cast<const GpuMatrix&>(*shared.gate_and_up);
+  const PartialSums product = args.input.rows <= kMostUnsortedTokens
+                                  ? multiplier.multiply_beside(args.input, gate_and_up)
+                                  : multiplier.multiply(args.input, gate_and_up);
+  gate(queue_, shared.gate_args(args.input, product));
+  return multiplier.multiply(shared.hidden, static_cast<const GpuMatrix&>(*shared.down));
+}
+
+PartialSums ExpertMixer::mix(const MixExpertsArgs& args, Multiplier& multiplier) {
   const int width = args.shape.width;
   const int hidden = args.shape.hidden;
   const int tokens = args.choices.rows;
   const int used = args.choices.columns;
   const int pairs = tokens * used;
   const auto scratch =
-      lay_out<ExpertScratch>(workspace_.get(), pairs, ExpertLimits{args.expert_count, used, width, hidden});
+      lay_out<ExpertScratch>(workspace_.get(), tokens, ExpertLimits{args.expert_count, used, width, hidden});
   const ExpertLayout layout(args.shape);
-  const PartialSums results{scratch.results, DType::kBF16, used, tokens, width};
+  const PartialSums shared = apply_shared(args, multiplier);
+  const PartialSums results{scratch.results, DType::kBF16, used + (args.shared ? 1 : 0), tokens, width};
   if (tokens <= kMostUnsortedTokens && layout.gate.type == layout.up.type) {
-    mix_pairs(queue_, args, scratch.inputs, scratch.results);
+    expand_pairs(queue_, args, scratch.inputs);
+    contract_pairs(queue_, args, shared, scratch.inputs, scratch.results);
     return results;
   }
   const int tile_rows = expert_tile_rows(queue_, tokens, pairs / args.expert_count);
   const Grouping grouping{tile_rows, most_tiles(pairs, args.expert_count, tile_rows), scratch.tiles,
                           scratch.destinations, scratch.sorted_rows};
-  group(queue_, args, grouping, scratch.inputs, scratch.results);
+  group(queue_, args, shared, grouping, scratch.inputs, scratch.results);
 
   const auto multiply = [&](const Weights& weights, ExpertMatrix matrix, const float* biases, uint16_t* sums,
                             int sum_columns) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "base/units.h"
 #include "device/cuda/kernels/fp8.h"
 #include "device/cuda/kernels/int8_product.h"
@@ -22,7 +23,7 @@ constexpr int kMostFusedPacked = 1536;
 constexpr int kMostFusedPackedByWarps = 256;
 
 // The int8 product first converts all weights. That pays sooner where the product itself saves more.
-constexpr int most_without_int8(const Queue& queue) { return queue.has_slow_float_sums ? 128 : 256; }
+constexpr int most_without_int8(const Queue& queue) { return queue.has_slow_float_sums ? 128 : 192; }
 
 constexpr int kMostInvariantInParts = 256;  // For more tokens, writing all parts takes longer than folding.
 constexpr int kMostPrefetchingTokens = 8;
@@ -57,6 +58,10 @@ size_t converted_bytes(const WorkLimits& limits) {
   return std::max(weights * kBf16Bytes, weights * 5 / 4 + inputs);
 }
 
+int slice_rows(const GpuMatrix& matrix, const WorkLimits& limits) {
+  return static_cast<int>(std::min<size_t>(matrix.outputs(), converted_weights(limits) / matrix.inputs()));
+}
+
 // Calls visit(segments, first_row) for slices of the matrix that can be converted at once.
 void for_slices(std::span<const Weights> segments, const WorkLimits& limits, auto visit) {
   int rows = 0;
@@ -65,9 +70,9 @@ void for_slices(std::span<const Weights> segments, const WorkLimits& limits, aut
   if (rows <= most_rows) return visit(segments, 0);
   for (int first_row = 0; const Weights& segment : segments) {
     const int slices = divide_up(segment.rows, most_rows / kPanelRows * kPanelRows);
-    const int slice_rows = round_up(divide_up(segment.rows, slices), kPanelRows);
-    for (int done = 0; done < segment.rows; done += slice_rows) {
-      const Weights slice = rows_of(segment, {done, std::min(slice_rows, segment.rows - done)});
+    const int rows_each = round_up(divide_up(segment.rows, slices), kPanelRows);
+    for (int done = 0; done < segment.rows; done += rows_each) {
+      const Weights slice = rows_of(segment, {done, std::min(rows_each, segment.rows - done)});
       visit({&slice, 1}, first_row + done);
     }
     first_row += segment.rows;
@@ -81,13 +86,14 @@ bool is_dense(std::span<const Weights> segments) {
 // Memory would idle while the small kernels between two products run. So some of the next one's weights are
 // fetched meanwhile. They are spread evenly, so that it then reads from L2 and from memory at once.
 Prefetch prefetch_after(const GpuMatrix& matrix) {
-  constexpr int kPieces = 8 * kMiB / Prefetch::kPieceBytes;
-  constexpr size_t kLeastMatrixBytes = 32 * kMiB;  // The rings hold most of a smaller one.
+  constexpr size_t kMostBytes = 24 * kMiB;        // Half of an H100's L2.
+  constexpr size_t kLeastMatrixBytes = 8 * kMiB;  // A smaller one is in the rings before its input is ready.
   constexpr size_t kLineBytes = 128;
   const auto next = matrix.turn ? matrix.turn->next.lock() : nullptr;
   if (!next || next->bytes.size() < kLeastMatrixBytes) return {};
-  return {next->bytes.data(), kPieces,
-          static_cast<int>(next->bytes.size() / kPieces / kLineBytes * kLineBytes)};
+  const size_t pieces = std::min(next->bytes.size(), kMostBytes) / Prefetch::kPieceBytes;
+  return {next->bytes.data(), static_cast<int>(pieces),
+          static_cast<int>(next->bytes.size() / pieces / kLineBytes * kLineBytes)};
 }
 
 std::future<std::unique_ptr<Blas>> load_blas(const Queue& queue) {
@@ -115,20 +121,23 @@ Blas& Multiplier::blas() {
   return *blas_;
 }
 
+void Multiplier::note_turn(const GpuMatrix& matrix) {
+  if (const auto last = std::exchange(last_turn_, matrix.turn).lock()) last->next = matrix.turn;
+}
+
+PartialSums Multiplier::multiply_beside(const Activations& input, const GpuMatrix& matrix) {
+  STOKER_CHECK(input.rows <= kMostTokensBeside && matrix.outputs() <= limits_.outputs);
+  note_turn(matrix);
+  return multiply_fused(input, matrix, fused_shape(input, matrix), /*is_beside=*/true);
+}
+
 PartialSums Multiplier::multiply(const Activations& input, const GpuMatrix& matrix) {
   blas();  // At once, so that a start fails where it is missing.
-  if (const auto last = std::exchange(last_turn_, matrix.turn).lock()) last->next = matrix.turn;
-  if (queue_.is_batch_invariant) return multiply_invariantly(input, matrix);
+  note_turn(matrix);
+  if (queue_.is_batch_invariant) return multiply_fused(input, matrix, fused_shape(input, matrix));
   if (suits_fp8(input, matrix)) return multiply_in_fp8(input, matrix);
-  if (suits_int8(input, matrix)) {
-    for_slices(matrix.segments, limits_, [&](std::span<const Weights> slice, int first_row) {
-      int8_product(queue_, input, slice, converted_.get(), sums_.get() + first_row * kBf16Bytes,
-                   matrix.outputs());
-    });
-    return {sums_.get(), DType::kBF16, 1, input.rows, matrix.outputs()};
-  }
-  if (prefers_fused(input, matrix))
-    return multiply_fused(input, matrix, shape_for(input.rows, matrix, {1, room_for_floats(input, matrix)}));
+  if (suits_int8(input, matrix)) return multiply_in_int8(input, matrix);
+  if (prefers_fused(input, matrix)) return multiply_fused(input, matrix, fused_shape(input, matrix));
   const DType type = sums_type(input, matrix);
   multiply_in_bf16(input, matrix.segments, {sums_.get(), type, matrix.outputs()});
   return {sums_.get(), type, 1, input.rows, matrix.outputs()};
@@ -189,31 +198,49 @@ ProductShape Multiplier::shape_for(int tokens, const GpuMatrix& matrix, PartsRan
   return product_shape(queue_, tokens, queue_.overlaps_launches ? segments : largest, parts);
 }
 
+ProductShape Multiplier::fused_shape(const Activations& input, const GpuMatrix& matrix) const {
+  return queue_.is_batch_invariant ? invariant_shape(input, matrix)
+                                   : shape_for(input.rows, matrix, {1, room_for_floats(input, matrix)});
+}
+
 // Every block of the fused kernel adds up its inputs in the same order, whatever its width. So only the parts
 // must not depend on the tokens. They are those that suit a single one.
-PartialSums Multiplier::multiply_invariantly(const Activations& input, const GpuMatrix& matrix) {
+ProductShape Multiplier::invariant_shape(const Activations& input, const GpuMatrix& matrix) const {
   const int most_parts = matrix.outputs() <= limits_.outputs ? kMaxProductParts : 1;
   const int parts = shape_for(1, matrix, {1, most_parts}).parts;
   static_assert(kMostUnfoldedTokens * kMaxProductParts <= kFloatRows);
   if (input.rows <= kMostInvariantInParts && parts <= room_for_floats(input, matrix))
-    return multiply_fused(input, matrix, shape_for(input.rows, matrix, {parts, parts}));
+    return shape_for(input.rows, matrix, {parts, parts});
   ProductShape shape = shape_for(input.rows, matrix, {1, 1});
+  // Wider blocks are faster, but fold in memory, which for each part takes as long as two panels' products.
+  constexpr int kShortPartDepth = 8;
+  if (queue_.is_hopper && parts > 1 && matrix.inputs() <= parts * kShortPartDepth * kPanelDepth) {
+    shape = {kRegisterFoldTokens, most_product_panels(kRegisterFoldTokens), parts,
+             queue_.shared_bytes_per_block};
+  }
   shape.parts = parts;
   shape.is_folded = true;
-  return multiply_fused(input, matrix, shape);
+  return shape;
 }
 
 PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix& matrix,
-                                       const ProductShape& shape) {
+                                       const ProductShape& shape, bool is_beside) {
   const int parts = shape.is_folded ? 1 : shape.parts;
-  auto* sums = reinterpret_cast<float*>(sums_.get());
+  // The sums of so few tokens take at most half of the room.
+  static_assert(2 * kMostTokensBeside <= kFp8TokenMultiple);
+  auto* sums = reinterpret_cast<float*>(sums_.get()) +
+               (is_beside ? kMostTokensBeside * kMaxProductParts * limits_.outputs : 0);
   ProductArgs args{.input = input,
                    .sums = sums,
                    .sum_columns = matrix.outputs(),
                    .shape = shape,
+                   .follows_sibling = is_beside,
                    .in_order = queue_.is_batch_invariant};
   const PartialSums result{sums, DType::kF32, parts, input.rows, matrix.outputs()};
   if (input.rows <= kMostPrefetchingTokens && queue_.is_hopper) args.prefetch = prefetch_after(matrix);
+  // Blocks of a later wave start when nothing waits behind them.
+  args.is_throttled =
+      divide_up(matrix.outputs(), shape.panels * kPanelRows) * parts <= queue_.multiprocessors;
   if (mixed_product(queue_, args, matrix.segments)) return result;
   for (const Weights& segment : matrix.segments) {
     args.weights = segment;
@@ -267,14 +294,24 @@ bool Multiplier::suits_int8(const Activations& input, const GpuMatrix& matrix) c
   if (queue_.is_hopper || input.rows <= most_without_int8(queue_) || !is_inside_layer(input, matrix))
     return false;
   const Weights& largest = *std::ranges::max_element(matrix.segments, {}, &Weights::rows);
-  const size_t slice_rows = std::min<size_t>(matrix.outputs(), converted_weights(limits_) / input.columns);
-  const size_t bytes =
-      int8_operand_bytes(input.rows, input.columns) + int8_operand_bytes(slice_rows, input.columns);
+  const size_t bytes = int8_operand_bytes(input.rows, input.columns) +
+                       int8_operand_bytes(slice_rows(matrix, limits_), input.columns);
   return strip_bytes(largest.type) <= strip_bytes(DType::kQ6_K) &&
          std::ranges::none_of(
              matrix.segments,
              [](const Weights& segment) { return segment.is_fp8_table() || segment.rows % 8 != 0; }) &&
          bytes <= converted_bytes(limits_);
+}
+
+PartialSums Multiplier::multiply_in_int8(const Activations& input, const GpuMatrix& matrix) {
+  const int outputs = matrix.outputs();
+  const int parts =
+      int8_parts(queue_, input, slice_rows(matrix, limits_), std::max(room_for_floats(input, matrix), 1));
+  for_slices(matrix.segments, limits_, [&](std::span<const Weights> slice, int first_row) {
+    int8_product(queue_, input, slice, converted_.get(),
+                 {sums_.get() + first_row * kBf16Bytes, outputs, parts});
+  });
+  return {sums_.get(), DType::kBF16, parts, input.rows, outputs};
 }
 
 bool Multiplier::suits_fp8(const Activations& input, const GpuMatrix& matrix) {

@@ -18,6 +18,11 @@ class Multiplier {
   Multiplier(const Queue& queue, const WorkLimits& limits);
 
   PartialSums multiply(const Activations& input, const GpuMatrix& matrix);
+
+  // For the input of the last product, while the kernel that reads its sums still runs.
+  static constexpr int kMostTokensBeside = 2;
+  PartialSums multiply_beside(const Activations& input, const GpuMatrix& matrix);
+
   void linear(const LinearArgs& args);
 
  private:
@@ -28,17 +33,21 @@ class Multiplier {
   };
 
   Blas& blas();
+  void note_turn(const GpuMatrix& matrix);
   bool prefers_fused(const Activations& input, const GpuMatrix& matrix) const;
   DType sums_type(const Activations& input, const GpuMatrix& matrix) const;
   int room_for_floats(const Activations& input, const GpuMatrix& matrix) const;  // In parts.
   ProductShape shape_for(int tokens, const GpuMatrix& matrix, PartsRange parts) const;
-  PartialSums multiply_invariantly(const Activations& input, const GpuMatrix& matrix);
-  PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix, const ProductShape& shape);
+  ProductShape fused_shape(const Activations& input, const GpuMatrix& matrix) const;
+  ProductShape invariant_shape(const Activations& input, const GpuMatrix& matrix) const;
+  PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix, const ProductShape& shape,
+                             bool is_beside = false);
   void multiply_in_bf16(const Activations& input, std::span<const Weights> segments, const Sums& out);
   Weights as_bf16(std::span<const Weights> segments);
 
   bool is_inside_layer(const Activations& input, const GpuMatrix& matrix) const;
   bool suits_int8(const Activations& input, const GpuMatrix& matrix) const;
+  PartialSums multiply_in_int8(const Activations& input, const GpuMatrix& matrix);
   bool suits_fp8(const Activations& input, const GpuMatrix& matrix);
   BlasProduct fp8_product(const Activations& input, const Weights& segment, int first_row, int outputs) const;
   PartialSums multiply_in_fp8(const Activations& input, const GpuMatrix& matrix);

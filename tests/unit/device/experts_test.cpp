@@ -102,7 +102,7 @@ class ExpertsTest : public DeviceTest {
     WorkLimits limits = {.tokens = kMostMixedTokens,
                          .inputs = std::max(width, hidden),
                          .experts = {count, used, width, hidden, size_t{1} << 20}};
-    if (!on_cpu()) {
+    if (!on_cpu() || has_shared_) {
       limits.logit_rows = 1;
       limits.outputs = limits.vocab_size = std::max(width, 2 * hidden);
       limits.weights = size_t{2} * width * hidden;
@@ -164,6 +164,8 @@ class ExpertsTest : public DeviceTest {
                          info(shape.down).name);
     }
   }
+
+  bool has_shared_ = false;
 
   std::vector<ExpertChoice> route(PartialSums scores, int used, bool normalizes, const float* bias = nullptr,
                                   const float* scales = nullptr) {
@@ -304,6 +306,35 @@ TEST_P(ExpertsTest, LoadsIntoAPlaceThatWasJustUsed) {
                        second.expected(second_table).pick(tokens), tolerance_for(shape)));
   EXPECT_TRUE(is_close(reference::add_up({staging.get(), bytes}, sums.type, sums.rows, sums.columns),
                        first.expected(first_table).pick(tokens), tolerance_for(shape)));
+}
+
+TEST_P(ExpertsTest, AddsTheSharedExpert) {
+  const ExpertShape shape = {1024, 512, DType::kQ4_K, DType::kQ4_K, DType::kQ6_K};
+  has_shared_ = true;
+  start_for(6, 3, shape.width, shape.hidden);
+  const Mixture mixture(random_, shape, 6, 3);
+  const RandomExpert shared(random_, shape);
+  const Matrix& gate_and_up = put_matrix(shared.gate_and_up);
+  const Matrix& down = put_matrix(shared.down);
+  const Table of_shared = shared.apply(mixture.input, Activation::kSilu);
+  for (const size_t stride : {1, 2}) {
+    const std::vector<ExpertWeights> table = load(mixture, make_places(mixture), stride);
+    const auto mix = [&](const std::vector<int32_t>& tokens) {
+      MixExpertsArgs args = put_args(mixture, table, tokens);
+      const int rows = args.input.rows;
+      args.shared = {&gate_and_up, &down, nullptr, put_activations(Table(rows, shape.hidden))};
+      return get(device().mix_experts(args));
+    };
+    Table expected = mixture.expected(table);
+    std::ranges::transform(expected.numbers, of_shared.numbers, expected.numbers.begin(), std::plus{});
+    const Table whole = mix(tokens_from(0, kDistinctTokens));
+    for (const int count : {1, 2, 3, 300}) {
+      const std::vector<int32_t> tokens = tokens_from(count, count);
+      const Table found = mix(tokens);
+      EXPECT_TRUE(is_close(found, expected.pick(tokens), tolerance_for(shape))) << count << " tokens";
+      EXPECT_TRUE(!is_batch_invariant() || found == whole.pick(tokens)) << count << " tokens";
+    }
+  }
 }
 
 TEST_P(ExpertsTest, GivesEachTokenTheSameBitsInAnyBatch) {

@@ -294,13 +294,15 @@ TEST_P(MatrixTest, CopiesAndAddsRows) {
 }
 
 TEST_P(MatrixTest, KeepsWeightsNearTheirStoredSize) {
+  const auto most_growth = [&](DType type) {
+    if (type == DType::kIQ3_S) return tolerance(1.7, 1.28);
+    return type == DType::kQ2_K ? tolerance(1.0801, 1.25) : 1.0801;
+  };
   start(product_limits(256, 1024));
   for (const DType type : supported_dtypes()) {
     const Weights weights = random_.weights(type, 256, 1024);
     const WeightView parts[] = {WeightView::of(weights.tensor)};
-    EXPECT_LE(device().matrix_bytes(parts),
-              weights.storage.size() * (type == DType::kIQ3_S ? 1.7 : tolerance(1.0801, 1.25)))
-        << info(type).name;
+    EXPECT_LE(device().matrix_bytes(parts), weights.storage.size() * most_growth(type)) << info(type).name;
   }
 }
 
@@ -345,6 +347,24 @@ TEST_P(MatrixTest, AddsAndNormalizes) {
     };
     check({}, before);
     for (const SumsForm form : kSumsForms) check(put_sums(addend, form), after);
+  }
+}
+
+TEST_P(MatrixTest, NormalizesEachRowToTheSameBitsInAnyBatch) {
+  if (!is_batch_invariant()) GTEST_SKIP() << "not promised";
+  start(product_limits(8192, 8192));
+  for (const int width : {200, 2048, 5120, 8192}) {
+    const Table before = random_.normal(5, width);
+    const Table addend = random_.normal(5, width);
+    const float* weight = put(random_.normal(1, width, 0.3F, 1).numbers);
+    const auto normalize = [&](const std::vector<int32_t>& rows) {
+      const Activations out = poisoned(static_cast<int>(rows.size()), width);
+      device().normalize(
+          {put_floats(before.pick(rows)), put_sums(addend.pick(rows)), weight, 1e-5F, nullptr, out});
+      return get(out);
+    };
+    const Table few = normalize(cycle(5, 5));
+    EXPECT_TRUE(normalize(cycle(200, 5)) == few.pick(cycle(200, 5))) << width;
   }
 }
 

@@ -253,7 +253,7 @@ ExpertMixer::ExpertMixer(const WorkLimits& limits, const Kernels& kernels, Threa
       pool_(pool),
       workspace_(map_memory(bytes(limits))) {}
 
-PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
+View<float> ExpertMixer::mix(const MixExpertsArgs& args) {
   const int tokens = args.input.rows;
   const int width = args.shape.width;
   STOKER_CHECK(tokens <= most_tokens_ && args.choices.rows == tokens && args.choices.columns <= limits_.used);
@@ -266,7 +266,7 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
   const auto any = std::ranges::find_if(experts, &ExpertWeights::gate);
   if (any == experts.end()) {
     std::fill_n(sums.data, tokens * width, 0.0F);
-    return {.data = sums.data, .rows = tokens, .columns = width};
+    return sums;
   }
   const int passes = divide_up(tokens, kTokensPerExpertPass);
   for (int pass = 0; pass < passes; ++pass) {
@@ -278,7 +278,7 @@ PartialSums ExpertMixer::mix(const MixExpertsArgs& args) {
     scratch.sums = sums.row(first);
     Pass(part, *any->stored, scratch, kernels_, pool_).run();
   }
-  return {.data = sums.data, .rows = tokens, .columns = width};
+  return sums;
 }
 
 }  // namespace stoker::cpu

@@ -17,7 +17,7 @@ class ExpertMixer {
   static size_t bytes(const WorkLimits& limits);
   ExpertMixer(const WorkLimits& limits, const Kernels& kernels, ThreadPool& pool);
 
-  PartialSums mix(const MixExpertsArgs& args);
+  View<float> mix(const MixExpertsArgs& args);  // Without the shared expert.
 
  private:
   class Pass;

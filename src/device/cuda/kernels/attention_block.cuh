@@ -62,6 +62,11 @@ void launch_pass(const Queue& queue, const AttendArgs& args, const Pass& pass, c
       Pages::table_of(queue, args.pages, args.shape), args, pass.plan, partials, pass.partial_base);
 }
 
+// For a block without work. One waits all the same, or the next kernel could overtake the earlier ones.
+__device__ inline void leave_idle() {
+  if (blockIdx.y == 0) await_earlier_kernels();
+}
+
 struct QueryPlace {
   bool present;
   int token;  // Within the sequence's rows.

@@ -61,10 +61,7 @@ __global__ __launch_bounds__(Pages::kWarps* kWarpSize) void attend_segments(
   admit_next_kernel();
   const AttentionWork work = find_work</*SingleRows=*/false>(plan, blockIdx.y);
   const SequenceRows& sequence = work.sequence;
-  if (sequence.rows == 0) {
-    if (blockIdx.y == 0) await_earlier_kernels();  // Or the next kernel would overtake them.
-    return;
-  }
+  if (sequence.rows == 0) return leave_idle();
   const QueryTile<Pages> tile{args, sequence, work.query_tile, plan.group};
   const QueryPlace places[] = {tile.place(0), tile.place(1)};
   const auto round_of_cut = [&](int piece) {

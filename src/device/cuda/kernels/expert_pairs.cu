@@ -6,7 +6,7 @@
 #include "device/cuda/kernels/activation.cuh"
 #include "device/cuda/kernels/expert_pairs.h"
 #include "device/cuda/kernels/packed.cuh"
-#include "device/cuda/kernels/reduce.cuh"
+#include "device/cuda/kernels/ranking.cuh"
 
 namespace stoker::cuda {
 namespace {
@@ -31,14 +31,27 @@ struct PairBlock {
   }
 };
 
-struct PairArgs {
+struct ExpandArgs {
   MixExpertsArgs mix;
   __nv_bfloat16* hidden;
-  __nv_bfloat16* results;
-  int down_sharers;  // A power of two, as are the rows.
-  int down_rows;     // Of a block.
   int prefetching_blocks = 0;
+  int down_slice_bytes = 0;  // Of its expert's down matrix, that each block brings into L2.
 };
+
+struct ContractArgs {
+  MixExpertsArgs mix;
+  PartialSums shared;
+  const __nv_bfloat16* hidden;
+  __nv_bfloat16* results;
+  int sharers;  // A power of two, as are the rows.
+  int rows;     // Of a block.
+};
+
+// From L2, since these kernels may read it without having waited.
+__device__ ExpertChoice choice_of(const MixExpertsArgs& mix, int token, int place) {
+  const ExpertChoice* choice = mix.choices.row(token) + place;
+  return {__ldcg(&choice->expert), __ldcg(&choice->weight)};
+}
 
 // The product for sorted tokens passes its sums on in BF16.
 __device__ float rounded(float sum) { return __bfloat162float(__float2bfloat16(sum)); }
@@ -113,10 +126,10 @@ __device__ float bias_of(const float* biases, int expert, int rows, int row) {
 // Where blocks run in several waves, memory would idle between them. So those of the first wave ask for the
 // gate and up matrices of all the first token's experts, which lie side by side, each for one slice of every
 // expert.
-__device__ void prefetch_experts(const PairArgs& args) {
+__device__ void prefetch_experts(const ExpandArgs& args) {
   const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   if (block >= args.prefetching_blocks || threadIdx.x >= gridDim.y) return;
-  const ExpertWeights expert = args.mix.experts[args.mix.choices.data[threadIdx.x].expert];
+  const ExpertWeights expert = args.mix.experts[choice_of(args.mix, 0, threadIdx.x).expert];
   const int slice = static_cast<int>(expert.down - expert.gate) / args.prefetching_blocks / 128 * 128;
   if (slice > 0) prefetch_bytes(expert.gate + block * slice, slice);
 }
@@ -124,18 +137,19 @@ __device__ void prefetch_experts(const PairArgs& args) {
 // The grid is [hidden / rows of a block, used, tokens].
 template <typename Strip, bool InOrder, typename Block = PairBlock<InOrder>>
 __global__ __launch_bounds__(Block::kWarps* kWarpSize,
-                             2) void expand_pairs(const __grid_constant__ PairArgs args) {
+                             2) void expand_rows(const __grid_constant__ ExpandArgs args) {
   constexpr int kRows = Block::kUpRuns * kStripRows;
   __shared__ float of_warp[Block::kWarps][kStripRows];
   const MixExpertsArgs& mix = args.mix;
   for (int i = threadIdx.x; i < mix.expert_count; i += blockDim.x) prefetch(mix.experts + i);
   prepare_table_now<Strip>();
-  await_earlier_kernels();
+  // The choices are made after this wait, or already when a shared expert's product admits this kernel.
+  if (!mix.shared) await_earlier_kernels();
   admit_next_kernel();  // Only now, so that the next kernel may read the choices at once.
-  const int chosen = mix.choices.row(blockIdx.z)[blockIdx.y].expert;
+  const int chosen = choice_of(mix, blockIdx.z, blockIdx.y).expert;
   const ExpertWeights expert = mix.experts[chosen];
   prefetch_experts(args);
-  if (expert.gate == nullptr) return;
+  if (expert.gate == nullptr) return await_earlier_kernels();
   const int row = blockIdx.x * kRows + threadIdx.x % kRows;
   const float gate_bias = bias_of(mix.biases.gate, chosen, mix.shape.hidden, row);
   const float up_bias = bias_of(mix.biases.up, chosen, mix.shape.hidden, row);
@@ -145,6 +159,8 @@ __global__ __launch_bounds__(Block::kWarps* kWarpSize,
   sum_strips<Strip, InOrder>(weights, blockIdx.x * Block::kUpRuns + warp % Block::kUpRuns, Block::kUpSharers,
                              static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
                              of_warp[warp], std::make_integer_sequence<int, Block::kUpInFlight>{});
+  if (threadIdx.x == 0 && args.down_slice_bytes > 0)
+    prefetch_bytes(expert.down + blockIdx.x * args.down_slice_bytes, args.down_slice_bytes);
   __syncthreads();
   if (threadIdx.x >= kRows || row >= mix.shape.hidden) return;
   const float gate = rounded(add_sharers(of_warp, Block::kUpSharers, threadIdx.x) + gate_bias);
@@ -153,64 +169,88 @@ __global__ __launch_bounds__(Block::kWarps* kWarpSize,
       __float2bfloat16(gated(mix.activation, gate, up));
 }
 
-// The grid is [width / down_rows, used, tokens].
+// The grid is [width / rows of a block, used, tokens].
 template <typename Strip, bool InOrder, typename Block = PairBlock<InOrder>>
-__global__ __launch_bounds__(Block::kWarps* kWarpSize) void contract_pairs(
-    const __grid_constant__ PairArgs args) {
+__global__ __launch_bounds__(Block::kWarps* kWarpSize) void contract_rows(
+    const __grid_constant__ ContractArgs args) {
   __shared__ float of_warp[Block::kWarps][kStripRows];
   admit_next_kernel();
   prepare_table_now<Strip>();
   const MixExpertsArgs& mix = args.mix;
-  const ExpertChoice choice = mix.choices.row(blockIdx.z)[blockIdx.y];
+  const ExpertChoice choice = choice_of(mix, blockIdx.z, blockIdx.y);
   const Weights weights{.data = const_cast<std::byte*>(mix.experts[choice.expert].down),
                         .inputs = mix.shape.hidden};
   const int warp = threadIdx.x / kWarpSize;
-  const int row = blockIdx.x * args.down_rows + (threadIdx.x & (args.down_rows - 1));
+  const int row = blockIdx.x * args.rows + (threadIdx.x & (args.rows - 1));
   const float bias = bias_of(mix.biases.down, choice.expert, mix.shape.width, row);
   if (weights.data != nullptr) {
-    sum_strips<Strip, InOrder>(weights, (blockIdx.x * Block::kWarps + warp) >> (__ffs(args.down_sharers) - 1),
-                               args.down_sharers,
+    sum_strips<Strip, InOrder>(weights, (blockIdx.x * Block::kWarps + warp) >> (__ffs(args.sharers) - 1),
+                               args.sharers,
                                args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden,
                                of_warp[warp], std::make_integer_sequence<int, Block::kDownInFlight>{});
   }
   await_earlier_kernels();
+  const bool has_result = threadIdx.x < args.rows && row < mix.shape.width;
+  const bool has_shared = has_result && blockIdx.y == 0 && args.shared.data != nullptr;
+  const float of_shared = has_shared ? sum_at(args.shared, blockIdx.z, row) : 0;
   __syncthreads();
-  if (threadIdx.x >= args.down_rows || row >= mix.shape.width) return;
-  const float sum = add_sharers(of_warp, args.down_sharers, threadIdx.x);
-  args.results[(blockIdx.y * gridDim.z + blockIdx.z) * mix.shape.width + row] =
-      __float2bfloat16(weights.data != nullptr ? rounded(sum + bias) * choice.weight : 0);
+  if (!has_result) return;
+  const auto store = [&](int part, float result) {
+    args.results[(part * gridDim.z + blockIdx.z) * mix.shape.width + row] = __float2bfloat16(result);
+  };
+  const float sum = add_sharers(of_warp, args.sharers, threadIdx.x);
+  store(blockIdx.y, weights.data != nullptr ? rounded(sum + bias) * choice.weight : 0);
+  if (has_shared) store(gridDim.y, of_shared);
 }
 
 template <bool InOrder>
-void launch_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, void* results) {
-  using Block = PairBlock<InOrder>;
-  const int sharers = Block::down_sharers(args.shape.hidden);
-  PairArgs pairs{args, static_cast<__nv_bfloat16*>(hidden), static_cast<__nv_bfloat16*>(results), sharers,
-                 Block::kWarps / sharers * kStripRows};
-  const int up_blocks = divide_up(args.shape.hidden, Block::kUpRuns * kStripRows);
-  // Two blocks fit a multiprocessor. What is prefetched must stay in L2 until it is used.
+LaunchShape pair_grid(const MixExpertsArgs& args, int row_blocks) {
+  return {dim3(row_blocks, args.choices.columns, args.choices.rows), PairBlock<InOrder>::kWarps * kWarpSize};
+}
+
+template <bool InOrder>
+void launch_expand(const Queue& queue, ExpandArgs args) {
+  const ExpertShape& shape = args.mix.shape;
+  const int used = args.mix.choices.columns;
+  const int row_blocks = divide_up(shape.hidden, PairBlock<InOrder>::kUpRuns * kStripRows);
+  // What is prefetched must stay in L2 until it is used.
   constexpr int64_t kMostPrefetchedWeights = int64_t{20} << 20;
-  const int blocks = up_blocks * args.choices.columns;
-  const int64_t weights = int64_t{args.shape.hidden} * args.choices.columns * args.shape.width;
-  if ((InOrder || blocks > 2 * queue.multiprocessors) && weights <= kMostPrefetchedWeights &&
-      type_on_gpu(args.shape.gate) != DType::kBF16) {
-    pairs.prefetching_blocks = std::min(queue.multiprocessors, blocks);
+  if (int64_t{shape.hidden} * used * shape.width <= kMostPrefetchedWeights &&
+      type_on_gpu(shape.gate) != DType::kBF16) {
+    // Two blocks fit a multiprocessor.
+    if (InOrder || row_blocks * used > 2 * queue.multiprocessors)
+      args.prefetching_blocks = std::min(queue.multiprocessors, row_blocks * used);
+    args.down_slice_bytes = static_cast<int>(weight_bytes(ExpertLayout(shape).down) / row_blocks / 128 * 128);
   }
-  const auto shape = [&](int row_blocks) {
-    return LaunchShape{dim3(row_blocks, args.choices.columns, args.choices.rows), Block::kWarps * kWarpSize};
-  };
-  visit_strip_type(type_on_gpu(args.shape.gate), [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<expand_pairs<Strip, InOrder>>(queue, shape(up_blocks), pairs);
+  visit_strip_type(type_on_gpu(shape.gate), [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<expand_rows<Strip, InOrder>>(queue, pair_grid<InOrder>(args.mix, row_blocks), args);
   });
-  visit_strip_type(type_on_gpu(args.shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<contract_pairs<Strip, InOrder>>(queue, shape(divide_up(args.shape.width, pairs.down_rows)), pairs);
+}
+
+template <bool InOrder>
+void launch_contract(const Queue& queue, ContractArgs args) {
+  const ExpertShape& shape = args.mix.shape;
+  args.sharers = PairBlock<InOrder>::down_sharers(shape.hidden);
+  args.rows = PairBlock<InOrder>::kWarps / args.sharers * kStripRows;
+  visit_strip_type(type_on_gpu(shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
+    launch<contract_rows<Strip, InOrder>>(
+        queue, pair_grid<InOrder>(args.mix, divide_up(shape.width, args.rows)), args);
   });
 }
 
 }  // namespace
 
-void mix_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, void* results) {
-  (queue.is_batch_invariant ? launch_pairs<true> : launch_pairs<false>)(queue, args, hidden, results);
+void expand_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden) {
+  (queue.is_batch_invariant ? launch_expand<true>
+                            : launch_expand<false>)(queue, {args, static_cast<__nv_bfloat16*>(hidden)});
+}
+
+void contract_pairs(const Queue& queue, const MixExpertsArgs& args, const PartialSums& shared, void* hidden,
+                    void* results) {
+  (queue.is_batch_invariant
+       ? launch_contract<true>
+       : launch_contract<false>)(queue, {args, shared, static_cast<__nv_bfloat16*>(hidden),
+                                         static_cast<__nv_bfloat16*>(results)});
 }
 
 }  // namespace stoker::cuda

@@ -6,8 +6,14 @@
 // and one of its choices has blocks of its own, which read the expert's weights straight into registers.
 namespace stoker::cuda {
 
-// Writes each pair's activation(gate) * up to `hidden`, [tokens, used, hidden], and its weighted output to
-// `results`, [used, tokens, width], both in BF16. Gate and up must be of one type on the GPU.
-void mix_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden, void* results);
+// Writes each pair's activation(gate) * up to `hidden`, [tokens, used, hidden], in BF16. Gate and up must be
+// of one type on the GPU. With a shared expert, it runs beside that one's last product, which must be the
+// kernel before.
+void expand_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden);
+
+// Writes each pair's weighted output to `results`, [used, tokens, width], in BF16. The sums of a `shared`
+// expert, if there are any, become one more part.
+void contract_pairs(const Queue& queue, const MixExpertsArgs& args, const PartialSums& shared, void* hidden,
+                    void* results);
 
 }  // namespace stoker::cuda

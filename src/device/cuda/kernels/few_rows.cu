@@ -11,7 +11,7 @@ namespace stoker::cuda {
 namespace {
 
 constexpr int kFewRows = 16;
-constexpr int kMostParts = 10;
+constexpr int kMostParts = 11;  // Ten experts and a shared one.
 constexpr int kOwnColumns = 4;  // Of a thread.
 constexpr int kClusterBlocks = 8;
 constexpr int kMostWarps = 8;  // Of a block in a cluster.
@@ -21,7 +21,9 @@ constexpr int kScaleTurns = 4;  // In which those threads read the input of a sh
 __device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 __device__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ float4 operator*(float4 a, float b) { return a * float4{b, b, b, b}; }
-__device__ float total(float4 a) { return a.x + a.y + a.z + a.w; }
+
+// Spelled out, so that every kernel rounds alike.
+__device__ float dot(float4 a, float4 b) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x))); }
 
 __device__ float4 widen(float4 numbers) { return numbers; }
 
@@ -55,6 +57,26 @@ __device__ void store_own(const Activations& out, int row, int column, float4 nu
   static_cast<uint2*>(out.data)[(row * out.columns + column) / kOwnColumns] = {
       bits_of(__floats2bfloat162_rn(numbers.x, numbers.y)),
       bits_of(__floats2bfloat162_rn(numbers.z, numbers.w))};
+}
+
+// By a whole warp, for up to twice as many numbers as it has lanes.
+__device__ float add_warps(const float* of_warp, int warps) {
+  const int lane = threadIdx.x % kWarpSize;
+  const auto at = [&](int i) { return i < warps ? of_warp[i] : 0; };
+  return reduce_lanes(at(lane) + at(lane + kWarpSize), Add{});
+}
+
+struct OwnPlace {
+  int row;  // Of the output.
+  int column;
+};
+
+__device__ void store_normalized(const NormalizeArgs& args, OwnPlace place, float* residual, float4 numbers,
+                                 float4 weight, float squares) {
+  store_own(args.out, place.row, place.column,
+            numbers * weight * rsqrtf(squares / args.out.columns + args.epsilon));
+  if (residual != nullptr && args.picked_rows == nullptr)
+    *reinterpret_cast<float4*>(residual + place.column) = numbers;
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -91,8 +113,7 @@ struct ClusterSum {
                    : "memory");
     }
     Barrier{shared_address(&barrier)}.await(0);
-    const auto at = [&](int i) { return i < kClusterBlocks * warps ? of_warp[i] : 0; };
-    return reduce_lanes(at(lane) + at(lane + kWarpSize), Add{});
+    return add_warps(of_warp, kClusterBlocks * warps);
   }
 };
 #else
@@ -123,16 +144,48 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize, 1) STOKER_CLUSTER
   float4 numbers = load_own(residual, column, is_active);
   float4 addend = add_parts<Four>(args.addend, row, column, is_active) + bias;
   if (epilogue.norm != nullptr) {
-    const float squares = sums[0].add(total(addend * addend));
+    const float squares = sums[0].add(dot(addend, addend));
     addend = addend * addend_weight * rsqrtf(squares / width + epilogue.epsilon);
   }
   numbers = (numbers + addend) * sum_scale;
-  const float squares = sums[1].add(total(numbers * numbers));
-  if (!is_active) return;
-  store_own(args.out, blockIdx.y, column, numbers * weight * rsqrtf(squares / width + args.epsilon));
-  if (residual != nullptr && args.picked_rows == nullptr)
-    *reinterpret_cast<float4*>(residual + column) = numbers;
+  const float squares = sums[1].add(dot(numbers, numbers));
+  if (is_active)
+    store_normalized(args, {static_cast<int>(blockIdx.y), column}, residual, numbers, weight, squares);
 #endif
+}
+
+// The same bits for many rows, without an epilogue. One block takes a row, and each of its warps does in turn
+// what `Turns` warps of a cluster would.
+template <typename Four, int Turns>
+__global__ __launch_bounds__(kClusterBlocks / Turns * kMostWarps *
+                             kWarpSize) void normalize_like_cluster(NormalizeArgs args) {
+  __shared__ float of_warp[kClusterBlocks * kMostWarps];
+  admit_next_kernel();
+  await_earlier_kernels();
+  const int width = args.out.columns;
+  const int row = args.picked_rows != nullptr ? args.picked_rows[blockIdx.x] : blockIdx.x;
+  float* residual = args.residual.data != nullptr ? args.residual.row(row) : nullptr;
+  const auto column_of = [](int turn) -> int { return (turn * blockDim.x + threadIdx.x) * kOwnColumns; };
+  float4 numbers[Turns];
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn) {
+    const int column = column_of(turn);
+    numbers[turn] = load_own(residual, column, column < width) +
+                    add_parts<Four>(args.addend, row, column, column < width);
+  }
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn)
+    of_warp[column_of(turn) / (kWarpSize * kOwnColumns)] =
+        reduce_lanes(dot(numbers[turn], numbers[turn]), Add{});
+  __syncthreads();
+  const float squares = add_warps(of_warp, Turns * blockDim.x / kWarpSize);
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn) {
+    const int column = column_of(turn);
+    if (column < width)
+      store_normalized(args, {static_cast<int>(blockIdx.x), column}, residual, numbers[turn],
+                       load_own(args.weight, column), squares);
+  }
 }
 
 // Of two neighbouring threads, one adds up the gate's parts and the other those of `up`. Every block of a row
@@ -161,7 +214,7 @@ __global__ __launch_bounds__(kGateThreads, 1) void gate_in_pairs(GateArgs args) 
       add_parts<float4>(args.gate_and_up, row, column + (is_up ? args.out.columns : 0), is_active);
   float scale_sum = 0;
 #pragma unroll
-  for (int i = 0; i < kScaleTurns; ++i) scale_sum += total(scales[i] * widen(inputs[i]));
+  for (int i = 0; i < kScaleTurns; ++i) scale_sum += dot(scales[i], widen(inputs[i]));
   const float scale = args.scale != nullptr ? sigmoid(reduce_block(scale_sum, Add{})) : 1;
   const auto result = [&](float own) {
     return gated(args.activation, own, __shfl_xor_sync(kAllLanes, own, 1));
@@ -180,9 +233,15 @@ bool normalize_few_rows(const Queue& queue, const NormalizeArgs& args) {
   const bool is_faster =
       rows * kClusterBlocks <= queue.multiprocessors - kClusterBlocks && args.addend.data != nullptr;
   if (!is_faster && !queue.is_batch_invariant) return false;
-  const LaunchShape shape{dim3(kClusterBlocks, rows), warps * kWarpSize};
-  args.addend.type == DType::kF32 ? launch<normalize_in_cluster<float4>>(queue, shape, args)
-                                  : launch<normalize_in_cluster<uint2>>(queue, shape, args);
+  const auto run = [&]<typename Four>(Four /*type*/) {
+    constexpr int kTurns = 2;
+    if (rows > queue.multiprocessors && args.epilogue.is_empty()) {
+      return launch<normalize_like_cluster<Four, kTurns>>(
+          queue, {dim3(rows), kClusterBlocks / kTurns * warps * kWarpSize}, args);
+    }
+    launch<normalize_in_cluster<Four>>(queue, {dim3(kClusterBlocks, rows), warps * kWarpSize}, args);
+  };
+  args.addend.type == DType::kF32 ? run(float4{}) : run(uint2{});
   return true;
 }
 

@@ -242,8 +242,14 @@ __device__ void multiply_add_int8(int (&sum)[4], Fragment left, uint32_t right_l
 // A lane's sums: for each 8 of the warp's tokens, one token by eight outputs.
 using WarpSums = float[kWarpTokens / 8][8];
 
+// The two halves of a block's warps take runs of 16 tokens in turns, so that they share a short tile evenly.
+constexpr int kRunTokens = 16;
+constexpr int kMostRuns = kWarpTokens / kRunTokens;
+constexpr int kRunStride = kRunTokens * kBlockRows / kWarpTokens;
+
 // The integer sums start at the bits of kRounder, and so need no conversion to be read as floats.
-__device__ void multiply_stage(WarpSums& sums, Int8Stage stage, int first_token, int first_output) {
+__device__ __forceinline__ void multiply_stage(WarpSums& sums, Int8Stage stage, int first_token, int runs,
+                                               int first_output) {
   constexpr int kColumnTiles = kWarpOutputs / 8;
   const int lane = threadIdx.x % kWarpSize;
   uint4 weights[kColumnTiles][2];
@@ -254,8 +260,9 @@ __device__ void multiply_stage(WarpSums& sums, Int8Stage stage, int first_token,
   const auto output_scales =
       *reinterpret_cast<const Vector<float, 8>*>(stage.scales(1) + first_output + lane % 4 * 8);
 #pragma unroll
-  for (int tile = 0; tile < kWarpTokens / 16; ++tile) {
-    const int first = first_token + 16 * tile;
+  for (int tile = 0; tile < kMostRuns; ++tile) {
+    const int first = first_token + kRunStride * tile;
+    if (tile >= runs) break;
     int whole[kColumnTiles][4];
 #pragma unroll
     for (auto& sum : whole) sum[0] = sum[1] = sum[2] = sum[3] = __float_as_int(kRounder);
@@ -281,51 +288,73 @@ __device__ void multiply_stage(WarpSums& sums, Int8Stage stage, int first_token,
   }
 }
 
-// The grid is [a few tiles of tokens, tiles of outputs, the other tokens], so that blocks that run together
-// share both operands in L2.
+// The grid is [a few tiles of tokens, tiles of outputs, the other tokens by parts], so that blocks that run
+// together share both operands in L2.
 __global__ __launch_bounds__(kInt8Threads, 1) void multiply_int8(Int8Operand input, Int8Operand weights,
-                                                                 __nv_bfloat16* out, int out_columns) {
+                                                                 Int8Sums out, int tile_tokens) {
   admit_next_kernel();
   await_earlier_kernels();
-  const int first_token = (blockIdx.z * gridDim.x + blockIdx.x) * kBlockRows;
+  const int first_token = (blockIdx.z / out.parts * gridDim.x + blockIdx.x) * tile_tokens;
+  const int tokens = min(tile_tokens, input.rows - first_token);
   const int first_output = blockIdx.y * kBlockRows;
-  if (first_token >= input.rows) return;
+  if (tokens <= 0) return;
   const StageFetcher fetcher(input, weights, first_token, first_output);
+  const int part = blockIdx.z % out.parts;
+  const int first_depth = input.depth * part / out.parts;
+  const int depths = input.depth * (part + 1) / out.parts - first_depth;
   const auto fetch = [&](int depth) {
-    if (depth < input.depth) fetcher.fetch({depth % kInt8Stages}, depth);
+    if (depth < depths) fetcher.fetch({depth % kInt8Stages}, first_depth + depth);
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
   for (int depth = 0; depth < kInt8Stages - 1; ++depth) fetch(depth);
 
   const int warp = uniform_warp_index();
-  const int own_token = warp / 4 * kWarpTokens;
+  const int own_token = warp / 4 * kRunTokens;
+  const int runs = divide_up(tokens - own_token, kRunStride);
   const int own_output = warp % 4 * kWarpOutputs;
   WarpSums sums = {};
 #pragma unroll 1
-  for (int depth = 0; depth < input.depth; ++depth) {
+  for (int depth = 0; depth < depths; ++depth) {
     asm volatile("cp.async.wait_group %0;" ::"n"(kInt8Stages - 2) : "memory");
     __syncthreads();
     fetch(depth + kInt8Stages - 1);
-    if (first_token + own_token < input.rows)
-      multiply_stage(sums, {depth % kInt8Stages}, own_token, own_output);
+    // With a constant, the compiler overlaps one run's products with the scaling of the one before.
+    runs == kMostRuns ? multiply_stage(sums, {depth % kInt8Stages}, own_token, kMostRuns, own_output)
+                      : multiply_stage(sums, {depth % kInt8Stages}, own_token, runs, own_output);
   }
 
   const int lane = threadIdx.x % kWarpSize;
   const int output = first_output + own_output + lane % 4 * 8;
 #pragma unroll
   for (int i = 0; i < kWarpTokens / 8; ++i) {
-    const int token = first_token + own_token + 8 * i + lane / 4;
-    if (token >= input.rows || output >= weights.rows) continue;
+    const int token = first_token + own_token + i / 2 * kRunStride + i % 2 * 8 + lane / 4;
+    if (token >= first_token + tokens || output >= weights.rows) continue;
     const auto pair = [&](int at) { return bf16_pair(sums[i][at], sums[i][at + 1]); };
-    *reinterpret_cast<uint4*>(out + size_t{1} * token * out_columns + output) = {pair(0), pair(2), pair(4),
-                                                                                 pair(6)};
+    auto* row =
+        reinterpret_cast<__nv_bfloat16*>(out.data) + (size_t{1} * part * input.rows + token) * out.columns;
+    *reinterpret_cast<uint4*>(row + output) = {pair(0), pair(2), pair(4), pair(6)};
   }
 }
 
 }  // namespace
 
+// Costs are in a block's time for one stage.
+int int8_parts(const Queue& queue, const Activations& input, int outputs, int most) {
+  constexpr int kWaveCost = 8;  // To start, and to write the sums and read them again.
+  const int blocks = divide_up(input.rows, kBlockRows) * divide_up(outputs, kBlockRows);
+  const int depth = divide_up(input.columns, kPanelDepth);
+  const auto cost = [&](int parts) {
+    return divide_up(blocks * parts, queue.multiprocessors) * (divide_up(depth, parts) + kWaveCost);
+  };
+  int best = 1;
+  for (int parts = 2; parts <= std::min(most, depth); ++parts) {
+    if (cost(parts) < cost(best)) best = parts;
+  }
+  return best;
+}
+
 void int8_product(const Queue& queue, const Activations& input, std::span<const Weights> segments,
-                  std::byte* scratch, std::byte* sums, int sum_columns) {
+                  std::byte* scratch, const Int8Sums& sums) {
   int outputs = 0;
   for (const Weights& segment : segments) outputs += segment.rows;
   const Int8Operand tokens(scratch, input.rows, input.columns);
@@ -337,9 +366,9 @@ void int8_product(const Queue& queue, const Activations& input, std::span<const 
   }
   const int token_tiles = divide_up(input.rows, kBlockRows);
   const int groups = divide_up(token_tiles, 8);
-  const dim3 grid(divide_up(token_tiles, groups), divide_up(outputs, kBlockRows), groups);
-  launch<multiply_int8>(queue, {grid, kInt8Threads, kInt8Stages * Int8Stage::kBytes}, tokens, weights,
-                        reinterpret_cast<__nv_bfloat16*>(sums), sum_columns);
+  const dim3 grid(divide_up(token_tiles, groups), divide_up(outputs, kBlockRows), groups * sums.parts);
+  launch<multiply_int8>(queue, {grid, kInt8Threads, kInt8Stages * Int8Stage::kBytes}, tokens, weights, sums,
+                        round_up(divide_up(input.rows, token_tiles), kRunTokens));
 }
 
 }  // namespace stoker::cuda

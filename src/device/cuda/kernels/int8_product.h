@@ -18,9 +18,18 @@ constexpr size_t int8_operand_bytes(size_t rows, size_t inputs) {
   return round_up(rows * divide_up(inputs, kPanelDepth) * (kPanelDepth + sizeof(float)), 256);
 }
 
-// Writes BF16 sums, [tokens, sum_columns]. Those and the outputs are multiples of 8. `scratch` has room for
-// both operands.
+// BF16, [parts, tokens, columns]. The columns and the outputs are multiples of 8.
+struct Int8Sums {
+  std::byte* data;
+  int columns;
+  int parts;
+};
+
+// Into how many parts to cut the inputs, so that the last wave of blocks leaves few multiprocessors idle.
+int int8_parts(const Queue& queue, const Activations& input, int outputs, int most);
+
+// `scratch` has room for both operands.
 void int8_product(const Queue& queue, const Activations& input, std::span<const Weights> segments,
-                  std::byte* scratch, std::byte* sums, int sum_columns);
+                  std::byte* scratch, const Int8Sums& sums);
 
 }  // namespace stoker::cuda

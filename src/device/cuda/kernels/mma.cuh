@@ -105,6 +105,9 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 #define STOKER_SUMS_128(i) STOKER_SUMS_64(i), STOKER_SUMS_64(i + 8)
 #define STOKER_SUMS_144(i) STOKER_SUMS_128(i), STOKER_SUMS_16(i + 16)
 #define STOKER_SUMS_160(i) STOKER_SUMS_128(i), STOKER_SUMS_32(i + 16)
+#define STOKER_SUMS_176(i) STOKER_SUMS_160(i), STOKER_SUMS_16(i + 20)
+#define STOKER_SUMS_192(i) STOKER_SUMS_128(i), STOKER_SUMS_64(i + 16)
+#define STOKER_SUMS_208(i) STOKER_SUMS_192(i), STOKER_SUMS_16(i + 24)
 #define STOKER_SUMS_256(i) STOKER_SUMS_128(i), STOKER_SUMS_128(i + 16)
 #define STOKER_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define STOKER_NAMES_32 STOKER_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -116,11 +119,10 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 #define STOKER_NAMES_128 STOKER_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define STOKER_NAMES_144 STOKER_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define STOKER_NAMES_160 STOKER_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define STOKER_NAMES_192 \
-  STOKER_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define STOKER_NAMES_224 \
-  STOKER_NAMES_192       \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define STOKER_NAMES_176 STOKER_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define STOKER_NAMES_192 STOKER_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define STOKER_NAMES_208 STOKER_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define STOKER_NAMES_224 STOKER_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define STOKER_NAMES_256 \
   STOKER_NAMES_224       \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
@@ -132,16 +134,19 @@ __device__ void pin(Fragment (&fragments)[Count]) {
       "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type "{" STOKER_NAMES_##columns \
       "}, " operands ", keep, 1, 1, " transpose "; }" : STOKER_SUMS_##columns(0) : "r"(left.x),        \
       "r"(left.y), "r"(left.z), "r"(left.w), "l"(descriptor), "r"(int{keep_sums}), "n"(int{SlabBytes > 0}))
-#define STOKER_WGMMA_OF(type)                                         \
-  STOKER_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14");    \
-  STOKER_WGMMA(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22");  \
-  STOKER_WGMMA(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38");  \
-  STOKER_WGMMA(type, 80, "{%40, %41, %42, %43}, %44", "%45", "%46");  \
-  STOKER_WGMMA(type, 96, "{%48, %49, %50, %51}, %52", "%53", "%54");  \
-  STOKER_WGMMA(type, 112, "{%56, %57, %58, %59}, %60", "%61", "%62"); \
-  STOKER_WGMMA(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70"); \
-  STOKER_WGMMA(type, 144, "{%72, %73, %74, %75}, %76", "%77", "%78"); \
-  STOKER_WGMMA(type, 160, "{%80, %81, %82, %83}, %84", "%85", "%86"); \
+#define STOKER_WGMMA_OF(type)                                                \
+  STOKER_WGMMA(type, 16, "{%8, %9, %10, %11}, %12", "%13", "%14");           \
+  STOKER_WGMMA(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22");         \
+  STOKER_WGMMA(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38");         \
+  STOKER_WGMMA(type, 80, "{%40, %41, %42, %43}, %44", "%45", "%46");         \
+  STOKER_WGMMA(type, 96, "{%48, %49, %50, %51}, %52", "%53", "%54");         \
+  STOKER_WGMMA(type, 112, "{%56, %57, %58, %59}, %60", "%61", "%62");        \
+  STOKER_WGMMA(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70");        \
+  STOKER_WGMMA(type, 144, "{%72, %73, %74, %75}, %76", "%77", "%78");        \
+  STOKER_WGMMA(type, 160, "{%80, %81, %82, %83}, %84", "%85", "%86");        \
+  STOKER_WGMMA(type, 176, "{%88, %89, %90, %91}, %92", "%93", "%94");        \
+  STOKER_WGMMA(type, 192, "{%96, %97, %98, %99}, %100", "%101", "%102");     \
+  STOKER_WGMMA(type, 208, "{%104, %105, %106, %107}, %108", "%109", "%110"); \
   STOKER_WGMMA(type, 256, "{%128, %129, %130, %131}, %132", "%133", "%134")
 
 // `right` is a Tile::operand(). The inner dimension runs along 16 of the tile's columns and the sum's columns
@@ -149,7 +154,7 @@ __device__ void pin(Fragment (&fragments)[Count]) {
 template <typename Number, int Columns, int SlabBytes = 0>
 __device__ void multiply_add(SumFragment* sums, Fragment left, uint32_t right, bool keep_sums = true) {
   static_assert(Columns == 16 || Columns == 32 || Columns == 256 ||
-                (Columns % 16 == 0 && Columns >= 64 && Columns <= 160));
+                (Columns % 16 == 0 && Columns >= 64 && Columns <= 208));
   constexpr uint64_t kNextSlab = SlabBytes / kChunkBytes;
   constexpr uint64_t kEightRows = 1024 / kChunkBytes;
   constexpr uint64_t kSwizzle128 = 1;

@@ -15,7 +15,7 @@ constexpr int kLeastProductTokens = 8;
 
 // Up to kMostNarrowTokens, a block takes a power of two of tokens. On Hopper it may also be wide. The widths
 // are close enough that one more token never costs much more time.
-constexpr std::array kProductWidths{8, 16, 32, 64, 80, 96, 112, 128, 144, 160};
+constexpr std::array kProductWidths{8, 16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208};
 constexpr int kMostNarrowTokens = 64;
 constexpr int kMostExpertTokens = 128;
 constexpr int kTokenStep =
@@ -38,6 +38,8 @@ struct ProductShape {
 };
 
 constexpr int kMostUnfoldedTokens = 32;
+constexpr int kRegisterFoldTokens = 96;  // The widest blocks with registers for a second set of sums.
+constexpr int kMostThrottledTokens = 16;
 
 struct PartsRange {
   int least;
@@ -53,7 +55,8 @@ ProductShape expert_product_shape(const Queue& queue, const Grouping& grouping, 
 
 enum class ExpertMatrix { kGate, kUp, kDown };
 
-// Weights of the next product that this one brings into L2: `count` pieces, `stride` bytes apart.
+// Weights of the next product that this one brings into L2 while it runs: up to `count` pieces, `stride`
+// bytes apart.
 struct Prefetch {
   static constexpr int kPieceBytes = 2048;
 
@@ -79,6 +82,7 @@ struct ProductArgs {
   int first_block = 0;  // Along the rows, where the grid has other segments before these weights.
   // Whether the narrowest blocks add up their steps in one chain, as all others do. Two chains are quicker.
   bool in_order = false;
+  bool is_throttled = false;  // Whether blocks fill their rings gradually. For up to kMostThrottledTokens.
 };
 
 void product(const Queue& queue, const ProductArgs& args);

@@ -62,39 +62,59 @@ constexpr int input_bytes(int tokens) { return tokens * kPanelDepth * sizeof(__n
 
 template <typename Panel>
 constexpr int stage_bytes(int tokens, int panels) {
-  return input_bytes(tokens) + panels * Panel::kBytes + Ring::kBytesPerStage;
+  return input_bytes(tokens) + panels * Panel::kBytes + Ring::kBytesPerStage + sizeof(uint64_t);
 }
 
 static_assert(2 * stage_bytes<DensePanel>(kMostNarrowTokens, 2) <= kLeastSharedBytes);
 
-// Shared memory holds the input tiles of all stages, then their panels, then the ring's barriers.
+// Shared memory holds the input tiles of all stages, then their panels, then the ring's barriers, and then
+// those at which throttled weights land.
 template <typename Panel, int Tokens>
 struct Stages {
   int count;
   int panels;
   int tokens;  // At most Tokens.
+  int used_tokens = Tokens;
 
   __device__ InputTile input_in(int stage) const {
-    return {shared_address(shared_memory) + stage * input_bytes(tokens), tokens};
+    return {shared_address(shared_memory) + stage * input_bytes(tokens), tokens, used_tokens};
   }
 
   __device__ std::byte* panel_in(int stage, int panel) const {
     return shared_memory + count * input_bytes(tokens) + (stage * panels + panel) * Panel::kBytes;
   }
+
+  __device__ uint32_t ring_barriers() const { return shared_address(panel_in(count, 0)); }
+
+  __device__ Barrier landed(int stage) const {
+    return {ring_barriers() + count * Ring::kBytesPerStage + stage * uint32_t{sizeof(uint64_t)}};
+  }
 };
 
-// By one warp of each block.
-__device__ inline void prefetch_weights([[maybe_unused]] const Prefetch& next) {
-#if __CUDA_ARCH__ >= 900
+constexpr int kThrottledBytes = 32 << 10;  // Under way for each block: just enough to keep memory busy.
+
+constexpr bool may_throttle(int tokens) { return warpgroup::kAvailable && tokens <= kMostThrottledTokens; }
+
+// By one warp of each block, until the block has read its `last` stage. The pace is two thirds of
+// memory's, so that no queue builds up before the loads of the kernels that are running.
+__device__ inline void prefetch_weights(const Prefetch& next, const Ring& ring, RingPlace last) {
+  constexpr int kBytesPerCycle = 1024;
   const int blocks = gridDim.x * gridDim.y * gridDim.z;
   const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  for (int piece = block + threadIdx.x % kWarpSize * blocks; piece < next.count; piece += kWarpSize * blocks)
-    prefetch_bytes(next.data + size_t{1} * piece * next.stride, Prefetch::kPieceBytes);
-#endif
+  const int own = next.count / blocks;
+  const uint32_t start = clock();
+  const uint32_t cycles_apart = blocks * Prefetch::kPieceBytes / kBytesPerCycle;
+  for (int asked = 0; asked < own && !uniform(ring.is_released(last)); __nanosleep(100)) {
+    const int due = min(own, uniform(1 + (static_cast<uint32_t>(clock()) - start) / cycles_apart));
+    for (int piece = asked + threadIdx.x % kWarpSize; piece < due; piece += kWarpSize)
+      prefetch_bytes(next.data + size_t{1} * (block * own + piece) * next.stride, Prefetch::kPieceBytes);
+    asked = due;
+  }
 }
 
-// Fills the ring while the kernels before this one still run. Panels past the matrix's end are left as they
-// are, since their sums are dropped.
+// Fills the ring while the kernels before this one still run. To ask for all of it at once would queue
+// microseconds of loads, ahead of those kernels' and of this block's own input. So the first lap may be
+// throttled. Panels past the matrix's end are left as they are, since their sums are dropped.
 template <typename Panel, int Tokens>
 __device__ void fetch_weights(const Stages<Panel, Tokens>& stages, const Ring& ring, const Slice& share,
                               const ProductArgs& args, const Table& dense, int fetcher) {
@@ -107,16 +127,24 @@ __device__ void fetch_weights(const Stages<Panel, Tokens>& stages, const Ring& r
   typename Panel::Source source(weights, dense,
                                 {share.first_panel_row, rows, share.first_depth,
                                  is_only_reader ? Reuse::kOnce : Reuse::kAgain, fetcher});
+  // Throttled stages land at barriers of their own, and this warp passes the news on.
+  const int throttled = may_throttle(Tokens) && args.is_throttled ? min(stages.count, share.depth) : 0;
+  const int ahead = min(max(kThrottledBytes / (stages.panels * Panel::kBytes), 2), throttled);
+  const auto pass_on = [&](int stage) {
+    stages.landed(stage).await(0);
+    ring.close(stage);
+  };
   RingPlace place;
+  RingPlace last;
 #pragma unroll 1
-  for (int i = 0; i < share.depth; ++i, place = ring.next(place)) {
-    const Fill fill = ring.fill(place);
+  for (int i = 0; i < share.depth; ++i, last = place, place = ring.next(place)) {
+    if (i >= ahead && i - ahead < throttled) pass_on(i - ahead);
+    const Fill fill = i < throttled ? Fill(stages.landed(i)) : ring.fill(place);
     source.fetch_next(fill, shared_address(stages.panel_in(place.stage, 0)));
     fill.close();
   }
-  if (args.prefetch.count == 0) return;
-  await_earlier_kernels();  // Any sooner, it would hold up the small kernels before this one.
-  prefetch_weights(args.prefetch);
+  for (int stage = share.depth - ahead; stage < throttled; ++stage) pass_on(stage);
+  if (may_throttle(Tokens) && args.prefetch.count > 0) prefetch_weights(args.prefetch, ring, last);
 }
 
 template <typename Panel, int Tokens>
@@ -250,13 +278,14 @@ __device__ void store_for_experts(const SumFragment (&sums)[Fragments], float sc
 template <typename Panel, int Tokens>
 __device__ void multiply_slice(const Operands& operands, const ProductArgs& args, int stage_count) {
   constexpr bool kMayBeShort = Tokens == kMostNarrowTokens && !warpgroup::kAvailable;
-  const Stages<Panel, Tokens> stages{stage_count, args.shape.panels,
-                                     kMayBeShort ? args.shape.tokens : Tokens};
+  Stages<Panel, Tokens> stages{stage_count, args.shape.panels, kMayBeShort ? args.shape.tokens : Tokens};
   const int strips = stages.panels * kStripsPerPanel;
-  const Ring ring(shared_address(stages.panel_in(stage_count, 0)), stage_count, 2 * kFetchers, strips);
+  if (may_throttle(Tokens) && own_stage() < stage_count) stages.landed(own_stage()).init(1);
+  const Ring ring(stages.ring_barriers(), stage_count, 2 * kFetchers, strips);
   const bool for_experts = Tokens <= kMostExpertTokens && args.grouping.tiles != nullptr;
   const Slice share = for_experts ? expert_share(args) : dense_share(args);
-  if (uniform(share.end_token - share.first_token) == 0) return;
+  stages.used_tokens = uniform(share.end_token - share.first_token);
+  if (stages.used_tokens == 0) return;
 
   const int warp = uniform_warp_index();
   const int fetcher = (warp - strips) & (kFetchers - 1);
@@ -269,6 +298,7 @@ __device__ void multiply_slice(const Operands& operands, const ProductArgs& args
   }
   const int strip_row = share.first_panel_row * kPanelRows + warp * kStripRows;
   const int parts = Tokens > kMostUnfoldedTokens && args.shape.is_folded ? args.shape.parts : 1;
+  SumFragment folded[Tokens / 8];
   RingPlace place;
 #pragma unroll 1
   for (int part = 0; part < parts; ++part) {
@@ -283,9 +313,18 @@ __device__ void multiply_slice(const Operands& operands, const ProductArgs& args
       sum_panels(sums, stages, ring, place, depth, warp);
     }
     if (for_experts) return store_for_experts(sums, Panel::kRestore, args, share, strip_row);
-    part == 0 ? store_floats<false>(sums, Panel::kRestore, args, share, strip_row)
-              : store_floats<true>(sums, Panel::kRestore, args, share, strip_row);
+    if constexpr (Tokens == kRegisterFoldTokens) {
+#pragma unroll
+      for (int i = 0; i < Tokens / 2; ++i) {
+        float& total = folded[i / 4][i % 4];
+        total = fmaf(sums[i / 4][i % 4], Panel::kRestore, part == 0 ? 0 : total);
+      }
+    } else {
+      part == 0 ? store_floats<false>(sums, Panel::kRestore, args, share, strip_row)
+                : store_floats<true>(sums, Panel::kRestore, args, share, strip_row);
+    }
   }
+  if constexpr (Tokens == kRegisterFoldTokens) store_floats<false>(folded, 1, args, share, strip_row);
 }
 
 inline Table input_table(const Queue& queue, const ProductArgs& args) {

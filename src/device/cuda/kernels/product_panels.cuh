@@ -155,6 +155,7 @@ struct InputTile {
 
   uint32_t address;
   int tokens;
+  int used_tokens;  // Fewer in the last tile of a batch.
 
   __device__ Slab slab(int index) const { return {address + index * tokens * Slab::kRowBytes}; }
 
@@ -202,7 +203,7 @@ __device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& pan
       panel.read(step, weights);
 #pragma unroll
       for (int i = 0; i < Tokens / 8; ++i) {
-        if (8 * i > kMostNarrowTokens / 2 && 8 * i == input.tokens) break;
+        if (8 * i > kMostNarrowTokens / 2 && 8 * i >= input.used_tokens) break;
         const uint4 tokens = input.load(8 * i, step);
         multiply_add<__nv_bfloat16>(sums[i], weights[0], tokens.x, tokens.y);
         multiply_add<__nv_bfloat16>(sums[i], weights[1], tokens.z, tokens.w);

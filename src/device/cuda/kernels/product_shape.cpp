@@ -95,6 +95,7 @@ ProductShape wide_shape(const Product& product, PartsRange range) {
   for (const int tile : kProductWidths) {
     if (tile <= kMostNarrowTokens) continue;
     const int panels = most_product_panels(tile);
+    if (product.panels_within(product.queue.shared_bytes_per_block, tile) < panels) break;
     for (int parts = range.least; parts <= range.most; ++parts) {
       const int64_t waves = divide_up(product.blocks(tile, panels) * parts, product.queue.multiprocessors);
       const int64_t cost = waves * (divide_up(product.depth(), parts) * (tile + kWeightsCost) + kWaveCost) +

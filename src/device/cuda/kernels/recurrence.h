@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "device/cuda/runtime.h"
+#include "device/cuda/workspace_sizes.h"
 
 // Gated DeltaNet. A head's matrix is stored as [value_dim, key_dim].
 namespace stoker::cuda {
@@ -16,11 +17,9 @@ void delta_rule_decode(const Queue& queue, const GatedDeltaRuleArgs& args);
 void delta_rule_by_rows(const Queue& queue, const GatedDeltaRuleArgs& args);
 
 // The sequences of several rows, a tile at a time on the tensor cores.
-size_t recurrence_workspace_bytes(const DeltaNetShape& shape, int tokens);
 void delta_rule_prefill(const Queue& queue, const GatedDeltaRuleArgs& args, std::byte* workspace);
 
 // The same sequences, a row at a time. That is slower, but gives the bits of the first two.
-size_t scan_workspace_bytes(const DeltaNetShape& shape, int tokens);
 void delta_rule_scan(const Queue& queue, const GatedDeltaRuleArgs& args, std::byte* workspace);
 
 }  // namespace stoker::cuda

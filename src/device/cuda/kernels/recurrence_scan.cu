@@ -15,11 +15,13 @@ constexpr int kScanBlocks = StateRow::kThreads / kScanThreads;  // Of a head. It
 constexpr int kFinishThreads = 512;
 constexpr int kRowsAtOnce = 8;
 
-// One token in one head. The scan replaces its values by the answers to its query.
-struct Token {
+// One token in one head. The scan replaces its values by the answers to its query. It fills whole sectors of
+// L2, as a partial write would first read the rest.
+struct alignas(32) Token {
   Convolved convolved;
   TokenFactors factors;
 };
+static_assert(sizeof(Token) == kScannedTokenBytes);
 
 // In memory, they are [value heads, rows].
 __device__ Token* tokens_of(const RecurrentHead& head, Token* all) {
@@ -151,10 +153,6 @@ __global__ __launch_bounds__(kFinishThreads) void finish_tokens(
 }
 
 }  // namespace
-
-size_t scan_workspace_bytes(const DeltaNetShape& shape, int tokens) {
-  return sizeof(Token) * shape.value_heads * tokens;
-}
 
 // None of these admits the next kernel early. Its blocks would crowd on the first multiprocessors to come
 // free.

@@ -445,11 +445,9 @@ __global__ __launch_bounds__(kDim) void finish_rows(const __grid_constant__ Gate
   }
 }
 
-}  // namespace
+static_assert(sizeof(PreparedRow) + sizeof(Decays) == kTiledTokenBytes);
 
-size_t recurrence_workspace_bytes(const DeltaNetShape& shape, int tokens) {
-  return (sizeof(PreparedRow) + sizeof(Decays)) * shape.value_heads * tokens;
-}
+}  // namespace
 
 void delta_rule_prefill(const Queue& queue, const GatedDeltaRuleArgs& args, std::byte* workspace) {
   const int heads = args.shape.value_heads;

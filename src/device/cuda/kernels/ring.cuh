@@ -48,7 +48,22 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+
+  __device__ bool has_passed(int parity) const {
+    uint32_t has;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+        : "=r"(has)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return has != 0;
+  }
 };
+
+// The stage whose barriers this thread sets up. The lanes of a warp would do so one after the other.
+__device__ inline int own_stage() {
+  return threadIdx.x % kWarpSize * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
+}
 
 // What is read once should not push out of L2 what is read again.
 enum class Reuse : uint64_t { kOnce = 0x12f0000000000000, kAgain = 0x1000000000000000 };
@@ -165,9 +180,9 @@ class Ring {
   // By the whole block.
   __device__ Ring(uint32_t barriers, int stages, int filling_warps, int reading_warps)
       : barriers_(barriers), stages_(stages) {
-    if (threadIdx.x < stages) {
-      full(threadIdx.x).init(filling_warps * Fill::kArrivals);
-      empty(threadIdx.x).init(reading_warps);
+    if (const int stage = own_stage(); stage < stages) {
+      full(stage).init(filling_warps * Fill::kArrivals);
+      empty(stage).init(reading_warps);
 #if STOKER_COPY_ENGINE
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
@@ -186,6 +201,11 @@ class Ring {
   }
 
   __device__ void await(RingPlace place) const { full(place.stage).await(place.lap); }
+
+  __device__ bool is_released(RingPlace place) const { return empty(place.stage).has_passed(place.lap); }
+
+  // For a filling warp that has seen its copies arrive at a barrier of its own.
+  __device__ void close(int stage) const { Fill(full(stage)).close(); }
 
   __device__ void release(int stage) const {
     __syncwarp();

@@ -3,6 +3,7 @@
 #include "base/arithmetic.h"
 #include "device/cuda/kernels/ranking.cuh"
 #include "device/cuda/kernels/routing.h"
+#include "device/cuda/kernels/run.cuh"
 
 namespace stoker::cuda {
 namespace {
@@ -92,14 +93,22 @@ __global__ __launch_bounds__(kMaxExperts) void sort_pairs(MixExpertsArgs args, G
   }
 }
 
-// The grid is [tokens, used].
-__global__ void copy_pairs(Activations input, const int32_t* sorted_rows, uint4* sorted, uint4* results) {
+// The grid is [tokens, parts of the results].
+__global__ void copy_pairs(MixExpertsArgs args, PartialSums shared, const int32_t* sorted_rows, uint4* sorted,
+                           uint4* results) {
   admit_next_kernel();
   await_earlier_kernels();
-  const size_t chunks = input.columns * sizeof(uint16_t) / sizeof(uint4);
-  const int row = sorted_rows[blockIdx.x * gridDim.y + blockIdx.y];
-  uint4* to = row >= 0 ? sorted + row * chunks : results + (blockIdx.y * gridDim.x + blockIdx.x) * chunks;
-  const uint4* from = static_cast<const uint4*>(input.data) + blockIdx.x * chunks;
+  const size_t chunks = args.input.columns / kRun;
+  const int used = args.choices.columns;
+  uint4* result = results + (blockIdx.y * gridDim.x + blockIdx.x) * chunks;
+  if (blockIdx.y == used) {
+    for (int i = threadIdx.x; i < chunks; i += kCopyThreads)
+      store(reinterpret_cast<__nv_bfloat16*>(result + i), load(shared, blockIdx.x, i * kRun));
+    return;
+  }
+  const int row = sorted_rows[blockIdx.x * used + blockIdx.y];
+  uint4* to = row >= 0 ? sorted + row * chunks : result;
+  const uint4* from = static_cast<const uint4*>(args.input.data) + blockIdx.x * chunks;
 #pragma unroll 2
   for (int i = threadIdx.x; i < chunks; i += kCopyThreads) {
     const uint4 chunk = __ldcg(from + i);
@@ -113,12 +122,13 @@ void route(const Queue& queue, const RouteArgs& args) {
   launch<choose_experts>(queue, {dim3(args.scores.rows), round_up(args.scores.columns, kWarpSize)}, args);
 }
 
-void group(const Queue& queue, const MixExpertsArgs& args, const Grouping& grouping, void* sorted,
-           void* results) {
+void group(const Queue& queue, const MixExpertsArgs& args, const PartialSums& shared,
+           const Grouping& grouping, void* sorted, void* results) {
   const int pairs = args.choices.rows * args.choices.columns;
   const int threads = round_up(std::clamp(pairs, args.expert_count, kMaxExperts), kWarpSize);
   launch<sort_pairs>(queue, {dim3(1), threads}, args, grouping);
-  launch<copy_pairs>(queue, {dim3(args.choices.rows, args.choices.columns), kCopyThreads}, args.input,
+  const int parts = args.choices.columns + (shared.data != nullptr ? 1 : 0);
+  launch<copy_pairs>(queue, {dim3(args.choices.rows, parts), kCopyThreads}, args, shared,
                      static_cast<const int32_t*>(grouping.sorted_rows), static_cast<uint4*>(sorted),
                      static_cast<uint4*>(results));
 }

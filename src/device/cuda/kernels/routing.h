@@ -32,8 +32,9 @@ struct Grouping {
 
 void route(const Queue& queue, const RouteArgs& args);
 
-// Writes the grouping, and each pair's input to `sorted`. The pairs of absent experts get zeros in `results`.
-void group(const Queue& queue, const MixExpertsArgs& args, const Grouping& grouping, void* sorted,
-           void* results);
+// Writes the grouping, and each pair's input to `sorted`. The pairs of absent experts get zeros in `results`,
+// and the sums of a `shared` expert become its last part.
+void group(const Queue& queue, const MixExpertsArgs& args, const PartialSums& shared,
+           const Grouping& grouping, void* sorted, void* results);
 
 }  // namespace stoker::cuda

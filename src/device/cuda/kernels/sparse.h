@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/cuda/runtime.h"
-#include "device/cuda/sparse_sizes.h"
+#include "device/cuda/workspace_sizes.h"
 #include "device/sparse_operations.h"
 
 // Sparse attention and its indexer. Head sizes are multiples of 8, and the workspace has

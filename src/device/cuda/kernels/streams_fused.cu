@@ -4,7 +4,7 @@
 #include "device/cuda/kernels/reduce.cuh"
 #include "device/cuda/kernels/streams.h"
 #include "device/cuda/matrix.h"
-#include "device/cuda/sparse_sizes.h"
+#include "device/cuda/workspace_sizes.h"
 
 // A hyper-connection for a few tokens, in two kernels. A stream's norm is one factor, so it can wait until
 // after the first product. That lets each block of the first kernel take a slice of a stream without knowing

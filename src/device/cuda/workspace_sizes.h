@@ -5,7 +5,7 @@
 
 #include "device/device.h"
 
-// The workspaces of sparse attention and of hyper-connections, which do not depend on the card.
+// The workspaces that do not depend on the card, so that a build without CUDA can plan with them too.
 namespace stoker::cuda {
 
 constexpr int kMaxSparseDim = 256;  // Of a head, in attention and in the indexer.
@@ -26,6 +26,15 @@ inline size_t sparse_workspace_bytes(const WorkLimits& limits) {
            const size_t row = score_columns(shape, limits.context_length);
            return std::max({kPartials, row, std::min(kMostScores, row * limits.tokens)});
          });
+}
+
+// What DeltaNet keeps of a prompt's token in one head, on its way through tiles or through the scan.
+constexpr size_t kTiledTokenBytes = 1040;
+constexpr size_t kScannedTokenBytes = 1568;
+
+inline size_t recurrence_workspace_bytes(const WorkLimits& limits) {
+  return (limits.is_batch_invariant ? kScannedTokenBytes : kTiledTokenBytes) * limits.tokens *
+         largest_need(limits.recurrence, &DeltaNetShape::value_heads);
 }
 
 constexpr size_t kStreamsWorkspaceBytes = size_t{5} << 18;
