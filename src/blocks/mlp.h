@@ -19,21 +19,17 @@ struct Mlp {
   }
 
   void run(Device& device, const Batch& /*batch*/, Streams& streams) const {
-    streams.output = down.multiply(device, expand(device, streams.input));
-  }
-
-  void split(Splitter& splitter);
-
-  // All but the last product.
-  Activations expand(Device& device, Activations x) const {
+    const Activations x = streams.input;
     const Activations out = hidden.rows({0, x.rows});
     device.gate({.gate_and_up = device.multiply(x, *gate_and_up),
                  .out = out,
                  .scale = scale.loaded,
                  .input = x,
                  .activation = activation});
-    return out;
+    streams.output = down.multiply(device, out);
   }
+
+  void split(Splitter& splitter);
 };
 
 }  // namespace stoker

@@ -49,6 +49,7 @@ void MlpBesideMoe::declare(Declarations& declarations) {
 }
 
 void MlpBesideMoe::run(Device& device, const Batch& batch, Streams& streams) const {
+  STOKER_CHECK(!moe.shared);
   // The two halves follow each other, as the parts of a sum do.
   const int rows = streams.input.rows;
   const Activations first{halves.data, rows, streams.input.columns};

@@ -22,7 +22,7 @@ struct Moe {
   void run(Device& device, const Batch& batch, Streams& streams) const;
   void split(Splitter& splitter);
 
-  // The two halves of `run`.
+  // The two halves of `run`. With a shared expert, the input must not change between them.
   void route(Device& device, Activations input) const;
   void mix(const Batch& batch, Streams& streams) const;
 };

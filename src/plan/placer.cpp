@@ -22,7 +22,8 @@ struct StepDefaults {
 // no larger than its products need to be efficient, and smaller still while users wait for their next token.
 constexpr StepDefaults kGpuSteps{.sequences = 256, .tokens = 4096};
 // A step unpacks all quantised weights once, whatever its size. Twice the size reads long prompts 3 % faster,
-// but a new request waits for the step. So it is for cards as fast as an H100 that stay half empty.
+// but a new request waits for the step. So it is for a card as fast as an H100, of which the model needs at
+// most half.
 constexpr StepDefaults kLongGpuSteps{.sequences = 256, .tokens = 8192, .prefill_beside_decodes = 4096};
 constexpr double kFastCardBytesPerSecond = 2.5e12;
 constexpr StepDefaults kGpuEncoderSteps{.sequences = 256, .tokens = 8192};  // Encoders are small.
@@ -125,6 +126,7 @@ class Placer {
   }
 
   bool lengthen_steps() {
+    if (options_.is_one_of_several || options_.keeps_all_pages) return false;  // The rest has other uses.
     if (cards_ != 1 || placement_.cpu_layers > 0 || options_.places_experts() || is_encoder() ||
         layout_.machine.gpus.front().bytes_per_second.value_or(0) < kFastCardBytesPerSecond)
       return false;

@@ -66,7 +66,8 @@ bool serves_text_as_well(const Plan& plan, const Plan& without) {
          count_ram_experts(plan) <= count_ram_experts(without) &&
          plan.speculation.uses_head == without.speculation.uses_head &&
          plan.speculation.most_guesses == without.speculation.most_guesses &&
-         plan.max_num_batched_tokens >= without.max_num_batched_tokens &&
+         // The usual step. The longer ones of a large card are worth less than the encoder.
+         plan.max_prefill_beside_decodes >= without.max_prefill_beside_decodes &&
          plan.max_model_len >= std::min(without.max_model_len, kContextBeforeImages);
 }
 

@@ -12,7 +12,7 @@ namespace {
 // Few enough sizes to keep a graph of each, and close enough that padding costs little.
 int captured_rows(int rows) {
   if (rows <= 16) return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
-  return round_up(rows, rows <= 320 ? 8 : 16);
+  return round_up(rows, rows <= 128 ? 8 : 16);
 }
 
 // Capturing takes as long as several steps. And beyond a few sequences, a step lasts longer than its

@@ -238,7 +238,7 @@ PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix
                    .in_order = queue_.is_batch_invariant};
   const PartialSums result{sums, DType::kF32, parts, input.rows, matrix.outputs()};
   if (input.rows <= kMostPrefetchingTokens && queue_.is_hopper) args.prefetch = prefetch_after(matrix);
-  // Blocks of a later wave start when nothing waits behind them.
+  // With several waves, most blocks start when the input is ready, and a throttle would only slow them.
   args.is_throttled =
       divide_up(matrix.outputs(), shape.panels * kPanelRows) * parts <= queue_.multiprocessors;
   if (mixed_product(queue_, args, matrix.segments)) return result;

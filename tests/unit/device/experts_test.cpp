@@ -308,31 +308,47 @@ TEST_P(ExpertsTest, LoadsIntoAPlaceThatWasJustUsed) {
                        first.expected(first_table).pick(tokens), tolerance_for(shape)));
 }
 
+// The mixture follows the routing at once, since a GPU starts the shared expert beside it.
 TEST_P(ExpertsTest, AddsTheSharedExpert) {
+  constexpr int kExperts = 8;
   const ExpertShape shape = {1024, 512, DType::kQ4_K, DType::kQ4_K, DType::kQ6_K};
   has_shared_ = true;
-  start_for(6, 3, shape.width, shape.hidden);
-  const Mixture mixture(random_, shape, 6, 3);
+  start_for(kExperts, 3, shape.width, shape.hidden);
+  Mixture mixture(random_, shape, kExperts, 3);
   const RandomExpert shared(random_, shape);
-  const Matrix& gate_and_up = put_matrix(shared.gate_and_up);
-  const Matrix& down = put_matrix(shared.down);
+  const reference::Weights router_weights[] = {random_.weights(DType::kBF16, kExperts, shape.width)};
+  const Table scale = random_.normal(1, shape.width, 0.01F);
+  const Matrix& router = put_matrix(router_weights);
+  const SharedExpert loaded{
+      &put_matrix(shared.gate_and_up), &put_matrix(shared.down), put(scale.numbers), {}};
   const Table of_shared = shared.apply(mixture.input, Activation::kSilu);
-  for (const size_t stride : {1, 2}) {
-    const std::vector<ExpertWeights> table = load(mixture, make_places(mixture), stride);
+  const Table scale_sums = reference::multiply(mixture.input, scale);
+  mixture.choices = route(device().multiply(put_activations(mixture.input), router), mixture.used, true);
+
+  std::byte* places = make_places(mixture);
+  for (const int stride : {1, 2, 0}) {
+    const auto table = stride > 0 ? load(mixture, places, stride) : std::vector<ExpertWeights>(kExperts);
     const auto mix = [&](const std::vector<int32_t>& tokens) {
       MixExpertsArgs args = put_args(mixture, table, tokens);
       const int rows = args.input.rows;
-      args.shared = {&gate_and_up, &down, nullptr, put_activations(Table(rows, shape.hidden))};
+      const View<ExpertChoice> choices{put(std::vector<ExpertChoice>(tokens.size() * mixture.used)), rows,
+                                       mixture.used};
+      args.choices = {choices.data, rows, mixture.used};
+      args.shared = loaded;
+      args.shared->hidden = poisoned(rows, shape.hidden);
+      device().route({device().multiply(args.input, router), true, choices});
       return get(device().mix_experts(args));
     };
     Table expected = mixture.expected(table);
-    std::ranges::transform(expected.numbers, of_shared.numbers, expected.numbers.begin(), std::plus{});
+    for (int i = 0; i < std::ssize(expected.numbers); ++i)
+      expected.numbers[i] += reference::sigmoid(scale_sums.numbers[i / shape.width]) * of_shared.numbers[i];
     const Table whole = mix(tokens_from(0, kDistinctTokens));
     for (const int count : {1, 2, 3, 300}) {
+      SCOPED_TRACE(fmt::format("{} tokens, stride {}", count, stride));
       const std::vector<int32_t> tokens = tokens_from(count, count);
       const Table found = mix(tokens);
-      EXPECT_TRUE(is_close(found, expected.pick(tokens), tolerance_for(shape))) << count << " tokens";
-      EXPECT_TRUE(!is_batch_invariant() || found == whole.pick(tokens)) << count << " tokens";
+      EXPECT_TRUE(is_close(found, expected.pick(tokens), tolerance_for(shape)));
+      EXPECT_TRUE(!is_batch_invariant() || found == whole.pick(tokens));
     }
   }
 }

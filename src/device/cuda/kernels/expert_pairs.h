@@ -7,8 +7,8 @@
 namespace stoker::cuda {
 
 // Writes each pair's activation(gate) * up to `hidden`, [tokens, used, hidden], in BF16. Gate and up must be
-// of one type on the GPU. With a shared expert, it runs beside that one's last product, which must be the
-// kernel before.
+// of one type on the GPU. With a shared expert, that one's last product must be the kernel before. The first
+// weights are then asked for meanwhile.
 void expand_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden);
 
 // Writes each pair's weighted output to `results`, [used, tokens, width], in BF16. The sums of a `shared`

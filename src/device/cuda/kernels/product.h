@@ -71,7 +71,8 @@ struct ProductArgs {
   void* sums;  // Floats, [parts, tokens, sum_columns], at the column of the weights' first row.
   int sum_columns;
   ProductShape shape;
-  // The kernel before this one is a product of the same input into other columns, so both run side by side.
+  // The kernel before this one writes neither the input nor these sums, and starts only once the input is
+  // ready. So both run side by side.
   bool follows_sibling;
   // If it has tiles, each meets its own expert's `matrix`, and the sums are BF16. Those of kDown are weighed,
   // and go to their destinations.
