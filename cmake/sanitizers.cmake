@@ -8,12 +8,14 @@ add_compile_options(-fsanitize=${STOKER_SANITIZE} -fno-sanitize-recover=all -fno
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_link_options(-fsanitize=${STOKER_SANITIZE} -fuse-ld=lld)
 
-# UBSan's checks make unrolled kernels take minutes to compile. It sees their source in the portable set.
+# With the checks, unrolled kernels would take a quarter of an hour to compile. UBSan sees their source in the
+# portable set. CMake would drop a second -O1, and Clang reads -Og as that.
 function(stoker_spare_cpu_kernels)
   get_directory_property(kernel_sets DIRECTORY src/device/cpu BUILDSYSTEM_TARGETS)
   list(FILTER kernel_sets INCLUDE REGEX ^stoker_cpu_)
   foreach(target IN LISTS kernel_sets)
-    target_compile_options(${target} PRIVATE -Wno-pass-failed -O1)
+    target_compile_options(${target} PRIVATE -Og)
+    target_compile_definitions(${target} PRIVATE STOKER_UNROLL=)
     if(NOT target STREQUAL "stoker_cpu_portable")
       target_compile_options(${target} PRIVATE -fno-sanitize=undefined)
     endif()

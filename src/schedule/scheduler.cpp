@@ -123,7 +123,7 @@ std::vector<Scheduler::SequencePtr> Scheduler::schedule_decodes() {
   return prefills;
 }
 
-// A step is full unless somebody waits for its end: a stream, or a short prompt beside one of several steps.
+// A step is full unless somebody waits for its end: a stream, or a short prompt beside a long one.
 int Scheduler::prompt_budget(std::span<const SequencePtr> prefills) {
   if (!keeps_state(limits_)) return budget_.tokens;
   const int decode_rows = limits_.tokens - budget_.tokens;
@@ -133,8 +133,9 @@ int Scheduler::prompt_budget(std::span<const SequencePtr> prefills) {
   if (decode_rows > 0) return pacer_.take_decode_only_turn(share) ? 0 : share;
 
   const auto [shortest, longest] = std::ranges::minmax(prefills, {}, &Sequence::remaining);
-  const bool is_awaited =
-      awaits_mask_ || (shortest->remaining() <= share && longest->remaining() > budget_.tokens);
+  constexpr int kSharesOfALongPrompt = 4;
+  const bool has_long = longest->remaining() > std::min(budget_.tokens, kSharesOfALongPrompt * share);
+  const bool is_awaited = awaits_mask_ || (shortest->remaining() <= share && has_long);
   return is_awaited ? share : budget_.tokens;
 }
 

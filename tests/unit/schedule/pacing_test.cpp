@@ -93,6 +93,16 @@ TEST_P(PacingTest, AShortPromptIsNotPutIntoAFullStepOfALongOne) {
   EXPECT_LT(rig.executor.step_rows[2], 1024);
 }
 
+TEST_P(PacingTest, AShortPromptDoesNotWaitForTheLastStepOfALongOne) {
+  Rig rig(kLongSteps, GetParam());
+  rig.executor.step_time = kGpu;
+  rig.add(random_prompt(0, 3 * kLongSteps.tokens - 100, 1));
+  rig.advance(2);
+  rig.add(random_prompt(1, 50, 1));
+  rig.advance(3);
+  EXPECT_LT(rig.executor.step_rows[2], 1024);
+}
+
 TEST(StepPacer, WhereOnlyFullStepsAreEfficientStreamsGetStepsOfTheirOwn) {
   StepPacer pacer({.least = 4096, .most = 4096});
   pacer.note({.decode_rows = 1}, Seconds(0.005));

@@ -15,7 +15,9 @@
 // share any other inline function with callers that lack the instructions. A test checks this.
 
 #define STOKER_INLINE [[gnu::always_inline]] inline
+#ifndef STOKER_UNROLL
 #define STOKER_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 #if defined(__AVX512F__)
 #include "device/cpu/kernels/simd_avx512.h"
