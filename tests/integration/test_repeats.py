@@ -89,7 +89,9 @@ def test_deterministic_shares_a_disk_cache_only_with_itself(tmp_path):
 
     def cached_tokens(*flags):
         with Server(path, "--cache-dir", tmp_path / "cache", *flags) as server:
-            wait_until(lambda: server.tier_metric("capacity_bytes", "disk") > 0)  # A GPU would not wait for it.
+            wait_until(
+                lambda: server.tier_metric("capacity_bytes", "disk") > 0
+            )  # A GPU would not wait for it.
             return server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached_tokens(), cached_tokens("--deterministic"), cached_tokens("--deterministic")] == [0, 0, 96]
