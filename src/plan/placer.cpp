@@ -127,8 +127,6 @@ class Placer {
 
   bool lengthen_steps() {
     if (options_.is_one_of_several || options_.keeps_all_pages) return false;  // The rest has other uses.
-    if (options_.deterministic)
-      return false;  // Its products unpack nothing, and their input would outgrow L2.
     if (cards_ != 1 || placement_.cpu_layers > 0 || options_.places_experts() || is_encoder() ||
         layout_.machine.gpus.front().bytes_per_second.value_or(0) < kFastCardBytesPerSecond)
       return false;

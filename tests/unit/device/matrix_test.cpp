@@ -247,6 +247,23 @@ TEST_P(MatrixTest, GivesEachTokenTheSameBitsInAnyBatch) {
   }
 }
 
+TEST_P(MatrixTest, GivesTheTokensOfALongStepTheSameBits) {
+  if (!is_batch_invariant() || on_cpu()) GTEST_SKIP() << "only a GPU takes a long step in bands";
+  constexpr int kTokens = 4200;
+  for (const int inputs : {1280, 10240}) {  // Parts that are folded in registers, and in memory.
+    WorkLimits limits = product_limits(200, inputs);
+    limits.tokens = kTokens;
+    start(limits);
+    const Weights weights[] = {random_.weights(DType::kQ4_K, 200, inputs)};
+    const Matrix& matrix = put_matrix(weights);
+    const Table input = random_.normal(11, inputs);
+    const Table few = get(device().multiply(put_activations(input), matrix));
+    const auto indices = cycle(kTokens, input.rows);
+    EXPECT_TRUE(get(device().multiply(put_activations(input.pick(indices)), matrix)) == few.pick(indices))
+        << inputs;
+  }
+}
+
 TEST_P(MatrixTest, MultipliesByPartsOfATensor) {
   constexpr int kOutputs = 100;
   constexpr IndexRange kRows{21, 70};

@@ -141,7 +141,6 @@ TEST(Plan, LengthensStepsOnlyOnAFastCardWithRoomToSpare) {
   EXPECT_EQ(step_on(3.35e12), 8192);
   EXPECT_EQ(step_on(2e12), 4096);
   EXPECT_EQ(step_on(3.35e12, {.gpu_memory = {24 * kGiB}}), 4096);
-  EXPECT_EQ(step_on(3.35e12, {.deterministic = true}), 4096);
   EXPECT_EQ(step_on(3.35e12, {.is_one_of_several = true}), 4096);
   EXPECT_EQ(step_on(3.35e12, {.max_num_batched_tokens = 2048}), 2048);
 }

@@ -12,6 +12,14 @@ __global__ __launch_bounds__(block_threads(most_product_panels(Tokens), warpgrou
     multiply_slice<Panel, Tokens>(operands, args, stage_count);
 }
 
+dim3 dense_grid(const ProductArgs& args, int panel_rows) {
+  const int tiles = divide_up(args.input.rows, args.shape.tokens);
+  if (!args.shape.is_folded) return dim3(tiles, panel_rows, args.shape.parts);
+  constexpr int kBandTokens = 2048;
+  const int bands = divide_up(args.input.rows, kBandTokens);
+  return dim3(divide_up(tiles, bands), panel_rows, bands);
+}
+
 template <typename Panel, size_t Width = 0>
 void launch_product(const Queue& queue, const ProductArgs& args) {
   constexpr int kTokens = kProductWidths[Width];
@@ -26,8 +34,7 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
       queue, shape, args.grouping.tiles != nullptr ? divide_up(args.weights.inputs, kPanelDepth) : kWarpSize);
   const int panel_rows = divide_up(args.weights.rows, shape.panels * kPanelRows);
   const dim3 grid = args.grouping.tiles != nullptr ? dim3(panel_rows, args.grouping.tile_count)
-                                                   : dim3(divide_up(args.input.rows, shape.tokens),
-                                                          panel_rows, shape.is_folded ? 1 : shape.parts);
+                                                   : dense_grid(args, panel_rows);
   launch<multiply_panels<Panel, kTokens>>(
       queue, {grid, block_threads(shape.panels, queue.is_hopper), ring.bytes}, operands, args, ring.stages);
 }

@@ -26,21 +26,27 @@ struct Slice {
   int first_panel_row;
   int first_depth;
   int depth;  // In panels along the inputs.
+  int part;   // Of the sums.
 };
 
+// The grid is [tiles of tokens, rows of panels, parts]. Where parts are folded, tokens may be too many for
+// L2, and the last dimension counts bands of them instead.
 __device__ inline Slice dense_share(const ProductArgs& args) {
   const int tokens = args.shape.tokens;
-  const int parts = gridDim.z;
+  const int parts = args.shape.is_folded ? 1 : gridDim.z;
+  const int part = args.shape.is_folded ? 0 : blockIdx.z;
+  const int band = args.shape.is_folded ? blockIdx.z : 0;
   const int depth = divide_up(args.weights.inputs, kPanelDepth);
-  const int first_depth = depth * blockIdx.z / parts;
-  const int end_depth = depth * (blockIdx.z + 1) / parts;
-  const int first_token = blockIdx.x * tokens;
+  const int first_depth = depth * part / parts;
+  const int end_depth = depth * (part + 1) / parts;
+  const int first_token = (band * gridDim.x + blockIdx.x) * tokens;
   return {.weights = args.weights.data,
           .first_token = first_token,
           .end_token = min(first_token + tokens, args.input.rows),
           .first_panel_row = (static_cast<int>(blockIdx.y) - args.first_block) * args.shape.panels,
           .first_depth = first_depth,
-          .depth = end_depth - first_depth};
+          .depth = end_depth - first_depth,
+          .part = part};
 }
 
 // Here the grid is transposed, since all of the tokens would not stay in L2.
@@ -55,7 +61,8 @@ __device__ inline Slice expert_share(const ProductArgs& args) {
           tile.first_row + tile.rows,
           static_cast<int>(blockIdx.x) * args.shape.panels,
           0,
-          divide_up(args.weights.inputs, kPanelDepth)};
+          divide_up(args.weights.inputs, kPanelDepth),
+          0};
 }
 
 constexpr int input_bytes(int tokens) { return tokens * kPanelDepth * sizeof(__nv_bfloat16); }
@@ -221,7 +228,7 @@ __device__ void store_floats(const SumFragment (&sums)[Fragments], float scale, 
   // Or all addresses would be worked out before the loop over parts, and spill the registers.
   asm volatile("" : "+r"(first_row), "+r"(first_token), "+r"(columns));
   float* first = static_cast<float*>(args.sums) +
-                 (size_t{blockIdx.z} * args.input.rows + first_token) * columns + first_row;
+                 (size_t{1} * share.part * args.input.rows + first_token) * columns + first_row;
 #pragma unroll
   for (int i = 0; i < Fragments; ++i) {
 #pragma unroll
@@ -285,7 +292,7 @@ __device__ void multiply_slice(const Operands& operands, const ProductArgs& args
   const bool for_experts = Tokens <= kMostExpertTokens && args.grouping.tiles != nullptr;
   const Slice share = for_experts ? expert_share(args) : dense_share(args);
   stages.used_tokens = uniform(share.end_token - share.first_token);
-  if (stages.used_tokens == 0) return;
+  if (stages.used_tokens <= 0) return;
 
   const int warp = uniform_warp_index();
   const int fetcher = (warp - strips) & (kFetchers - 1);
