@@ -5,8 +5,9 @@
 #include "device/cpu/kernels/quantized_layout.h"
 
 // Blocks whose groups have small integer scales, on AVX2. The instruction that widens a run's 16-bit sums
-// applies the scale for free, so only the whole block becomes a float. Sixteen registers hold few tokens'
-// runs, too few to share the unpacking, so a slice that meets several tiles is unpacked once for all of them.
+// applies the scale for free, and takes the minimums two at a time, so only the whole block becomes a float.
+// Sixteen registers hold few tokens' runs, too few to share the unpacking, so a slice that meets several
+// tiles is unpacked once for all of them.
 namespace stoker::cpu::STOKER_ISA {
 
 template <typename Block>
@@ -24,23 +25,27 @@ struct IntegerScaledFormat : QuantizedLayout<Block> {
   static constexpr int kTileTokens = 4;
   static constexpr int kUnits = kLength / kUnitLength;
   static constexpr int kUnitQuads = kUnitLength / 4;
+  static constexpr int kMinimumPairs = kHasMin ? kGroups / 2 : 0;
 
   struct Factors {
     explicit Factors(const Weights& weights) {
-      for_outputs<1>([&](int, int vector) {
-        block_scale[vector] = from_halves(load<Halves>(&weights.scales[0][vector * kLanes]));
+      for_outputs<1 + kHasMin>([&](int index, int vector) {
+        of_block[index][vector] = from_halves(load<Halves>(&weights.scales[index][vector * kLanes]));
       });
       for_outputs<kGroups>([&](int group, int vector) {
         const Words quad = weights.factors.quad(vector * kLanes, group / 4);
-        group_scales[group][vector] = byte_in_both_halves(quad, group % 4) - int16_t{Layout::kFactorOffset};
-        if constexpr (kHasMin)
-          minimums[group][vector] = Layout::factor(weights, vector * kLanes, kGroups + group);
+        group_scales[group][vector] =
+            widen_bytes(quad, group % 4, group % 4) - int16_t{Layout::kFactorOffset};
+      });
+      for_outputs<kMinimumPairs>([&](int pair, int vector) {
+        const Words quad = weights.factors.quad(vector * kLanes, kGroups / 4 + pair / 2);
+        minimum_pairs[pair][vector] = widen_bytes(quad, pair % 2 * 2, pair % 2 * 2 + 1);
       });
     }
 
-    Floats block_scale[kPanelVectors];
+    Floats of_block[1 + kHasMin][kPanelVectors];  // For its scales, and for its minimums.
     Shorts group_scales[kGroups][kPanelVectors];
-    Floats minimums[kHasMin ? kGroups : 1][kPanelVectors];
+    Shorts minimum_pairs[std::max(kMinimumPairs, 1)][kPanelVectors];
   };
 
   template <int Tokens>
@@ -99,10 +104,14 @@ struct IntegerScaledFormat : QuantizedLayout<Block> {
           add_run<Tokens>(factors, inputs, unit, first, dots, operands_of);
     }
     for_outputs<Tokens>([&](int token, int vector) {
-      Floats sum = to_floats(dots[token][vector]) * factors.block_scale[vector];
+      Floats sum = to_floats(dots[token][vector]) * factors.of_block[0][vector];
       if constexpr (kHasMin) {
-        STOKER_UNROLL for (int group = 0; group < kGroups; ++group) sum =
-            fma(factors.minimums[group][vector], splat(inputs[token].corrections[group]), sum);
+        Ints minimums{};
+        STOKER_UNROLL for (int pair = 0; pair < kMinimumPairs; ++pair) {
+          const Ints two_sums = splat(load<int32_t>(inputs[token].corrections + 2 * pair));
+          minimums += add_pairs(factors.minimum_pairs[pair][vector], Shorts(two_sums));
+        }
+        sum = fma(to_floats(minimums), factors.of_block[1][vector], sum);
       }
       sums[token][vector] = fma(sum, splat(inputs[token].scale), sums[token][vector]);
     });

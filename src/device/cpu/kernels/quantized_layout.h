@@ -56,13 +56,16 @@ struct QuantizedLayout {
     BitPlanes<kCodeBits, kUnitLength> units[kLength / kUnitLength];
   };
 
+  using Correction =
+      std::conditional_t<kHasMin, std::conditional_t<kScalesAsIntegers, int16_t, float>, int32_t>;
+
   // Activations have one scale per block of weights, as in llama.cpp.
   struct Input {
     float scale;
     // The group's sum of codes, as the term that it takes part in needs it. With minimums: negated, or times
     // the scale in blocks of one group. Without: times -kOffset, and with kCorrectsRuns for each half of
     // each run's lanes.
-    std::conditional_t<kHasMin, float, int32_t> corrections[kCorrectsRuns ? kLength / kRunLength : kGroups];
+    Correction corrections[kCorrectsRuns ? kLength / kRunLength : kGroups];
     int8_t codes[kLength];
   };
 

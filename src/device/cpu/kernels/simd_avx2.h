@@ -48,9 +48,9 @@ STOKER_INLINE Ints add_pairs(Shorts pairs, Shorts factors = 1 + Shorts{}) {
   return Ints(_mm256_madd_epi16(__m256i(pairs), __m256i(factors)));
 }
 
-// One byte of each word, as two 16-bit numbers.
-STOKER_INLINE Shorts byte_in_both_halves(Words words, int byte) {
-  const Words indices = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) * 0x10001 + 0x80008000;
+// Two bytes of each word, as two 16-bit numbers.
+STOKER_INLINE Shorts widen_bytes(Words words, int low, int high) {
+  const Words indices = Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x10001 + (low | high << 16) + 0x80008000;
   return Shorts(_mm256_shuffle_epi8(__m256i(words), __m256i(indices)));
 }
 
