@@ -58,34 +58,52 @@ __global__ void choose_experts(RouteArgs args) {
   }
 }
 
-// One block, with at least a thread per expert. The order within an expert varies, but no result depends on
-// it.
+// Each block has at least a thread per expert, and places one slice of the pairs. It counts all of them,
+// which is quicker than a kernel to share the counts. The order within an expert varies, but no result
+// depends on it.
 __global__ __launch_bounds__(kMaxExperts) void sort_pairs(MixExpertsArgs args, Grouping grouping) {
   __shared__ int next_row[kMaxExperts];
   admit_next_kernel();
   const int expert = threadIdx.x;
   const ExpertWeights weights = expert < args.expert_count ? args.experts[expert] : ExpertWeights{};
   const int pairs = args.choices.rows * args.choices.columns;
+  const int first_pair = pairs * blockIdx.x / gridDim.x;
+  const int end_pair = pairs * (blockIdx.x + 1) / gridDim.x;
+  const auto count = [&](int first, int end) {
+    constexpr int kInFlight = 16;
+    __syncthreads();
+    for (first += threadIdx.x; first < end; first += kInFlight * blockDim.x) {
+      int chosen[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int pair = first + i * blockDim.x;
+        chosen[i] = pair < end ? args.choices.data[pair].expert : -1;
+      }
+#pragma unroll
+      for (const int one : chosen) {
+        if (one >= 0) atomicAdd(next_row + one, 1);
+      }
+    }
+    __syncthreads();
+    return next_row[expert];
+  };
   next_row[expert] = 0;
-  __syncthreads();
   await_earlier_kernels();
-#pragma unroll 4
-  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x)
-    atomicAdd(next_row + args.choices.data[pair].expert, 1);
-  __syncthreads();
+  const int rows_before_slice = first_pair > 0 ? count(0, first_pair) : 0;
+  const int all_rows = count(first_pair, pairs);
 
-  const int rows = weights.gate != nullptr ? next_row[expert] : 0;
+  const int rows = weights.gate != nullptr ? all_rows : 0;
   const int first_row = scan_block(rows).x;
-  auto [tile, used_tiles] = scan_block(divide_up(rows, grouping.tile_rows));
-  for (int row = 0; row < rows; row += grouping.tile_rows) {
-    grouping.tiles[tile++] = {weights, first_row + row, min(grouping.tile_rows, rows - row), expert};
+  if (blockIdx.x == 0) {
+    auto [tile, used_tiles] = scan_block(divide_up(rows, grouping.tile_rows));
+    for (int row = 0; row < rows; row += grouping.tile_rows)
+      grouping.tiles[tile++] = {weights, first_row + row, min(grouping.tile_rows, rows - row), expert};
+    for (int i = used_tiles + threadIdx.x; i < grouping.tile_count; i += blockDim.x) grouping.tiles[i] = {};
   }
-  for (int i = used_tiles + threadIdx.x; i < grouping.tile_count; i += blockDim.x) grouping.tiles[i] = {};
-  next_row[expert] = weights.gate != nullptr ? first_row : INT_MIN;
+  next_row[expert] = weights.gate != nullptr ? first_row + rows_before_slice : INT_MIN;
   __syncthreads();
 
-#pragma unroll 4
-  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+  for (int pair = first_pair + threadIdx.x; pair < end_pair; pair += blockDim.x) {
     const ExpertChoice choice = args.choices.data[pair];
     const int row = grouping.sorted_rows[pair] = atomicAdd(next_row + choice.expert, 1);
     const int used = args.choices.columns;
@@ -126,7 +144,8 @@ void group(const Queue& queue, const MixExpertsArgs& args, const PartialSums& sh
            const Grouping& grouping, void* sorted, void* results) {
   const int pairs = args.choices.rows * args.choices.columns;
   const int threads = round_up(std::clamp(pairs, args.expert_count, kMaxExperts), kWarpSize);
-  launch<sort_pairs>(queue, {dim3(1), threads}, args, grouping);
+  const int slices = std::min(divide_up(pairs, threads), queue.multiprocessors / 2);
+  launch<sort_pairs>(queue, {dim3(slices), threads}, args, grouping);
   const int parts = args.choices.columns + (shared.data != nullptr ? 1 : 0);
   launch<copy_pairs>(queue, {dim3(args.choices.rows, parts), kCopyThreads}, args, shared,
                      static_cast<const int32_t*>(grouping.sorted_rows), static_cast<uint4*>(sorted),
