@@ -98,11 +98,11 @@ std::vector<int32_t> tokens_from(int first, int count) {
 class ExpertsTest : public DeviceTest {
  protected:
   // A CPU that only serves a GPU's absent experts is told no more than this.
-  void start_for(int count, int used, int width, int hidden, int threads = 2) {
+  void start_for(int count, int used, int width, int hidden, int threads = 2, bool has_shared = false) {
     WorkLimits limits = {.tokens = kMostMixedTokens,
                          .inputs = std::max(width, hidden),
                          .experts = {count, used, width, hidden, size_t{1} << 20}};
-    if (!on_cpu() || has_shared_) {
+    if (!on_cpu() || has_shared) {
       limits.logit_rows = 1;
       limits.outputs = limits.vocab_size = std::max(width, 2 * hidden);
       limits.weights = size_t{2} * width * hidden;
@@ -164,8 +164,6 @@ class ExpertsTest : public DeviceTest {
                          info(shape.down).name);
     }
   }
-
-  bool has_shared_ = false;
 
   std::vector<ExpertChoice> route(PartialSums scores, int used, bool normalizes, const float* bias = nullptr,
                                   const float* scales = nullptr) {
@@ -312,8 +310,7 @@ TEST_P(ExpertsTest, LoadsIntoAPlaceThatWasJustUsed) {
 TEST_P(ExpertsTest, AddsTheSharedExpert) {
   constexpr int kExperts = 8;
   const ExpertShape shape = {1024, 512, DType::kQ4_K, DType::kQ4_K, DType::kQ6_K};
-  has_shared_ = true;
-  start_for(kExperts, 3, shape.width, shape.hidden);
+  start_for(kExperts, 3, shape.width, shape.hidden, /*threads=*/2, /*has_shared=*/true);
   Mixture mixture(random_, shape, kExperts, 3);
   const RandomExpert shared(random_, shape);
   const reference::Weights router_weights[] = {random_.weights(DType::kBF16, kExperts, shape.width)};
@@ -355,16 +352,19 @@ TEST_P(ExpertsTest, AddsTheSharedExpert) {
 
 TEST_P(ExpertsTest, GivesEachTokenTheSameBitsInAnyBatch) {
   if (!is_batch_invariant()) GTEST_SKIP() << "not promised";
-  for (const DType up : {DType::kBF16, DType::kQ4_K}) {
-    const Mixture mixture(random_, {1024, 224, DType::kQ4_K, up, DType::kQ8_0}, 6, 3);
+  // The last two are too deep for a GPU's warps to fetch a row at once.
+  for (const ExpertShape& shape : {ExpertShape{1024, 224, DType::kQ4_K, DType::kBF16, DType::kQ8_0},
+                                   ExpertShape{2560, 96, DType::kQ4_K, DType::kQ4_K, DType::kQ8_0},
+                                   ExpertShape{96, 3200, DType::kQ8_0, DType::kQ8_0, DType::kQ8_0}}) {
+    const Mixture mixture(random_, shape, 6, 3);
     const auto mix = [&](const std::vector<int32_t>& tokens, int threads) {
-      start_for(6, 3, 1024, 224, threads);
+      start_for(6, 3, shape.width, shape.hidden, threads);
       return get(device().mix_experts(put_args(mixture, load(mixture, make_places(mixture)), tokens)));
     };
     const Table whole = mix(tokens_from(0, kDistinctTokens), 1);
     for (const int count : {1, 2, 3, 7, 16, 600}) {
       const std::vector<int32_t> tokens = tokens_from(count, count);
-      EXPECT_TRUE(mix(tokens, 5) == whole.pick(tokens)) << count << " tokens, " << info(up).name;
+      EXPECT_TRUE(mix(tokens, 5) == whole.pick(tokens)) << count << " tokens, " << shape.width << " wide";
     }
   }
 }

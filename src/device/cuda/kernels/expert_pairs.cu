@@ -11,25 +11,20 @@
 namespace stoker::cuda {
 namespace {
 
-// A block sums a few runs of 16 rows, and several warps share each run along the inputs. With InOrder, a
-// single warp adds up a run step by step, which gives the bits of the product for sorted tokens.
-template <bool InOrder>
-struct PairBlock {
-  static constexpr int kWarps = InOrder ? 4 : 8;
-  static constexpr int kUpSharers = InOrder ? 1 : kWarps / 2;
-  static constexpr int kUpRuns = kWarps / 2 / kUpSharers;  // Of gate, and as many of up.
-  static constexpr int kUpInFlight = InOrder ? 8 : 4;      // Strips of one warp.
-  static constexpr int kDownInFlight = InOrder ? 5 : 3;
-  static_assert(kPanelRows % (kUpRuns * kStripRows) == 0 &&
-                    kPanelRows % (kWarps / (InOrder ? 1 : 2) * kStripRows) == 0,
-                "the padding of panels keeps the last block within the matrix");
+// A block sums a few runs of 16 rows, and several warps share each run along the inputs.
+constexpr int kWarps = 8;
+constexpr int kUpSharers = kWarps / 2;  // For one run of gate, and one of up.
+constexpr int kUpInFlight = 4;          // Strips of one warp.
+constexpr int kDownInFlight = 3;
+constexpr int kLeastDownSharers = 2;
+static_assert(kPanelRows % (kWarps / kLeastDownSharers * kStripRows) == 0,
+              "the padding of panels keeps the last block within the matrix");
 
-  // So many that, if possible, a warp asks for all of its weights at once.
-  static int down_sharers(int hidden) {
-    const auto wanted = static_cast<unsigned>(divide_up(hidden, kDownInFlight * kPanelDepth));
-    return InOrder ? 1 : std::clamp(static_cast<int>(std::bit_ceil(wanted)), 2, kWarps);
-  }
-};
+// So many that, if possible, a warp asks for all of its weights at once.
+int down_sharers(int hidden) {
+  const auto wanted = static_cast<unsigned>(divide_up(hidden, kDownInFlight * kPanelDepth));
+  return std::clamp(static_cast<int>(std::bit_ceil(wanted)), kLeastDownSharers, kWarps);
+}
 
 struct ExpandArgs {
   MixExpertsArgs mix;
@@ -56,18 +51,101 @@ __device__ ExpertChoice choice_of(const MixExpertsArgs& mix, int token, int plac
 // The product for sorted tokens passes its sums on in BF16.
 __device__ float rounded(float sum) { return __bfloat162float(__float2bfloat16(sum)); }
 
+// A lane's sums for its upper and its lower row.
+using RowSums = float2;
+
+// In `inputs` below, column i holds the token's inputs to step i of a strip.
+
+// Each warp sums its own strips. The token would fill only one of the eight columns, so each takes one step.
+class SeparateSums {
+ public:
+  __device__ SeparateSums(int /*sharers*/, int /*depth*/) {}
+
+  template <typename Strip>
+  __device__ __forceinline__ void add(const Strip& strip, uint2 inputs, int /*index*/) {
+    const int own_step = threadIdx.x % kWarpSize / 4;
+#pragma unroll
+    for (int step = 0; step < kStepsPerPanel; step += 2) {
+      Fragment fragments[2];
+      strip.read(step, fragments);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const bool is_own = own_step == step + j;
+        multiply_add<__nv_bfloat16>(sums_[j], fragments[j], is_own ? inputs.x : 0, is_own ? inputs.y : 0);
+      }
+    }
+  }
+
+  __device__ RowSums share() const {
+    const auto total = [&](int i) {
+      return reduce_lanes<4>(sums_[0][i] + sums_[0][i + 1] + sums_[1][i] + sums_[1][i + 1], Add{});
+    };
+    return {total(0), total(2)};
+  }
+
+ private:
+  SumFragment sums_[2] = {};
+};
+
+// One sum is handed from warp to warp, and meets every step in order. That gives the bits of the product for
+// sorted tokens. A warp unpacks its strip while it waits, so only the products are serial.
+class RelayedSum {
+ public:
+  __device__ RelayedSum(int sharers, int depth)
+      : warp_(uniform_warp_index()),
+        next_((warp_ & -sharers) | ((warp_ + 1) & (sharers - 1))),
+        depth_(depth) {}
+
+  template <typename Strip>
+  __device__ __forceinline__ void add(const Strip& strip, uint2 inputs, int index) {
+    __shared__ RowSums handed_to[kWarps][kWarpSize];
+    const int lane = threadIdx.x % kWarpSize;
+    Fragment fragments[kStepsPerPanel];
+    uint2 steps[kStepsPerPanel];
+#pragma unroll
+    for (int step = 0; step < kStepsPerPanel; ++step) {
+      if (step % 2 == 0) strip.read(step, fragments + step);
+      const int holder = 4 * step + lane % 4;
+      steps[step] = {__shfl_sync(kAllLanes, inputs.x, holder), __shfl_sync(kAllLanes, inputs.y, holder)};
+    }
+    warpgroup::pin(fragments);
+    SumFragment sum{};
+    if (index > 0) {
+      // Each warp receives at a barrier of its own. Number 0 is the block's.
+      asm volatile("bar.sync %0, 64;" ::"r"(warp_ + 1) : "memory");
+      sum[0] = handed_to[warp_][lane].x;
+      sum[2] = handed_to[warp_][lane].y;
+    }
+#pragma unroll
+    for (int step = 0; step < kStepsPerPanel; ++step)
+      multiply_add<__nv_bfloat16>(sum, fragments[step], steps[step].x, steps[step].y);
+    if (index + 1 == depth_) {
+      total_ = {sum[0], sum[2]};
+      return;
+    }
+    handed_to[next_][lane] = {sum[0], sum[2]};
+    asm volatile("bar.arrive %0, 64;" ::"r"(next_ + 1) : "memory");
+  }
+
+  // Zeros, except in the warp that took the last strip.
+  __device__ RowSums share() const { return total_; }
+
+ private:
+  int warp_;
+  int next_;
+  int depth_;
+  RowSums total_{};
+};
+
 // One warp's share of 16 rows times one token: every `sharers`th strip. Its first weights arrive while the
 // kernel before still runs, and only then is `input` read.
-template <typename Strip, bool InOrder, int... Batch>
+template <typename Strip, typename Sums, int... Batch>
 __device__ __forceinline__ void sum_strips(const Weights& weights, int strip_row, int sharers,
                                            const __nv_bfloat16* input, float* out,
                                            std::integer_sequence<int, Batch...> /*in_flight*/) {
   const int lane = threadIdx.x % kWarpSize;
   const int depth = divide_up(weights.inputs, kPanelDepth);
-  // The token would fill only one of the eight columns. So each column holds the inputs of one step,
-  // unless the order matters: then all of them hold those of the step at hand.
-  const int own_step = lane / 4;
-  SumFragment sums[2] = {};
+  Sums sums(sharers, depth);
 #pragma unroll 1
   for (int first = threadIdx.x / kWarpSize & (sharers - 1); first < depth;
        first += sizeof...(Batch) * sharers) {
@@ -75,45 +153,28 @@ __device__ __forceinline__ void sum_strips(const Weights& weights, int strip_row
         {strip_of<Strip>(weights, strip_row, min(first + Batch * sharers, depth - 1)), lane}...};
     await_earlier_kernels();
     const auto pair = [&](int index, int offset) {
-      const int column = (first + index * sharers) * kPanelDepth + 16 * own_step + lane % 4 * 2 + offset;
+      const int column = (first + index * sharers) * kPanelDepth + lane / 4 * 16 + lane % 4 * 2 + offset;
       return column < weights.inputs ? *reinterpret_cast<const uint32_t*>(input + column) : 0;
     };
     const uint2 inputs[] = {{pair(Batch, 0), pair(Batch, 8)}...};
 #pragma unroll
     for (int i = 0; i < sizeof...(Batch); ++i) {
       if (first + i * sharers >= depth) break;
-#pragma unroll
-      for (int step = 0; step < kStepsPerPanel; step += 2) {
-        Fragment fragments[2];
-        strips[i].read(step, fragments);
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const auto column = [&](uint32_t own) {
-            return InOrder                ? __shfl_sync(kAllLanes, own, (step + j) * 4 + lane % 4)
-                   : own_step == step + j ? own
-                                          : 0;
-          };
-          multiply_add<__nv_bfloat16>(sums[InOrder ? 0 : j], fragments[j], column(inputs[i].x),
-                                      column(inputs[i].y));
-        }
-      }
+      sums.add(strips[i], inputs[i], first + i * sharers);
     }
   }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float own = sums[0][2 * half] + sums[0][2 * half + 1] + sums[1][2 * half] + sums[1][2 * half + 1];
-    const float total = InOrder ? sums[0][2 * half] : reduce_lanes<4>(own, Add{});
-    if (lane % 4 == 0) out[8 * half + lane / 4] = total * Strip::kRestore;
-  }
+  const RowSums share = sums.share();
+  if (lane % 4 != 0) return;
+  out[lane / 4] = share.x * Strip::kRestore;
+  out[8 + lane / 4] = share.y * Strip::kRestore;
 }
 
 // For one of the block's rows.
-template <int Warps>
-__device__ __forceinline__ float add_sharers(const float (&of_warp)[Warps][kStripRows], int sharers,
+__device__ __forceinline__ float add_sharers(const float (&of_warp)[kWarps][kStripRows], int sharers,
                                              int row) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < Warps; ++i)
+  for (int i = 0; i < kWarps; ++i)
     sum += i < sharers ? of_warp[row / kStripRows * sharers + i][row % kStripRows] : 0;
   return sum;
 }
@@ -134,12 +195,10 @@ __device__ void prefetch_experts(const ExpandArgs& args) {
   if (slice > 0) prefetch_bytes(expert.gate + block * slice, slice);
 }
 
-// The grid is [hidden / rows of a block, used, tokens].
-template <typename Strip, bool InOrder, typename Block = PairBlock<InOrder>>
-__global__ __launch_bounds__(Block::kWarps* kWarpSize,
-                             2) void expand_rows(const __grid_constant__ ExpandArgs args) {
-  constexpr int kRows = Block::kUpRuns * kStripRows;
-  __shared__ float of_warp[Block::kWarps][kStripRows];
+// The grid is [hidden / 16, used, tokens].
+template <typename Strip, typename Sums>
+__global__ __launch_bounds__(kWarps* kWarpSize, 2) void expand_rows(const __grid_constant__ ExpandArgs args) {
+  __shared__ float of_warp[kWarps][kStripRows];
   const MixExpertsArgs& mix = args.mix;
   for (int i = threadIdx.x; i < mix.expert_count; i += blockDim.x) prefetch(mix.experts + i);
   prepare_table_now<Strip>();
@@ -150,30 +209,30 @@ __global__ __launch_bounds__(Block::kWarps* kWarpSize,
   const ExpertWeights expert = mix.experts[chosen];
   prefetch_experts(args);
   if (expert.gate == nullptr) return await_earlier_kernels();
-  const int row = blockIdx.x * kRows + threadIdx.x % kRows;
+  const int row = blockIdx.x * kStripRows + threadIdx.x % kStripRows;
   const float gate_bias = bias_of(mix.biases.gate, chosen, mix.shape.hidden, row);
   const float up_bias = bias_of(mix.biases.up, chosen, mix.shape.hidden, row);
   const int warp = threadIdx.x / kWarpSize;
-  const Weights weights{.data = const_cast<std::byte*>(warp < Block::kWarps / 2 ? expert.gate : expert.up),
+  const Weights weights{.data = const_cast<std::byte*>(warp < kUpSharers ? expert.gate : expert.up),
                         .inputs = mix.shape.width};
-  sum_strips<Strip, InOrder>(weights, blockIdx.x * Block::kUpRuns + warp % Block::kUpRuns, Block::kUpSharers,
-                             static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
-                             of_warp[warp], std::make_integer_sequence<int, Block::kUpInFlight>{});
+  sum_strips<Strip, Sums>(weights, blockIdx.x, kUpSharers,
+                          static_cast<const __nv_bfloat16*>(mix.input.data) + blockIdx.z * mix.shape.width,
+                          of_warp[warp], std::make_integer_sequence<int, kUpInFlight>{});
   if (threadIdx.x == 0 && args.down_slice_bytes > 0)
     prefetch_bytes(expert.down + blockIdx.x * args.down_slice_bytes, args.down_slice_bytes);
   __syncthreads();
-  if (threadIdx.x >= kRows || row >= mix.shape.hidden) return;
-  const float gate = rounded(add_sharers(of_warp, Block::kUpSharers, threadIdx.x) + gate_bias);
-  const float up = rounded(add_sharers(of_warp, Block::kUpSharers, kRows + threadIdx.x) + up_bias);
+  if (threadIdx.x >= kStripRows || row >= mix.shape.hidden) return;
+  const float gate = rounded(add_sharers(of_warp, kUpSharers, threadIdx.x) + gate_bias);
+  const float up = rounded(add_sharers(of_warp, kUpSharers, kStripRows + threadIdx.x) + up_bias);
   args.hidden[(blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden + row] =
       __float2bfloat16(gated(mix.activation, gate, up));
 }
 
 // The grid is [width / rows of a block, used, tokens].
-template <typename Strip, bool InOrder, typename Block = PairBlock<InOrder>>
-__global__ __launch_bounds__(Block::kWarps* kWarpSize) void contract_rows(
+template <typename Strip, typename Sums>
+__global__ __launch_bounds__(kWarps* kWarpSize) void contract_rows(
     const __grid_constant__ ContractArgs args) {
-  __shared__ float of_warp[Block::kWarps][kStripRows];
+  __shared__ float of_warp[kWarps][kStripRows];
   admit_next_kernel();
   prepare_table_now<Strip>();
   const MixExpertsArgs& mix = args.mix;
@@ -184,10 +243,9 @@ __global__ __launch_bounds__(Block::kWarps* kWarpSize) void contract_rows(
   const int row = blockIdx.x * args.rows + (threadIdx.x & (args.rows - 1));
   const float bias = bias_of(mix.biases.down, choice.expert, mix.shape.width, row);
   if (weights.data != nullptr) {
-    sum_strips<Strip, InOrder>(weights, (blockIdx.x * Block::kWarps + warp) >> (__ffs(args.sharers) - 1),
-                               args.sharers,
-                               args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden,
-                               of_warp[warp], std::make_integer_sequence<int, Block::kDownInFlight>{});
+    sum_strips<Strip, Sums>(weights, (blockIdx.x * kWarps + warp) >> (__ffs(args.sharers) - 1), args.sharers,
+                            args.hidden + (blockIdx.z * gridDim.y + blockIdx.y) * mix.shape.hidden,
+                            of_warp[warp], std::make_integer_sequence<int, kDownInFlight>{});
   }
   await_earlier_kernels();
   const bool has_result = threadIdx.x < args.rows && row < mix.shape.width;
@@ -203,54 +261,42 @@ __global__ __launch_bounds__(Block::kWarps* kWarpSize) void contract_rows(
   if (has_shared) store(gridDim.y, of_shared);
 }
 
-template <bool InOrder>
 LaunchShape pair_grid(const MixExpertsArgs& args, int row_blocks) {
-  return {dim3(row_blocks, args.choices.columns, args.choices.rows), PairBlock<InOrder>::kWarps * kWarpSize};
+  return {dim3(row_blocks, args.choices.columns, args.choices.rows), kWarps * kWarpSize};
 }
 
-template <bool InOrder>
-void launch_expand(const Queue& queue, ExpandArgs args) {
-  const ExpertShape& shape = args.mix.shape;
-  const int used = args.mix.choices.columns;
-  const int row_blocks = divide_up(shape.hidden, PairBlock<InOrder>::kUpRuns * kStripRows);
+}  // namespace
+
+void expand_pairs(const Queue& queue, const MixExpertsArgs& mix, void* hidden) {
+  ExpandArgs args{mix, static_cast<__nv_bfloat16*>(hidden)};
+  const ExpertShape& shape = mix.shape;
+  const int used = mix.choices.columns;
+  const int row_blocks = divide_up(shape.hidden, kStripRows);
   // What is prefetched must stay in L2 until it is used.
   constexpr int64_t kMostPrefetchedWeights = int64_t{20} << 20;
   if (int64_t{shape.hidden} * used * shape.width <= kMostPrefetchedWeights &&
       type_on_gpu(shape.gate) != DType::kBF16) {
     // Two blocks fit a multiprocessor.
-    if (InOrder || row_blocks * used > 2 * queue.multiprocessors)
-      args.prefetching_blocks = std::min(queue.multiprocessors, row_blocks * used);
+    if (row_blocks * used > 2 * queue.multiprocessors) args.prefetching_blocks = queue.multiprocessors;
     args.down_slice_bytes = static_cast<int>(weight_bytes(ExpertLayout(shape).down) / row_blocks / 128 * 128);
   }
+  const LaunchShape grid = pair_grid(mix, row_blocks);
   visit_strip_type(type_on_gpu(shape.gate), [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<expand_rows<Strip, InOrder>>(queue, pair_grid<InOrder>(args.mix, row_blocks), args);
+    queue.is_batch_invariant ? launch<expand_rows<Strip, RelayedSum>>(queue, grid, args)
+                             : launch<expand_rows<Strip, SeparateSums>>(queue, grid, args);
   });
 }
 
-template <bool InOrder>
-void launch_contract(const Queue& queue, ContractArgs args) {
-  const ExpertShape& shape = args.mix.shape;
-  args.sharers = PairBlock<InOrder>::down_sharers(shape.hidden);
-  args.rows = PairBlock<InOrder>::kWarps / args.sharers * kStripRows;
-  visit_strip_type(type_on_gpu(shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
-    launch<contract_rows<Strip, InOrder>>(
-        queue, pair_grid<InOrder>(args.mix, divide_up(shape.width, args.rows)), args);
-  });
-}
-
-}  // namespace
-
-void expand_pairs(const Queue& queue, const MixExpertsArgs& args, void* hidden) {
-  (queue.is_batch_invariant ? launch_expand<true>
-                            : launch_expand<false>)(queue, {args, static_cast<__nv_bfloat16*>(hidden)});
-}
-
-void contract_pairs(const Queue& queue, const MixExpertsArgs& args, const PartialSums& shared, void* hidden,
+void contract_pairs(const Queue& queue, const MixExpertsArgs& mix, const PartialSums& shared, void* hidden,
                     void* results) {
-  (queue.is_batch_invariant
-       ? launch_contract<true>
-       : launch_contract<false>)(queue, {args, shared, static_cast<__nv_bfloat16*>(hidden),
-                                         static_cast<__nv_bfloat16*>(results)});
+  ContractArgs args{mix, shared, static_cast<__nv_bfloat16*>(hidden), static_cast<__nv_bfloat16*>(results)};
+  args.sharers = down_sharers(mix.shape.hidden);
+  args.rows = kWarps / args.sharers * kStripRows;
+  const LaunchShape grid = pair_grid(mix, divide_up(mix.shape.width, args.rows));
+  visit_strip_type(type_on_gpu(mix.shape.down), [&]<typename Strip>(std::type_identity<Strip>) {
+    queue.is_batch_invariant ? launch<contract_rows<Strip, RelayedSum>>(queue, grid, args)
+                             : launch<contract_rows<Strip, SeparateSums>>(queue, grid, args);
+  });
 }
 
 }  // namespace stoker::cuda
