@@ -62,7 +62,8 @@ AttendArgs Attention::attention_of(const Batch& batch, const KvPages& pages) con
           .most_rows = batch.most_rows,
           .out = attended.rows(all),
           .gate = gates.rows(all),
-          .sinks = sinks.loaded};
+          .sinks = sinks.loaded,
+          .decodes_long_contexts = batch.decodes_long_contexts && kv.window == 0};
 }
 
 // Each rank takes some KV heads with their queries. Where those are too few, several ranks keep the same one.

@@ -42,9 +42,10 @@ struct Batch {
 
   int rows;
   int sequences;
-  int decode_rows;  // Sequences of a single row. They come first.
-  int most_rows;    // Of any one sequence.
-  int longest;      // No sequence has more tokens. 0 if that is not known. A graph must not rely on it.
+  int decode_rows;             // Sequences of a single row. They come first.
+  int most_rows;               // Of any one sequence.
+  bool decodes_long_contexts;  // As in AttendArgs.
+  int longest;  // No sequence has more tokens. 0 if that is not known. A graph must not rely on it.
   bool is_captured;
 
   const TokenId* tokens;       // [rows]

@@ -348,6 +348,8 @@ struct AttendArgs {
   Activations gate;  // Multiplies `out`, if it has data.
   // [heads], or null. Each is one more score in its head's softmax, which belongs to no value.
   const float* sinks = nullptr;
+  // A hint: the sequences of one row are few, and have many thousands of tokens between them.
+  bool decodes_long_contexts = false;
 };
 
 // An encoder's attention, scaled by 1/sqrt(head_dim). Each sequence lies whole in the rows, and all its rows

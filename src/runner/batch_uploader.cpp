@@ -170,12 +170,16 @@ void BatchUploader::Arrays::write_logs(const Step& step, int rows_per_log) const
 }
 
 BatchShape BatchShape::of(const Step& step) {
+  constexpr int kLongContextTokens = 16384;
+  constexpr int kMostLongDecodes = 16;
   BatchShape shape{.sequences = static_cast<int>(step.chunks.size())};
   IndexRange& outputs = shape.output_rows;
   int outputs_end = 0;
+  int64_t decoded_context = 0;
   place_chunks(step, [&](const Chunk& chunk, int /*sequence*/, int first_row) {
     shape.rows += chunk.rows();
     shape.decode_rows += chunk.rows() == 1 ? 1 : 0;
+    decoded_context += chunk.rows() == 1 ? chunk.start : 0;
     shape.most_rows = std::max(shape.most_rows, chunk.rows());
     shape.tiles += StateRun::of_own_rows(chunk).tile_count();
     if (chunk.tentative > 0) shape.logged_rows += chunk.rows();
@@ -189,14 +193,18 @@ BatchShape BatchShape::of(const Step& step) {
     if (chunk.want == Want::kTokens) shape.samples += chunk.samples;
   });
   outputs.count = outputs_end - outputs.first;
+  // More sequences would gain little, and need a second graph for each of their many shapes.
+  shape.decodes_long_contexts =
+      decoded_context >= kLongContextTokens && shape.decode_rows <= kMostLongDecodes;
   return shape;
 }
 
-BatchShape BatchShape::of_decodes(int rows) {
+BatchShape BatchShape::of_decodes(int rows, bool has_long_contexts) {
   return {.rows = rows,
           .sequences = rows,
           .decode_rows = rows,
           .most_rows = 1,
+          .decodes_long_contexts = has_long_contexts,
           .tiles = rows,
           .outputs = rows,
           .samples = rows,
@@ -260,6 +268,7 @@ Batch BatchUploader::upload(const Step& step, const BatchShape& shape) {
               .sequences = shape.sequences,
               .decode_rows = shape.decode_rows,
               .most_rows = shape.most_rows,
+              .decodes_long_contexts = shape.decodes_long_contexts,
               .tokens = arrays.tokens,
               .next_tokens = arrays.next_tokens,
               .full = {arrays.full.places, arrays.full.sequences},

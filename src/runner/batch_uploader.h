@@ -14,7 +14,8 @@ namespace stoker {
 // counts.
 struct BatchShape {
   static BatchShape of(const Step& step);
-  static BatchShape of_decodes(int rows);  // For any step that only decodes, with at most so many sequences.
+  // For any step that only decodes, with at most so many sequences.
+  static BatchShape of_decodes(int rows, bool has_long_contexts);
   static BatchShape of_texts(int rows, int sequences);  // For any step of an encoder with at most so many.
 
   auto operator<=>(const BatchShape&) const = default;
@@ -23,6 +24,7 @@ struct BatchShape {
   int sequences = 0;
   int decode_rows = 0;
   int most_rows = 0;
+  bool decodes_long_contexts = false;  // As in AttendArgs.
   int tiles = 0;
   int outputs = 0;
   int samples = 0;

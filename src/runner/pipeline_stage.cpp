@@ -12,7 +12,7 @@ namespace {
 // Few enough sizes to keep a graph of each, and close enough that padding costs little.
 int captured_rows(int rows) {
   if (rows <= 16) return static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)));
-  return round_up(rows, rows <= 128 ? 8 : 16);
+  return round_up(rows, rows <= 256 ? 8 : 16);
 }
 
 // Capturing takes as long as several steps. And beyond a few sequences, a step lasts longer than its
@@ -142,7 +142,9 @@ std::optional<BatchShape> PipelineStage::shape_to_replay(Program& program, const
   if (!has_no_prompt(step)) return std::nullopt;
   BatchShape shape = BatchShape::of(step);
   const bool is_plain = shape.folding_sequences == 0;
-  if (is_plain) shape = BatchShape::of_decodes(std::min(captured_rows(shape.rows), most_sequences_));
+  if (is_plain)
+    shape = BatchShape::of_decodes(std::min(captured_rows(shape.rows), most_sequences_),
+                                   shape.decodes_long_contexts);
   if (experts_ && !experts_->can_capture(shape.rows)) return std::nullopt;
   if (host_mlps_ && !host_mlps_->can_capture(shape.rows)) return std::nullopt;
   if (is_plain || program.graphs.contains(shape)) return shape;

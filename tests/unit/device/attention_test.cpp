@@ -25,6 +25,7 @@ struct Layer {
   bool values_are_keys = false;
   bool normalizes_values = false;
   bool sinks = false;
+  bool decodes_long_contexts = false;
   bool shares_kv = false;  // The step's queries come from a second call, which has no keys or values.
   RopeSections sections = {};
   RopeOffsets (*rope_offsets)(int position) = nullptr;
@@ -100,7 +101,8 @@ class AttentionTest : public DeviceTest {
                        .window = layer_.window,
                        .pages = on_device_.pages,
                        .page_table = put(page_table_),
-                       .sinks = put(sinks_.numbers)};
+                       .sinks = put(sinks_.numbers),
+                       .decodes_long_contexts = layer_.decodes_long_contexts};
     for (const Chunk& chunk : chunks) {
       const Sequence& sequence = sequences_[args.sequence_count];
       sequences.push_back({rows.qkv.rows, chunk.rows, chunk.length(), sequence.first_page});
@@ -131,6 +133,10 @@ class AttentionTest : public DeviceTest {
 
   void check(const Layer& layer, const std::vector<Chunk>& chunks) {
     prepare(layer, chunks);
+    check_prepared(layer, chunks);
+  }
+
+  void check_prepared(const Layer& layer, const std::vector<Chunk>& chunks) {
     store_cached(chunks);
     const std::vector<Table> outputs = step(chunks);
     for (size_t i = 0; i < chunks.size(); ++i) {
@@ -282,6 +288,8 @@ TEST_P(AttentionTest, ReadsLongContexts) {
   if (on_cpu()) return;
   check({{32, 8, 128}}, {{9000, 1}, {100, 1}});
   for (const KvType type : {KvType::kHalf, KvType::kQ8, KvType::kQ4}) {
+    check({.shape = {16, 8, 64}, .kv_type = type, .decodes_long_contexts = true},
+          {{3, 1}, {6000, 1}, {900, 1}});
     check({.shape = {4, 1, 128}, .kv_type = type}, {{4000, 100}});
     check({.shape = {6, 1, 256}, .kv_type = type, .is_gated = true}, {{3001, 1}, {2500, 50}, {9, 3}});
   }
@@ -368,6 +376,19 @@ TEST_P(AttentionTest, KeepsKeysAndValuesInEightOrFourBits) {
         {{100, 1}, {30, 50}});
     for (const int dim : {32, 96, 160}) check({.shape = {2, 2, dim}, .kv_type = type}, {{100, 1}, {30, 50}});
   }
+}
+
+// Its weight beside that of the keys before it is more than a float can hold.
+TEST_P(AttentionTest, TakesALateKeyThatTowersOverTheOthers) {
+  constexpr int kDim = 64;
+  const Layer layer{.shape = {1, 1, kDim}, .unrotated = kDim - 2};
+  std::vector<Chunk> chunks(200, {8, 1});  // A crowd, so that one block has all keys of a sequence.
+  chunks.back() = {1200, 300};
+  prepare(layer, chunks);
+  Table& qkv = projected(static_cast<int>(chunks.size()) - 1);
+  for (int row = 1200; row < qkv.rows; ++row) qkv.row(row)[kDim - 1] = row % 3 == 0 ? 0 : 4;
+  qkv.row(700)[2 * kDim - 1] = 256;
+  check_prepared(layer, chunks);
 }
 
 // Or broken weights would give wrong text, and no error.

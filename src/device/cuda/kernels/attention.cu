@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "device/cuda/kernels/attention_block.cuh"
 
@@ -169,6 +170,17 @@ int decode_blocks(const Queue& queue, const HeadShape& shape, KvType type) {
   return std::max(1, per_multiprocessor * queue.multiprocessors / shape.kv_heads);
 }
 
+// Long contexts are read a tenth faster with all of shared memory waiting for pages. Short ones lose by so
+// many blocks, which start late and so delay the next kernel.
+int long_decode_blocks(const Queue& queue, const HeadShape& shape, KvType type) {
+  constexpr int kBytesUnderWay = 192 << 10;
+  constexpr int kMostByRegisters = 8;
+  const auto ring_bytes =
+      static_cast<int>(3 * kv_page_bytes(1, std::bit_ceil<unsigned>(shape.head_dim), type));
+  return std::max(1, std::clamp(kBytesUnderWay / ring_bytes, 3, kMostByRegisters) * queue.multiprocessors /
+                         shape.kv_heads);
+}
+
 // Chunks are bound by the tensor cores: one large block to a multiprocessor, in waves.
 int chunk_blocks(const Queue& queue, const HeadShape& shape) {
   return std::max(1, queue.multiprocessors / shape.kv_heads);
@@ -201,7 +213,9 @@ Pass decode_pass(const Queue& queue, const AttendArgs& args) {
   const int group = args.shape.heads / args.shape.kv_heads;
   const int tiles = args.decode_rows * divide_up(group, kWarpRows);
   const int wanted = decode_blocks(queue, args.shape, args.pages.type);
-  const int blocks = wanted + std::min(tiles - 1, wanted);  // Makes up for rounding each share down.
+  // Spare blocks make up for rounding each share down. Long contexts leave no room for those.
+  const int blocks = args.decodes_long_contexts ? long_decode_blocks(queue, args.shape, args.pages.type)
+                                                : wanted + std::min(tiles - 1, wanted);
   return {{.sequences = args.sequences,
            .sequence_count = args.decode_rows,
            .queries = kWarpRows,

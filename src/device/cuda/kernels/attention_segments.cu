@@ -7,19 +7,28 @@
 namespace stoker::cuda {
 namespace {
 
-// Two softmaxes as one. Its multiply-adds are spelled out, so that both kernels round alike.
+// Two softmaxes as one. Its arithmetic is spelled out, so that both kernels round alike.
 class Merge {
  public:
-  // Each is a peak and a total.
+  // Each is a peak and a total. The earlier peak stays while the sums are far from overflowing, and the later
+  // sums are then simply added to the earlier ones.
   __device__ Merge(float2 earlier, float2 later) {
-    const float peak = fmaxf(earlier.x, later.x);
+    constexpr float kHeadroom = 64;  // In doublings.
+    const float peak = later.x > earlier.x + kHeadroom ? later.x : earlier.x;
     earlier_weight_ = fast_exp2(earlier.x - peak);
     later_weight_ = fast_exp2(later.x - peak);
     softmax = {peak, (*this)(earlier.y, later.y)};
   }
 
+  __device__ bool keeps_earlier() const { return earlier_weight_ == 1; }
+  __device__ float of_earlier(float sum) const { return __fmul_rn(sum, earlier_weight_); }
+  __device__ float of_later(float sum) const { return __fmul_rn(sum, later_weight_); }
+
+  // Subnormal numbers count as zeros, as they do for an addition in memory.
   __device__ float operator()(float earlier, float later) const {
-    return fmaf(earlier, earlier_weight_, later * later_weight_);
+    float sum;
+    asm("add.rn.ftz.f32 %0, %1, %2;" : "=f"(sum) : "f"(of_earlier(earlier)), "f"(of_later(later)));
+    return sum;
   }
 
   float2 softmax;
@@ -29,25 +38,47 @@ class Merge {
   float later_weight_;
 };
 
+// Unlike a load, this does not make the warp wait for L2.
+__device__ void add_in_memory(float2* place, float2 addend) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(place, addend);
+#else
+  atomicAdd(&place->x, addend.x);
+  atomicAdd(&place->y, addend.y);
+#endif
+}
+
 // Merges the segment that one of a lane's two queries has just finished into its partial result.
 template <typename Rows>
 __device__ void store_segment(const RunningAttention<Rows>& state, int half, const Merge& merge,
                               bool is_first, float* out, int dims) {
-  constexpr int kInFlight = 8;
+  constexpr int kPairs = Rows::kDim / 8;
+  const auto place_of = [&](int pair) { return reinterpret_cast<float2*>(out + Rows::dim_of_pair(pair)); };
+  const auto is_present = [&](int pair) { return Rows::dim_of_pair(pair) < dims; };
+  if (is_first) {
 #pragma unroll
-  for (int first = 0; first < Rows::kDim / 8; first += kInFlight) {
+    for (int i = 0; i < kPairs; ++i) {
+      if (is_present(i)) *place_of(i) = Rows::output_pair(state.out, i, half);
+    }
+    return;
+  }
+  constexpr int kInFlight = 8;
+#pragma unroll 1
+  for (int first = 0; first < kPairs && !merge.keeps_earlier(); first += kInFlight) {
     float2 earlier[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int dim = Rows::dim_of_pair(first + i);
-      earlier[i] = !is_first && dim < dims ? __ldcg(reinterpret_cast<const float2*>(out + dim)) : float2{};
-    }
+    for (int i = 0; i < kInFlight; ++i)
+      earlier[i] = is_present(first + i) ? __ldcg(place_of(first + i)) : float2{};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float2 later = Rows::output_pair(state.out, first + i, half);
-      if (const int dim = Rows::dim_of_pair(first + i); dim < dims)
-        *reinterpret_cast<float2*>(out + dim) = {merge(earlier[i].x, later.x), merge(earlier[i].y, later.y)};
+      if (is_present(first + i))
+        *place_of(first + i) = {merge.of_earlier(earlier[i].x), merge.of_earlier(earlier[i].y)};
     }
+  }
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const float2 later = Rows::output_pair(state.out, i, half);
+    if (is_present(i)) add_in_memory(place_of(i), {merge.of_later(later.x), merge.of_later(later.y)});
   }
 }
 
