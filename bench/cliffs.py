@@ -33,10 +33,10 @@ class Sweep:
 
 
 SWEEPS = {
-    "prompts": Sweep("prompt", "prefill_tok_s", "{},0,1", [*range(8, 128, 8), *range(128, MOST, 16)]),
+    "prompts": Sweep("prompt", "prefill_tok_s", "{},0,1", [*range(8, 256, 8), *range(256, MOST, 16)]),
     # Contexts are short, so that attention hides no cliff. Many users take long, so those steps are coarse.
     "users": Sweep(
-        "users", "decode_tok_s", "16,12,{}", [*range(8, 128, 8), *range(128, 320, 16), *range(320, MOST, 64)]
+        "users", "decode_tok_s", "16,12,{}", [*range(8, 256, 8), *range(256, 320, 16), *range(320, MOST, 64)]
     ),
 }
 

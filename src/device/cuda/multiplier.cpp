@@ -191,31 +191,25 @@ int Multiplier::room_for_floats(const Activations& input, const GpuMatrix& matri
   return static_cast<int>(std::min<size_t>(kMaxProductParts, parts));
 }
 
-// Where launches do not overlap, each segment must fill the card alone, and the largest decides on the parts.
-ProductShape Multiplier::shape_for(int tokens, const GpuMatrix& matrix, PartsRange parts) const {
-  const std::span<const Weights> segments = matrix.segments;
-  const std::span largest(std::ranges::max_element(segments, {}, &Weights::rows), 1);
-  return product_shape(queue_, tokens, queue_.overlaps_launches ? segments : largest, parts);
-}
-
 ProductShape Multiplier::fused_shape(const Activations& input, const GpuMatrix& matrix) const {
-  return queue_.is_batch_invariant ? invariant_shape(input, matrix)
-                                   : shape_for(input.rows, matrix, {1, room_for_floats(input, matrix)});
+  return queue_.is_batch_invariant
+             ? invariant_shape(input, matrix)
+             : product_shape(queue_, input.rows, matrix.segments, {1, room_for_floats(input, matrix)});
 }
 
 // Every block of the fused kernel adds up its inputs in the same order, whatever its width. So only the parts
 // must not depend on the tokens. They are those that suit a single one.
 ProductShape Multiplier::invariant_shape(const Activations& input, const GpuMatrix& matrix) const {
   const int most_parts = matrix.outputs() <= limits_.outputs ? kMaxProductParts : 1;
-  const int parts = shape_for(1, matrix, {1, most_parts}).parts;
+  const int parts = product_shape(queue_, 1, matrix.segments, {1, most_parts}).parts;
   static_assert(kMostUnfoldedTokens * kMaxProductParts <= kFloatRows);
   if (input.rows <= kMostInvariantInParts && parts <= room_for_floats(input, matrix))
-    return shape_for(input.rows, matrix, {parts, parts});
-  ProductShape shape = shape_for(input.rows, matrix, {1, 1});
+    return product_shape(queue_, input.rows, matrix.segments, {parts, parts});
+  ProductShape shape = product_shape(queue_, input.rows, matrix.segments, {1, 1});
   // Wider blocks are faster, but fold in memory, which for each part takes as long as two panels' products.
   constexpr int kShortPartDepth = 8;
   if (queue_.is_hopper && parts > 1 && matrix.inputs() <= parts * kShortPartDepth * kPanelDepth) {
-    shape = {kRegisterFoldTokens, most_product_panels(kRegisterFoldTokens), parts,
+    shape = {kRegisterFoldTokens, most_product_panels(kRegisterFoldTokens, queue_.is_hopper), parts,
              queue_.shared_bytes_per_block};
   }
   shape.parts = parts;
@@ -238,9 +232,6 @@ PartialSums Multiplier::multiply_fused(const Activations& input, const GpuMatrix
                    .in_order = queue_.is_batch_invariant};
   const PartialSums result{sums, DType::kF32, parts, input.rows, matrix.outputs()};
   if (input.rows <= kMostPrefetchingTokens && queue_.is_hopper) args.prefetch = prefetch_after(matrix);
-  // With several waves, most blocks start when the input is ready, and a throttle would only slow them.
-  args.is_throttled =
-      divide_up(matrix.outputs(), shape.panels * kPanelRows) * parts <= queue_.multiprocessors;
   if (mixed_product(queue_, args, matrix.segments)) return result;
   for (const Weights& segment : matrix.segments) {
     args.weights = segment;

@@ -37,7 +37,6 @@ class Multiplier {
   bool prefers_fused(const Activations& input, const GpuMatrix& matrix) const;
   DType sums_type(const Activations& input, const GpuMatrix& matrix) const;
   int room_for_floats(const Activations& input, const GpuMatrix& matrix) const;  // In parts.
-  ProductShape shape_for(int tokens, const GpuMatrix& matrix, PartsRange parts) const;
   ProductShape fused_shape(const Activations& input, const GpuMatrix& matrix) const;
   ProductShape invariant_shape(const Activations& input, const GpuMatrix& matrix) const;
   PartialSums multiply_fused(const Activations& input, const GpuMatrix& matrix, const ProductShape& shape,

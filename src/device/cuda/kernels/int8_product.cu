@@ -186,11 +186,13 @@ struct Int8Stage {
 };
 static_assert(kInt8Stages * Int8Stage::kBytes <= kLeastSharedBytes);
 
-// One thread's share of the copies into a stage. Rows past an operand's end repeat its last.
+// One thread's share of the copies into a stage. Outputs past the end repeat the last. Tokens past it are
+// left as they are, since their sums are dropped.
 class StageFetcher {
  public:
-  __device__ StageFetcher(const Int8Operand& input, const Int8Operand& weights, int first_token,
-                          int first_output) {
+  __device__ StageFetcher(const Int8Operand& input, const Int8Operand& weights, int first_token, int tokens,
+                          int first_output)
+      : tokens_(tokens) {
 #pragma unroll
     for (int i = 0; i < kTurns; ++i) {
       // A warp's rows of weights are shuffled so that each lane ends up with eight neighbouring outputs.
@@ -212,6 +214,7 @@ class StageFetcher {
     for (int operand = 0; operand < 2; ++operand) {
 #pragma unroll
       for (int i = 0; i < kTurns; ++i) {
+        if (operand == 0 && i > 0 && tile_row(i) >= tokens_) break;
         start_chunk_copy(stage.tile(operand).chunk(tile_row(i), threadIdx.x % 8),
                          codes_[operand][i] + depth * kPanelDepth, true);
       }
@@ -227,6 +230,7 @@ class StageFetcher {
 
   __device__ static int tile_row(int turn) { return turn * (kInt8Threads / 8) + threadIdx.x / 8; }
 
+  int tokens_;
   const std::byte* codes_[2][kTurns];
   const float* scale_;
   int scale_stride_;
@@ -298,7 +302,7 @@ __global__ __launch_bounds__(kInt8Threads, 1) void multiply_int8(Int8Operand inp
   const int tokens = min(tile_tokens, input.rows - first_token);
   const int first_output = blockIdx.y * kBlockRows;
   if (tokens <= 0) return;
-  const StageFetcher fetcher(input, weights, first_token, first_output);
+  const StageFetcher fetcher(input, weights, first_token, tokens, first_output);
   const int part = blockIdx.z % out.parts;
   const int first_depth = input.depth * part / out.parts;
   const int depths = input.depth * (part + 1) / out.parts - first_depth;
@@ -319,8 +323,12 @@ __global__ __launch_bounds__(kInt8Threads, 1) void multiply_int8(Int8Operand inp
     __syncthreads();
     fetch(depth + kInt8Stages - 1);
     // With a constant, the compiler overlaps one run's products with the scaling of the one before.
-    runs == kMostRuns ? multiply_stage(sums, {depth % kInt8Stages}, own_token, kMostRuns, own_output)
-                      : multiply_stage(sums, {depth % kInt8Stages}, own_token, runs, own_output);
+    const auto multiply = [&](int count) {
+      multiply_stage(sums, {depth % kInt8Stages}, own_token, count, own_output);
+    };
+    runs == kMostRuns       ? multiply(kMostRuns)
+    : runs == kMostRuns - 1 ? multiply(kMostRuns - 1)
+                            : multiply(runs);
   }
 
   const int lane = threadIdx.x % kWarpSize;

@@ -4,11 +4,11 @@ namespace stoker::cuda {
 namespace {
 
 template <typename Panel, int Tokens>
-__global__ __launch_bounds__(block_threads(most_product_panels(Tokens), warpgroup::kAvailable),
+__global__ __launch_bounds__(most_block_threads(Tokens),
                              1) void multiply_panels(const __grid_constant__ Operands operands,
                                                      const __grid_constant__ ProductArgs args,
                                                      int stage_count) {
-  if constexpr (Tokens <= kMostNarrowTokens || warpgroup::kAvailable)
+  if constexpr (has_product_kernel(Tokens, warpgroup::kAvailable))
     multiply_slice<Panel, Tokens>(operands, args, stage_count);
 }
 
@@ -25,7 +25,8 @@ void launch_product(const Queue& queue, const ProductArgs& args) {
   constexpr int kTokens = kProductWidths[Width];
   const ProductShape& shape = args.shape;
   if constexpr (Width + 1 < kProductWidths.size()) {
-    if (shape.tokens > kTokens) return launch_product<Panel, Width + 1>(queue, args);
+    if (shape.tokens > kTokens || !has_product_kernel(kTokens, queue.is_hopper))
+      return launch_product<Panel, Width + 1>(queue, args);
   }
   Operands operands{input_table(queue, args)};
   if (args.weights.is_row_major) operands.dense_weights = weights_table(queue, args.weights);

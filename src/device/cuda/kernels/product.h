@@ -18,12 +18,18 @@ constexpr int kLeastProductTokens = 8;
 constexpr std::array kProductWidths{8, 16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208};
 constexpr int kMostNarrowTokens = 64;
 constexpr int kMostExpertTokens = 128;
-constexpr int kTokenStep =
-    8;  // Other cards than Hopper can take fewer than kMostNarrowTokens, in such steps.
+
+// Other cards have one kernel for all of these widths, in steps of kLeastProductTokens.
+constexpr int kLeastFlexibleTokens = 40;
+constexpr int kMostFlexibleTokens = 80;
+
+constexpr bool has_product_kernel(int width, bool is_hopper) {
+  return is_hopper || width < kLeastFlexibleTokens || width == kMostFlexibleTokens;
+}
 
 // As many as the registers allow.
-constexpr int most_product_panels(int tokens) {
-  return tokens == kLeastProductTokens ? 5 : tokens <= kMostNarrowTokens ? 4 : 2;
+constexpr int most_product_panels(int tokens, bool is_hopper) {
+  return tokens == kLeastProductTokens ? 5 : tokens <= kMostNarrowTokens || !is_hopper ? 4 : 2;
 }
 
 // How a product is shared out between blocks.
@@ -35,6 +41,7 @@ struct ProductShape {
   // Each block takes all parts in turn, and adds their sums up as the next operation would have: the result
   // has one part, and the same bits. Only for more than kMostUnfoldedTokens.
   bool is_folded = false;
+  bool is_throttled = false;  // Whether blocks fill their rings gradually. For up to kMostThrottledTokens.
 };
 
 constexpr int kMostUnfoldedTokens = 32;
@@ -46,7 +53,8 @@ struct PartsRange {
   int most;
 };
 
-// For weights with the same inputs whose products run side by side.
+// For weights with the same inputs. Where launches do not overlap, only its parts suit them all, and each
+// segment should get a shape of its own with those.
 ProductShape product_shape(const Queue& queue, int tokens, std::span<const Weights> segments,
                            PartsRange parts);
 
@@ -83,7 +91,6 @@ struct ProductArgs {
   int first_block = 0;  // Along the rows, where the grid has other segments before these weights.
   // Whether the narrowest blocks add up their steps in one chain, as all others do. Two chains are quicker.
   bool in_order = false;
-  bool is_throttled = false;  // Whether blocks fill their rings gradually. For up to kMostThrottledTokens.
 };
 
 void product(const Queue& queue, const ProductArgs& args);

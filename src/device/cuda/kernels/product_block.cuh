@@ -13,6 +13,10 @@ constexpr int block_threads(int panels, bool is_hopper) {
   return (panels * kStripsPerPanel + 2 * fetchers(is_hopper)) * kWarpSize;
 }
 
+constexpr int most_block_threads(int tokens) {
+  return block_threads(most_product_panels(tokens, warpgroup::kAvailable), warpgroup::kAvailable);
+}
+
 struct Operands {
   Table input;
   Table dense_weights;
@@ -81,10 +85,9 @@ struct Stages {
   int count;
   int panels;
   int tokens;  // At most Tokens.
-  int used_tokens = Tokens;
 
   __device__ InputTile input_in(int stage) const {
-    return {shared_address(shared_memory) + stage * input_bytes(tokens), tokens, used_tokens};
+    return {shared_address(shared_memory) + stage * input_bytes(tokens), tokens};
   }
 
   __device__ std::byte* panel_in(int stage, int panel) const {
@@ -135,7 +138,7 @@ __device__ void fetch_weights(const Stages<Panel, Tokens>& stages, const Ring& r
                                 {share.first_panel_row, rows, share.first_depth,
                                  is_only_reader ? Reuse::kOnce : Reuse::kAgain, fetcher});
   // Throttled stages land at barriers of their own, and this warp passes the news on.
-  const int throttled = may_throttle(Tokens) && args.is_throttled ? min(stages.count, share.depth) : 0;
+  const int throttled = may_throttle(Tokens) && args.shape.is_throttled ? min(stages.count, share.depth) : 0;
   const int ahead = min(max(kThrottledBytes / (stages.panels * Panel::kBytes), 2), throttled);
   const auto pass_on = [&](int stage) {
     stages.landed(stage).await(0);
@@ -180,7 +183,7 @@ __device__ void fetch_input(const Stages<Panel, Tokens>& stages, const Ring& rin
 
 template <typename Panel, int Tokens>
 __device__ void sum_panels(SumFragment (&sums)[Tokens / 8], const Stages<Panel, Tokens>& stages,
-                           const Ring& ring, RingPlace& place, int depth, int warp) {
+                           const Ring& ring, RingPlace& place, int depth, int warp, int used_tokens) {
   constexpr bool kAsynchronous = uses_warpgroups(Tokens);
   const int lane = threadIdx.x % kWarpSize;
   if constexpr (kAsynchronous) warpgroup::pin(sums);
@@ -189,7 +192,7 @@ __device__ void sum_panels(SumFragment (&sums)[Tokens / 8], const Stages<Panel, 
   for (int i = 0; i < depth; ++i, place = ring.next(place)) {
     ring.await(place);
     const Panel panel(stages.panel_in(place.stage, warp / kStripsPerPanel), warp % kStripsPerPanel, lane);
-    multiply_panel<Tokens>(sums, panel, stages.input_in(place.stage));
+    multiply_panel<Tokens>(sums, panel, stages.input_in(place.stage), used_tokens);
     if (!kAsynchronous) ring.release_after_loads(place.stage);
     if (kAsynchronous && i > 0) ring.release(previous_stage);
     previous_stage = place.stage;
@@ -284,15 +287,16 @@ __device__ void store_for_experts(const SumFragment (&sums)[Fragments], float sc
 
 template <typename Panel, int Tokens>
 __device__ void multiply_slice(const Operands& operands, const ProductArgs& args, int stage_count) {
-  constexpr bool kMayBeShort = Tokens == kMostNarrowTokens && !warpgroup::kAvailable;
-  Stages<Panel, Tokens> stages{stage_count, args.shape.panels, kMayBeShort ? args.shape.tokens : Tokens};
+  constexpr bool kIsFlexible = Tokens == kMostFlexibleTokens && !warpgroup::kAvailable;
+  const Stages<Panel, Tokens> stages{stage_count, args.shape.panels,
+                                     kIsFlexible ? args.shape.tokens : Tokens};
   const int strips = stages.panels * kStripsPerPanel;
   if (may_throttle(Tokens) && own_stage() < stage_count) stages.landed(own_stage()).init(1);
   const Ring ring(stages.ring_barriers(), stage_count, 2 * kFetchers, strips);
   const bool for_experts = Tokens <= kMostExpertTokens && args.grouping.tiles != nullptr;
   const Slice share = for_experts ? expert_share(args) : dense_share(args);
-  stages.used_tokens = uniform(share.end_token - share.first_token);
-  if (stages.used_tokens <= 0) return;
+  const int used_tokens = uniform(share.end_token - share.first_token);
+  if (used_tokens <= 0) return;
 
   const int warp = uniform_warp_index();
   const int fetcher = (warp - strips) & (kFetchers - 1);
@@ -317,7 +321,7 @@ __device__ void multiply_slice(const Operands& operands, const ProductArgs& args
       args.in_order ? sum_for_few_tokens<true>(sums[0], stages, ring, depth, warp)
                     : sum_for_few_tokens<false>(sums[0], stages, ring, depth, warp);
     } else {
-      sum_panels(sums, stages, ring, place, depth, warp);
+      sum_panels(sums, stages, ring, place, depth, warp, used_tokens);
     }
     if (for_experts) return store_for_experts(sums, Panel::kRestore, args, share, strip_row);
     if constexpr (Tokens == kRegisterFoldTokens) {

@@ -39,7 +39,7 @@ struct Segments {
 
 // The grid is [1, blocks of one segment after the other, parts].
 template <int Tokens>
-__global__ __launch_bounds__(block_threads(most_product_panels(Tokens), warpgroup::kAvailable),
+__global__ __launch_bounds__(most_block_threads(Tokens),
                              1) void multiply_segments(const __grid_constant__ Operands operands,
                                                        const __grid_constant__ Segments segments) {
 #if __CUDA_ARCH__ >= 900

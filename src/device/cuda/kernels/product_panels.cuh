@@ -155,7 +155,6 @@ struct InputTile {
 
   uint32_t address;
   int tokens;
-  int used_tokens;  // Fewer in the last tile of a batch.
 
   __device__ Slab slab(int index) const { return {address + index * tokens * Slab::kRowBytes}; }
 
@@ -195,7 +194,8 @@ struct LoadedStage {
 
 // Weights are the left operand, so that a single token wastes only seven eighths of an instruction.
 template <int Tokens, typename Panel>
-__device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& panel, InputTile input) {
+__device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& panel, InputTile input,
+                               int used_tokens) {
   if constexpr (!uses_warpgroups(Tokens)) {
 #pragma unroll
     for (int step = 0; step < kStepsPerPanel; step += 2) {
@@ -203,7 +203,7 @@ __device__ void multiply_panel(SumFragment (&sums)[Tokens / 8], const Panel& pan
       panel.read(step, weights);
 #pragma unroll
       for (int i = 0; i < Tokens / 8; ++i) {
-        if (8 * i > kMostNarrowTokens / 2 && 8 * i >= input.used_tokens) break;
+        if (8 * i >= kLeastFlexibleTokens && 8 * i >= used_tokens) break;
         const uint4 tokens = input.load(8 * i, step);
         multiply_add<__nv_bfloat16>(sums[i], weights[0], tokens.x, tokens.y);
         multiply_add<__nv_bfloat16>(sums[i], weights[1], tokens.z, tokens.w);

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <bit>
-#include <climits>
 #include <cstdint>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "device/cuda/kernels/product.h"
@@ -33,6 +33,10 @@ struct Product {
     return rows_of_blocks * divide_up(tokens, tile);
   }
 
+  int64_t waves(int tile, int panels, int parts) const {
+    return divide_up(blocks(tile, panels) * parts, queue.multiprocessors);
+  }
+
   int64_t sums() const {
     int64_t outputs = 0;
     for (const Weights& segment : segments) outputs += segment.rows;
@@ -48,74 +52,125 @@ struct Product {
   // So that the ring has three stages. Two stages of two panels always fit.
   int most_panels(int tile) const { return std::max(panels_within(queue.shared_bytes_per_block, tile), 2); }
 
-  int panels_within(int shared_bytes, int tile) const {
-    int panels = most_product_panels(tile);
+  int panels_within(int shared_bytes, int tile, int stages = 3) const {
+    constexpr int kBarrierBytes = 24;
+    int panels = most_product_panels(tile, queue.is_hopper);
     for (const Weights& segment : segments) {
-      const int room = (shared_bytes - table_bytes(segment.type)) / 3 - tile * kPanelDepth * 2;
+      const int room =
+          (shared_bytes - table_bytes(segment.type)) / stages - tile * kPanelDepth * 2 - kBarrierBytes;
       panels = std::min(panels, room / panel_bytes(segment));
     }
     return panels;
   }
 };
 
+// The cheapest of the shapes that were considered, and of equals that with the most panels.
+struct Choice {
+  ProductShape shape{};
+  int64_t cost = INT64_MAX;
+
+  void consider(const Choice& other) {
+    if (std::pair(other.cost, -other.shape.panels) < std::pair(cost, -shape.panels)) *this = other;
+  }
+};
+
 // Narrow blocks are bound by reading and unpacking the weights. Costs are in the time for adding one part.
-ProductShape narrow_shape(const Product& product, PartsRange range) {
+Choice choose_narrow(const Product& product, int parts) {
   constexpr int kPanelCost = 2;
   constexpr int kWaveCost = 24;
   const Queue& queue = product.queue;
-  int tile = narrow_tokens(product.tokens);
-  if (tile == kMostNarrowTokens && !queue.is_hopper)
-    tile = round_up(divide_up(product.tokens, divide_up(product.tokens, tile)), kTokenStep);
+  const int tile = narrow_tokens(product.tokens);
   // Without the copy engine, a large block's fetching warps cannot keep up with its others. Two small blocks
   // on a multiprocessor have twice as many, which pays where there are blocks enough.
   const bool are_paired = !queue.is_hopper && product.panels_within(kPairedBlockBytes, tile) >= 2 &&
                           product.blocks(tile, 2) >= 2 * queue.multiprocessors;
-  ProductShape best{};
-  int least_cost = INT_MAX;
+  const int start = are_paired ? kWaveCost / 4 : kWaveCost;  // Mostly hidden behind the other block.
+  Choice best;
   for (int panels = are_paired ? 2 : product.most_panels(tile); panels >= 2; --panels) {
-    for (int parts = range.least; parts <= range.most; ++parts) {
-      const int waves = divide_up(product.blocks(tile, panels) * parts, queue.multiprocessors);
-      const int start = are_paired ? kWaveCost / 4 : kWaveCost;  // Mostly hidden behind the other block.
-      const int cost = waves * (kPanelCost * panels * divide_up(product.depth(), parts) + start) + parts;
-      if (cost >= least_cost) continue;
-      least_cost = cost;
-      best = {tile, panels, parts, are_paired ? kPairedBlockBytes : kLoneBlockBytes};
+    const int64_t waves = product.waves(tile, panels, parts);
+    // With several waves, most blocks start when the input is ready, and a throttle would only slow them.
+    best.consider({{.tokens = tile,
+                    .panels = panels,
+                    .parts = parts,
+                    .shared_bytes = are_paired ? kPairedBlockBytes : kLoneBlockBytes,
+                    .is_throttled = waves == 1},
+                   waves * (kPanelCost * panels * divide_up(product.depth(), parts) + start) + parts});
+  }
+  return best;
+}
+
+// Without warpgroups, each warp reads every token of the block for itself. Costs are in a third of the time
+// that one token takes with one panel.
+Choice choose_flexible(const Product& product, int parts) {
+  constexpr int kPanelCost = 3;
+  constexpr int kFetchCost = 5;         // Of a token.
+  constexpr int kUnpackingTokens = 20;  // Take as long as all that does not depend on the tokens.
+  constexpr int kWaveCost = 2200;
+  constexpr int kSumsPerCost = 500;
+  constexpr int kLeastTokensForTwoStages =
+      56;  // From here on, one stage's products outlast the next's fetch.
+  Choice best;
+  for (int tile = kLeastFlexibleTokens; tile <= kMostFlexibleTokens; tile += kLeastProductTokens) {
+    const int most_panels =
+        tile < kLeastTokensForTwoStages
+            ? product.most_panels(tile)
+            : product.panels_within(product.queue.shared_bytes_per_block, tile, /*stages=*/2);
+    for (int panels = 2; panels <= most_panels; ++panels) {
+      const int stage = (tile + kUnpackingTokens) * (panels * kPanelCost + kFetchCost);
+      best.consider(
+          {{tile, panels, parts, kLoneBlockBytes},
+           product.waves(tile, panels, parts) * (divide_up(product.depth(), parts) * stage + kWaveCost) +
+               parts * product.sums() / kSumsPerCost});
     }
   }
   return best;
 }
 
 // Wide blocks take time for each token. Costs are in a block's time for one token and one panel's depth.
-ProductShape wide_shape(const Product& product, PartsRange range) {
+Choice choose_wide(const Product& product, int parts) {
   constexpr int kWeightsCost = 40;
   constexpr int kWaveCost = 400;
   constexpr int kSumsPerCost = 2800;  // That are written, and read by the next kernel.
-  ProductShape best{};
-  int64_t least_cost = INT64_MAX;
+  Choice best;
   for (const int tile : kProductWidths) {
     if (tile <= kMostNarrowTokens) continue;
-    const int panels = most_product_panels(tile);
+    const int panels = most_product_panels(tile, product.queue.is_hopper);
     if (product.panels_within(product.queue.shared_bytes_per_block, tile) < panels) break;
-    for (int parts = range.least; parts <= range.most; ++parts) {
-      const int64_t waves = divide_up(product.blocks(tile, panels) * parts, product.queue.multiprocessors);
-      const int64_t cost = waves * (divide_up(product.depth(), parts) * (tile + kWeightsCost) + kWaveCost) +
-                           parts * product.sums() / kSumsPerCost;
-      if (cost >= least_cost) continue;
-      least_cost = cost;
-      best = {tile, panels, parts, product.queue.shared_bytes_per_block};
-    }
+    const int stages = divide_up(product.depth(), parts);
+    best.consider({{tile, panels, parts, product.queue.shared_bytes_per_block},
+                   product.waves(tile, panels, parts) * (stages * (tile + kWeightsCost) + kWaveCost) +
+                       parts * product.sums() / kSumsPerCost});
   }
   return best;
+}
+
+Choice choose_side_by_side(const Product& product, int parts) {
+  if (product.queue.is_hopper)
+    return (product.tokens > kMostNarrowTokens ? choose_wide : choose_narrow)(product, parts);
+  return (round_up(product.tokens, kLeastProductTokens) >= kLeastFlexibleTokens
+              ? choose_flexible
+              : choose_narrow)(product, parts);
+}
+
+// Each segment must fill the card alone.
+Choice choose_in_turn(const Product& product, int parts) {
+  Choice all{.cost = 0};
+  for (const Weights& segment : product.segments) {
+    const Choice own = choose_side_by_side({product.queue, product.tokens, {&segment, 1}}, parts);
+    all = {own.shape, all.cost + own.cost};
+  }
+  return all;
 }
 
 }  // namespace
 
 ProductShape product_shape(const Queue& queue, int tokens, std::span<const Weights> segments,
-                           PartsRange parts) {
+                           PartsRange range) {
   const Product product{queue, tokens, segments};
-  parts.most = std::min(parts.most, product.depth());
-  return queue.is_hopper && tokens > kMostNarrowTokens ? wide_shape(product, parts)
-                                                       : narrow_shape(product, parts);
+  Choice best;
+  for (int parts = range.least; parts <= std::min(range.most, product.depth()); ++parts)
+    best.consider((queue.overlaps_launches ? choose_side_by_side : choose_in_turn)(product, parts));
+  return best.shape;
 }
 
 // Twice the mean, so that most experts are read only once.
