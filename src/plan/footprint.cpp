@@ -194,8 +194,7 @@ class ModelSizer {
       needs.working_bytes += collective(limits).result_bytes(gpu.activation_type());
       needs.runtime_bytes += collective(limits).outbox_bytes();  // With peer access.
     }
-    if (limits.tentative > 0)
-      needs.runtime_bytes += kMostGraphsWithGuesses * kCudaGraphLayerBytes * shard.layers.count;
+    needs.runtime_bytes += most_graphs(limits) * kCudaGraphLayerBytes * shard.layers.count;
     for (int layer = shard.layers.first; layer < shard.layers.end(); ++layer) {
       const RoutedExperts* experts = declared.layer(layer).experts();
       if (!experts) continue;

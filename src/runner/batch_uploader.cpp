@@ -171,7 +171,6 @@ void BatchUploader::Arrays::write_logs(const Step& step, int rows_per_log) const
 
 BatchShape BatchShape::of(const Step& step) {
   constexpr int kLongContextTokens = 16384;
-  constexpr int kMostLongDecodes = 16;
   BatchShape shape{.sequences = static_cast<int>(step.chunks.size())};
   IndexRange& outputs = shape.output_rows;
   int outputs_end = 0;
@@ -193,7 +192,6 @@ BatchShape BatchShape::of(const Step& step) {
     if (chunk.want == Want::kTokens) shape.samples += chunk.samples;
   });
   outputs.count = outputs_end - outputs.first;
-  // More sequences would gain little, and need a second graph for each of their many shapes.
   shape.decodes_long_contexts =
       decoded_context >= kLongContextTokens && shape.decode_rows <= kMostLongDecodes;
   return shape;

@@ -13,6 +13,9 @@ namespace stoker {
 // All that a graph freezes of a batch, so one that was captured serves every step of its shape. Padding
 // counts.
 struct BatchShape {
+  // More sequences never count as long. They would need a second graph for each of their many shapes.
+  static constexpr int kMostLongDecodes = 16;
+
   static BatchShape of(const Step& step);
   // For any step that only decodes, with at most so many sequences.
   static BatchShape of_decodes(int rows, bool has_long_contexts);

@@ -19,6 +19,7 @@ int captured_rows(int rows) {
 // launches.
 constexpr int kSightingsBeforeCapture = 3;
 constexpr int kMostSequencesWithGuesses = 8;
+constexpr int kMostGraphsWithGuesses = 16;  // Such steps have many shapes.
 
 // A larger step of an encoder keeps a GPU busy for as long as the host needs to launch it.
 constexpr int kMostCapturedTextRows = 256;
@@ -51,6 +52,14 @@ const Block* find_last_with_state(const DeclaredShard& shard) {
 }
 
 }  // namespace
+
+int most_graphs(const StepLimits& limits) {
+  if (limits.is_encoder) return std::bit_width(unsigned{kMostCapturedTextRows / kMostCapturedTexts});
+  int graphs = limits.tentative > 0 ? kMostGraphsWithGuesses : 0;
+  for (int rows = 1; rows <= limits.sequences; rows = captured_rows(rows) + 1)
+    graphs += rows <= BatchShape::kMostLongDecodes ? 2 : 1;
+  return graphs;
+}
 
 size_t PipelineStage::working_bytes(const DeclaredShard& shard, const DeviceSizes& device,
                                     const StepLimits& limits) {

@@ -21,8 +21,8 @@
 
 namespace stoker {
 
-// Each takes memory on the card, and steps with guesses have many shapes.
-constexpr int kMostGraphsWithGuesses = 16;
+// That a stage on a card may capture. Each takes memory there.
+int most_graphs(const StepLimits& limits);
 
 struct RunnerOptions {
   KvType kv_type = KvType::kHalf;

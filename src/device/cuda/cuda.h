@@ -11,8 +11,8 @@ namespace stoker {
 
 // What the device takes beside a model's own buffers. bench/peak_memory.py checks these.
 constexpr uint64_t kCudaStartBytes = 592 * kMiB;        // On the card: an H100's context, and weight staging.
-constexpr uint64_t kCudaLateBytes = 64 * kMiB;          // Later: kernels, cuBLASLt's handle, graphs.
-constexpr uint64_t kCudaGraphLayerBytes = 48 * kKiB;    // One layer's part of one more graph.
+constexpr uint64_t kCudaLateBytes = 64 * kMiB;          // Later: kernels, and cuBLASLt's handle.
+constexpr uint64_t kCudaGraphLayerBytes = 48 * kKiB;    // One layer's part of a graph.
 constexpr uint64_t kCudaSecondStreamBytes = 64 * kMiB;  // A second stream's own weight staging.
 constexpr uint64_t kCudaHostBytes = 480 * kMiB;      // In RAM: the driver's libraries, and the pinned ring.
 constexpr uint64_t kCudaLateHostBytes = 176 * kMiB;  // Of that, not resident until requests come.
