@@ -137,8 +137,10 @@ struct QuantizedLayout {
         store_bytes(input.codes + group * kGroup + i, codes);
         sums += codes;
       }
-      if constexpr (kHasMin) {
-        input.corrections[group] = sum_of_lanes(sums) * (kGroups == 1 ? input.scale : -1);
+      if constexpr (kHasMin && kGroups == 1) {
+        input.corrections[group] = sum_of_lanes(sums) * input.scale;
+      } else if constexpr (kHasMin) {
+        input.corrections[group] = static_cast<Correction>(-int64_t{sum_of_lanes(sums)});
       } else if constexpr (!kCorrectsRuns) {
         input.corrections[group] = sum_of_lanes(sums) * -kOffset;
       }

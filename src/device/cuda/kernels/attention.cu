@@ -173,12 +173,11 @@ int decode_blocks(const Queue& queue, const HeadShape& shape, KvType type) {
 // Long contexts are read a tenth faster with all of shared memory waiting for pages. Short ones lose by so
 // many blocks, which start late and so delay the next kernel.
 int long_decode_blocks(const Queue& queue, const HeadShape& shape, KvType type) {
-  constexpr int kBytesUnderWay = 192 << 10;
   constexpr int kMostByRegisters = 8;
   const auto ring_bytes =
       static_cast<int>(3 * kv_page_bytes(1, std::bit_ceil<unsigned>(shape.head_dim), type));
-  return std::max(1, std::clamp(kBytesUnderWay / ring_bytes, 3, kMostByRegisters) * queue.multiprocessors /
-                         shape.kv_heads);
+  const int fitting = std::min(queue.shared_bytes_per_block / ring_bytes, kMostByRegisters);
+  return std::max(fitting * queue.multiprocessors / shape.kv_heads, decode_blocks(queue, shape, type));
 }
 
 // Chunks are bound by the tensor cores: one large block to a multiprocessor, in waves.
@@ -189,7 +188,8 @@ int chunk_blocks(const Queue& queue, const HeadShape& shape) {
 constexpr int kMostCutWaves = 3;
 
 int most_decode_partials(const Queue& queue, const HeadShape& shape) {
-  return 2 * decode_blocks(queue, shape, KvType::kQ8);
+  return std::max(2 * decode_blocks(queue, shape, KvType::kQ8),
+                  long_decode_blocks(queue, shape, KvType::kQ4));
 }
 
 int shared_partials(const Queue& queue, const HeadShape& shape) {

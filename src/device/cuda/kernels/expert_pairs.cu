@@ -7,6 +7,7 @@
 #include "device/cuda/kernels/expert_pairs.h"
 #include "device/cuda/kernels/packed.cuh"
 #include "device/cuda/kernels/ranking.cuh"
+#include "device/cuda/kernels/ring.cuh"
 
 namespace stoker::cuda {
 namespace {
@@ -91,14 +92,18 @@ class SeparateSums {
 // sorted tokens. A warp unpacks its strip while it waits, so only the products are serial.
 class RelayedSum {
  public:
-  __device__ RelayedSum(int sharers, int depth)
-      : warp_(uniform_warp_index()),
-        next_((warp_ & -sharers) | ((warp_ + 1) & (sharers - 1))),
-        depth_(depth) {}
+  // By the whole block.
+  __device__ RelayedSum(int sharers, int depth) : depth_(depth) {
+    __shared__ Inbox inboxes[kWarps];
+    const int warp = uniform_warp_index();
+    own_ = inboxes + warp;
+    next_ = inboxes + ((warp & -sharers) | ((warp + 1) & (sharers - 1)));
+    if (threadIdx.x % kWarpSize == 0) own_->filled().init(kWarpSize);
+    __syncthreads();
+  }
 
   template <typename Strip>
   __device__ __forceinline__ void add(const Strip& strip, uint2 inputs, int index) {
-    __shared__ RowSums handed_to[kWarps][kWarpSize];
     const int lane = threadIdx.x % kWarpSize;
     Fragment fragments[kStepsPerPanel];
     uint2 steps[kStepsPerPanel];
@@ -111,10 +116,9 @@ class RelayedSum {
     warpgroup::pin(fragments);
     SumFragment sum{};
     if (index > 0) {
-      // Each warp receives at a barrier of its own. Number 0 is the block's.
-      asm volatile("bar.sync %0, 64;" ::"r"(warp_ + 1) : "memory");
-      sum[0] = handed_to[warp_][lane].x;
-      sum[2] = handed_to[warp_][lane].y;
+      own_->filled().await(received_++ % 2);
+      sum[0] = own_->sums[lane].x;
+      sum[2] = own_->sums[lane].y;
     }
 #pragma unroll
     for (int step = 0; step < kStepsPerPanel; ++step)
@@ -123,17 +127,26 @@ class RelayedSum {
       total_ = {sum[0], sum[2]};
       return;
     }
-    handed_to[next_][lane] = {sum[0], sum[2]};
-    asm volatile("bar.arrive %0, 64;" ::"r"(next_ + 1) : "memory");
+    next_->sums[lane] = {sum[0], sum[2]};
+    next_->filled().arrive();
   }
 
   // Zeros, except in the warp that took the last strip.
   __device__ RowSums share() const { return total_; }
 
  private:
-  int warp_;
-  int next_;
+  // Not with named barriers, of which a GeForce card has too few for two such blocks.
+  struct Inbox {
+    RowSums sums[kWarpSize];
+    uint64_t barrier;
+
+    __device__ Barrier filled() const { return {shared_address(&barrier)}; }
+  };
+
+  Inbox* own_;
+  Inbox* next_;
   int depth_;
+  int received_ = 0;
   RowSums total_{};
 };
 

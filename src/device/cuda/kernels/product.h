@@ -13,13 +13,13 @@ namespace stoker::cuda {
 constexpr int kMaxProductParts = 8;
 constexpr int kLeastProductTokens = 8;
 
-// Up to kMostNarrowTokens, a block takes a power of two of tokens. On Hopper it may also be wide. The widths
-// are close enough that one more token never costs much more time.
+// The tokens of a block on Hopper. Past the narrow ones, the widths are close enough that one more token
+// never costs much more time.
 constexpr std::array kProductWidths{8, 16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208};
 constexpr int kMostNarrowTokens = 64;
 constexpr int kMostExpertTokens = 128;
 
-// Other cards have one kernel for all of these widths, in steps of kLeastProductTokens.
+// Other cards have the first three, and one flexible kernel for any multiple of eight in this range.
 constexpr int kLeastFlexibleTokens = 40;
 constexpr int kMostFlexibleTokens = 80;
 
@@ -44,6 +44,7 @@ struct ProductShape {
   bool is_throttled = false;  // Whether blocks fill their rings gradually. For up to kMostThrottledTokens.
 };
 
+constexpr int kStageBarrierBytes = 24;  // In shared memory, beside a stage's tokens and panels.
 constexpr int kMostUnfoldedTokens = 32;
 constexpr int kRegisterFoldTokens = 96;  // The widest blocks with registers for a second set of sums.
 constexpr int kMostThrottledTokens = 16;
@@ -53,10 +54,10 @@ struct PartsRange {
   int most;
 };
 
-// For weights with the same inputs. Where launches do not overlap, only its parts suit them all, and each
-// segment should get a shape of its own with those.
+// For weights with the same inputs. Where launches do not overlap, take only `parts` from the result, and ask
+// again for each segment.
 ProductShape product_shape(const Queue& queue, int tokens, std::span<const Weights> segments,
-                           PartsRange parts);
+                           PartsRange range);
 
 int expert_tile_rows(const Queue& queue, int tokens, int mean_rows_per_expert);
 ProductShape expert_product_shape(const Queue& queue, const Grouping& grouping, int outputs);

@@ -73,7 +73,8 @@ constexpr int input_bytes(int tokens) { return tokens * kPanelDepth * sizeof(__n
 
 template <typename Panel>
 constexpr int stage_bytes(int tokens, int panels) {
-  return input_bytes(tokens) + panels * Panel::kBytes + Ring::kBytesPerStage + sizeof(uint64_t);
+  static_assert(kStageBarrierBytes == Ring::kBytesPerStage + sizeof(uint64_t));
+  return input_bytes(tokens) + panels * Panel::kBytes + kStageBarrierBytes;
 }
 
 static_assert(2 * stage_bytes<DensePanel>(kMostNarrowTokens, 2) <= kLeastSharedBytes);

@@ -53,11 +53,10 @@ struct Product {
   int most_panels(int tile) const { return std::max(panels_within(queue.shared_bytes_per_block, tile), 2); }
 
   int panels_within(int shared_bytes, int tile, int stages = 3) const {
-    constexpr int kBarrierBytes = 24;
     int panels = most_product_panels(tile, queue.is_hopper);
     for (const Weights& segment : segments) {
       const int room =
-          (shared_bytes - table_bytes(segment.type)) / stages - tile * kPanelDepth * 2 - kBarrierBytes;
+          (shared_bytes - table_bytes(segment.type)) / stages - tile * kPanelDepth * 2 - kStageBarrierBytes;
       panels = std::min(panels, room / panel_bytes(segment));
     }
     return panels;
