@@ -106,16 +106,19 @@ Choice choose_flexible(const Product& product, int parts) {
   constexpr int kUnpackingTokens = 20;  // Take as long as all that does not depend on the tokens.
   constexpr int kWaveCost = 2200;
   constexpr int kSumsPerCost = 500;
-  constexpr int kLeastTokensForTwoStages =
-      56;  // From here on, one stage's products outlast the next's fetch.
+  // A ring of two stages has room for more panels, but waits for memory unless the stages are long.
+  constexpr int kLeastTokensForTwoStages = 56;
+  constexpr int kTwoStageCost = 100;
+  const int shared_bytes = product.queue.shared_bytes_per_block;
   Choice best;
   for (int tile = kLeastFlexibleTokens; tile <= kMostFlexibleTokens; tile += kLeastProductTokens) {
-    const int most_panels =
-        tile < kLeastTokensForTwoStages
-            ? product.most_panels(tile)
-            : product.panels_within(product.queue.shared_bytes_per_block, tile, /*stages=*/2);
-    for (int panels = 2; panels <= most_panels; ++panels) {
-      const int stage = (tile + kUnpackingTokens) * (panels * kPanelCost + kFetchCost);
+    const int with_three = product.most_panels(tile);
+    const int most = tile < kLeastTokensForTwoStages
+                         ? with_three
+                         : product.panels_within(shared_bytes, tile, /*stages=*/2);
+    for (int panels = 2; panels <= most; ++panels) {
+      const int stage = (tile + kUnpackingTokens) * (panels * kPanelCost + kFetchCost) +
+                        (panels > with_three ? kTwoStageCost : 0);
       best.consider(
           {{tile, panels, parts, kLoneBlockBytes},
            product.waves(tile, panels, parts) * (divide_up(product.depth(), parts) * stage + kWaveCost) +
