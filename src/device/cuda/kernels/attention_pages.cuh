@@ -378,37 +378,50 @@ class WidenedPages {
     fetch(round + 1);
   }
 
-  // A lane takes one chunk of a row at a time.
+  // A lane takes a group at a time, which needs only one scale. As soon as a chunk is widened, its registers
+  // are loaded from the next group: there are too few to hold two groups.
   __device__ void widen_rows(Tile<Keys> tile, int slice, int first_key, int rows_present) const {
-    constexpr int kChunks = Slices::kDim / kChunkNumbers;
-    constexpr int kRowsAtOnce = kWarpSize / kChunks;
-    constexpr int kInFlight = 4;
+    constexpr int kGroups = Slices::kDim / kKvGroup;
+    constexpr int kChunks = kKvGroup / kChunkNumbers;
+    constexpr int kRowsAtOnce = kWarpSize / kGroups;
+    static_assert(Share::kRows % kRowsAtOnce == 0);
     using Chunk = typename Head::Chunk;
-    const int chunk = slice * kChunks + threadIdx.x % kChunks;
-    const int own_row = threadIdx.x % kWarpSize / kChunks;
+    // Read anew in each round, or the compiler would work out all addresses once, and spill them.
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const int own_row = lane / kGroups;
+    const int own_group = slice * kGroups + lane % kGroups;
     const int groups = range_.head_dim / kKvGroup;
-    const auto* codes =
-        reinterpret_cast<const Chunk*>(staged()) + own_row * range_.head_dim / kChunkNumbers + chunk;
-    const auto* scales = reinterpret_cast<const __half*>(staged() + kCodeBytes) + own_row * groups +
-                         chunk * kChunkNumbers / kKvGroup;
-    if (chunk * kChunkNumbers >= range_.head_dim) rows_present = 0;
-#pragma unroll 1
-    for (int first = own_row; first < Share::kRows; first += kInFlight * kRowsAtOnce) {
-      Chunk loaded[kInFlight];
-      __half2 scale[kInFlight];
+    if (own_group >= groups) rows_present = 0;
+    // Lanes start at different chunks of their groups, so that neither loads nor stores meet in a bank.
+    const int first_chunk = (lane / 2 ^ own_row) % kChunks;
+    const auto codes_of = [&](int row, int turn) {
+      const int first = ((row * groups + own_group) * kChunks + first_chunk) * sizeof(Chunk);
+      return *reinterpret_cast<const Chunk*>(staged() + (first ^ turn * int{sizeof(Chunk)}));
+    };
+    const auto scale_of = [&](int row) {
+      const auto* scales = reinterpret_cast<const __half*>(staged() + kCodeBytes);
+      return row < rows_present ? scales[row * groups + own_group] : __half{};
+    };
+    const uint32_t first_place = tile.chunk(first_key + own_row, own_group * kChunks + first_chunk);
+    __half next_scale = scale_of(own_row);
+    Chunk codes[kChunks];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        loaded[i] = *codes;
-        scale[i] = __half2half2(first + i * kRowsAtOnce < rows_present ? *scales : __half{});
-        codes += kRowsAtOnce * range_.head_dim / kChunkNumbers;
-        scales += kRowsAtOnce * groups;
-      }
+    for (int i = 0; i < kChunks; ++i) codes[i] = codes_of(own_row, i);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        store_chunk(tile.chunk(first_key + first + i * kRowsAtOnce, chunk), widen_chunk(loaded[i], scale[i]));
+    for (int rows = 0; rows < Share::kRows; rows += kRowsAtOnce) {
+      const bool has_next = rows + kRowsAtOnce < Share::kRows;
+      const int next_row = own_row + rows + kRowsAtOnce;
+      const __half2 scale = __half2half2(next_scale);
+      if (has_next) next_scale = scale_of(next_row);
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        const uint4 chunk = widen_chunk(codes[i], scale);
+        if (has_next) codes[i] = codes_of(next_row, i);
+        // The address is that of tile.chunk(), with fewer instructions.
+        store_chunk((first_place ^ (i ^ rows % 8) * kChunkBytes) + rows * tile.kRowBytes, chunk);
       }
     }
-    static_assert(Share::kRows % (kInFlight * kRowsAtOnce) == 0);
   }
 
   KvRange range_;
