@@ -418,8 +418,7 @@ class WidenedPages {
       for (int i = 0; i < kChunks; ++i) {
         const uint4 chunk = widen_chunk(codes[i], scale);
         if (has_next) codes[i] = codes_of(next_row, i);
-        // The address is that of tile.chunk(), with fewer instructions.
-        store_chunk((first_place ^ (i ^ rows % 8) * kChunkBytes) + rows * tile.kRowBytes, chunk);
+        store_chunk(tile.moved(first_place, rows, i), chunk);
       }
     }
   }

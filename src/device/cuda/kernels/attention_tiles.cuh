@@ -26,13 +26,6 @@ struct HalfRows {
     return {out[pair][2 * query], out[pair][2 * query + 1]};
   }
 
-  // From a lane's first chunk to the one `rows` below it, a multiple of 8, and `chunks` to its right, which
-  // share no bit with its own index. Spelled this way, a few addresses and constants serve all loads. The
-  // compiler would keep one for each, in registers that are needed for the loads to run ahead.
-  __device__ static uint32_t moved(uint32_t first, int rows, int chunks) {
-    return (first ^ chunks % 8 * kChunkBytes) + Tile<Keys>{0}.chunk(rows, chunks / 8 * 8);
-  }
-
   __device__ void score(SumFragment (&scores)[Keys / 8], const Fragment (&queries)[Dim / 16]) const {
     if constexpr (Asynchronous) {
       warpgroup::begin();
@@ -52,7 +45,7 @@ struct HalfRows {
       for (int step = 0; step < Dim / 16; step += 2) {
 #pragma unroll
         for (int i = 0; i < Keys / 8; ++i) {
-          const uint4 key = load_matrices(moved(first, 8 * i, 2 * step));
+          const uint4 key = load_matrices(tile.moved(first, 8 * i, 2 * step));
           multiply_add<Number>(scores[i], queries[step], key.x, key.y);
           multiply_add<Number>(scores[i], queries[step + 1], key.z, key.w);
         }
@@ -77,7 +70,7 @@ struct HalfRows {
       for (int step = 0; step < Keys / 16; ++step) {
 #pragma unroll
         for (int i = 0; i < Dim / 8; i += 2) {
-          const uint4 value = load_matrices_transposed(moved(first, 16 * step, i));
+          const uint4 value = load_matrices_transposed(tile.moved(first, 16 * step, i));
           multiply_add<Number>(out[i], probabilities[step], value.x, value.y);
           multiply_add<Number>(out[i + 1], probabilities[step], value.z, value.w);
         }

@@ -35,6 +35,13 @@ struct Tile {
   __device__ uint32_t operand(int row, int index) const {
     return (address & 0x3ffff) / kChunkBytes + Tile{0}.chunk(row, index) / kChunkBytes;
   }
+
+  // From chunk(row, index) to chunk(row + rows, index ^ chunks). `rows % 8` must share no
+  // bit with `row`, nor `chunks / 8` with `index / 8`. Spelled this way, one address and constants serve
+  // many chunks. The compiler would keep an address for each, in registers that loads need to run ahead.
+  __device__ static uint32_t moved(uint32_t first, int rows, int chunks) {
+    return (first ^ (chunks ^ rows) % 8 * kChunkBytes) + chunks / 8 * kSlabBytes + rows * kRowBytes;
+  }
 };
 
 __device__ inline void store_chunk(uint32_t address, uint4 chunk) {
