@@ -26,6 +26,7 @@ struct Product {
   std::span<const Weights> segments;
 
   int depth() const { return divide_up(segments.front().inputs, kPanelDepth); }
+  int depth_of_part(int parts) const { return divide_up(depth(), parts); }
 
   int blocks(int tile, int panels) const {
     int rows_of_blocks = 0;
@@ -93,7 +94,7 @@ Choice choose_narrow(const Product& product, int parts) {
                     .parts = parts,
                     .shared_bytes = are_paired ? kPairedBlockBytes : kLoneBlockBytes,
                     .is_throttled = waves == 1},
-                   waves * (kPanelCost * panels * divide_up(product.depth(), parts) + start) + parts});
+                   waves * (kPanelCost * panels * product.depth_of_part(parts) + start) + parts});
   }
   return best;
 }
@@ -119,10 +120,9 @@ Choice choose_flexible(const Product& product, int parts) {
     for (int panels = 2; panels <= most; ++panels) {
       const int stage = (tile + kUnpackingTokens) * (panels * kPanelCost + kFetchCost) +
                         (panels > with_three ? kTwoStageCost : 0);
-      best.consider(
-          {{tile, panels, parts, kLoneBlockBytes},
-           product.waves(tile, panels, parts) * (divide_up(product.depth(), parts) * stage + kWaveCost) +
-               parts * product.sums() / kSumsPerCost});
+      best.consider({{tile, panels, parts, kLoneBlockBytes},
+                     product.waves(tile, panels, parts) * (product.depth_of_part(parts) * stage + kWaveCost) +
+                         parts * product.sums() / kSumsPerCost});
     }
   }
   return best;
@@ -138,9 +138,9 @@ Choice choose_wide(const Product& product, int parts) {
     if (tile <= kMostNarrowTokens) continue;
     const int panels = most_product_panels(tile, product.queue.is_hopper);
     if (product.panels_within(product.queue.shared_bytes_per_block, tile) < panels) break;
-    const int stages = divide_up(product.depth(), parts);
     best.consider({{tile, panels, parts, product.queue.shared_bytes_per_block},
-                   product.waves(tile, panels, parts) * (stages * (tile + kWeightsCost) + kWaveCost) +
+                   product.waves(tile, panels, parts) *
+                           (product.depth_of_part(parts) * (tile + kWeightsCost) + kWaveCost) +
                        parts * product.sums() / kSumsPerCost});
   }
   return best;
