@@ -63,7 +63,9 @@ void StepPacer::note(const StepLoad& load, Seconds took) {
   }
   if (2 * load.prompt_rows < bounds_.least) return;  // Such a step shows only its fixed costs.
 
-  const Seconds each = std::max(took - decode_time(), Seconds(0)) / load.prompt_rows;
+  // The decodes' time may date from a crowd that has left, and would then make a short prompt seem free. So
+  // they get no more of any step than they have of one that fills the gap.
+  const Seconds each = (took - std::min(decode_time(), took / kLeastGapInDecodes)) / load.prompt_rows;
   std::optional<Seconds>& known = token_times_[context_class(load.context, kContextClasses)];
   // Small steps cost more for each token. So one that was quick enough is no reason to shrink the share.
   known = known && took <= bearable_gap() ? std::min(*known, each) : each;

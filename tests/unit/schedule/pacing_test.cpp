@@ -1,3 +1,5 @@
+#include <random>
+
 #include <gtest/gtest.h>
 
 #include "schedule/rig.h"
@@ -121,6 +123,24 @@ TEST(StepPacer, OneSlowStepDoesNotLengthenTheGapAndALongerContextShortensTheShar
   EXPECT_EQ(pacer.prompt_share(1, 0), 512 - 1);
   EXPECT_LT(pacer.prompt_share(1, 100'000), 320);
   EXPECT_NEAR(pacer.expected_time({.prompt_rows = 2048}).count(), 0.204, 1e-6);
+}
+
+TEST(StepPacer, NoHistoryOfCrowdsAndShortPromptsMakesALaterStreamFreeze) {
+  const auto time_of = [](const StepLoad& load) {
+    return Seconds(0.007 + 120e-6 * load.decode_rows + 90e-6 * load.prompt_rows);
+  };
+  std::mt19937 random(1);
+  for (int history = 0; history < 200; ++history) {
+    StepPacer pacer({.most = 4096});
+    const auto run = [&](const StepLoad& load) { pacer.note(load, time_of(load)); };
+    for (int step = 0; step < 12; ++step) {
+      const int users = 1 << random() % 9;
+      run({.decode_rows = users, .prompt_rows = random() % 2 ? 0 : 16 << random() % 9});
+    }
+    run({.decode_rows = 1});
+    const StepLoad next{.decode_rows = 1, .prompt_rows = pacer.prompt_share(1, 0)};
+    EXPECT_LT(time_of(next).count(), 0.08) << history;
+  }
 }
 
 }  // namespace
