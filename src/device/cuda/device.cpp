@@ -75,6 +75,13 @@ void require_head_size(int dimensions, int most) {
       dimensions, most);
 }
 
+// With the widest heads a warp copies as few as four rows, whose scales must fill whole chunks of 16 bytes.
+void require_aligned_scales(int dimensions, KvType type) {
+  if (type == KvType::kHalf || dimensions <= kMaxHeadDim / 2 || dimensions % (2 * kKvGroup) == 0) return;
+  fail("on a GPU, --kv-cache-dtype q{} needs a multiple of {} dimensions in heads as wide as {}. Use auto.",
+       kv_bits(type), 2 * kKvGroup, dimensions);
+}
+
 // Only attention's workspace depends on the card. An H100's is among the largest.
 class AbsentCardSizes final : public DeviceSizes {
  public:
@@ -241,6 +248,7 @@ class CudaDevice final : public Device {
   void rotate_and_store(const RotateAndStoreArgs& args) override { cuda::rotate_and_store(queue(), args); }
   void stash(const StashArgs& args) override { cuda::stash(queue(), args); }
   void attend(const AttendArgs& args) override {
+    require_aligned_scales(args.shape.head_dim, args.pages.type);
     cuda::attend(queue(), args, attention_workspace_.get(), limits_.tokens);
   }
 

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "device/device_test.h"
 
 // rotate_and_store and attend, together, since only the device knows what lies between them.
@@ -362,6 +363,12 @@ TEST_P(AttentionTest, TakesHeadsOf512) {
     check({.shape = {2, 1, 512}, .window = 70, .kv_type = type}, {{200, 1}, {0, 200}});
     check({.shape = {2, 1, 320}, .kv_type = type}, {{100, 1}, {30, 50}});
   }
+}
+
+TEST_P(AttentionTest, RefusesWideQuantisedHeadsWhoseScalesItCannotCopy) {
+  if (on_cpu()) GTEST_SKIP() << "The CPU reads scales where they are.";
+  check({.shape = {2, 1, 288}}, {{30, 50}});
+  EXPECT_THROW(check({.shape = {2, 1, 288}, .kv_type = KvType::kQ8}, {{30, 50}}), Error);
 }
 
 TEST_P(AttentionTest, KeepsKeysAndValuesInEightOrFourBits) {
