@@ -39,7 +39,7 @@ def ask(server, seed, **fields):
 
 def serve(model, folder, *args, **options):
     server = Server(model, "--cache-dir", folder, "--cache-ram", 0, *args, **options)
-    wait_until(lambda: "of this model" in server.log)
+    server.wait_for_tier("disk")
     return server
 
 
@@ -80,6 +80,7 @@ def test_a_restore_gives_the_output_of_a_cold_run(tiny_model, tmp_path, tier, kv
     if tier == "disk" and DEVICE != "cpu":
         pytest.skip("a GPU does not wait for so little RAM to drain")
     with Server(tiny_model, *SMALL_POOL, "--kv-cache-dtype", kv_type, *flags) as server:
+        server.wait_for_tier(tier)
         first, cached = ask(server, 0)
         assert cached == 0
         for seed in range(1, 6):  # The pool holds nearly four prompts in q4.
@@ -245,7 +246,8 @@ def test_limits_hold_for_one_long_prompt_and_count_other_models(tiny_model, fill
 
 
 def test_a_reset_needs_the_key_and_clears_every_tier_while_requests_run(tiny_model, filled, cold):
-    with serve(tiny_model, filled, "--api-key", "key", "--kv-cache-memory-bytes", "64MiB") as server:
+    flags = ("--api-key", "key", "--public-metrics", "--kv-cache-memory-bytes", "64MiB")
+    with serve(tiny_model, filled, *flags) as server:
         assert server.http.post("/reset_prefix_cache").status_code == 401
         server.http.headers["Authorization"] = "Bearer key"
         ask(server, 1)

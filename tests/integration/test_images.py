@@ -24,7 +24,7 @@ from support.random_vision import (
     served_record,
     token_id,
 )
-from support.server import DEVICE, STOKER, Server, run_stoker, wait_until
+from support.server import DEVICE, STOKER, Server, run_stoker
 from support.terminal import Terminal
 
 CHAT = "/v1/chat/completions"
@@ -218,7 +218,7 @@ def test_the_disk_cache_knows_images_and_their_encoder(tmp_path):
     def run(encoder, chat) -> tuple[np.ndarray, int, float]:
         mmproj = encoder.write_mmproj(tmp_path / "encoder.gguf")
         with Server(model, "--mmproj", mmproj, "--cache-dir", tmp_path / "cache") as each:
-            wait_until(lambda: each.tier_metric("capacity_bytes", "disk") > 0)
+            each.wait_for_tier("disk")
             scores, usage = scored_reply(each, chat)
             return scores, cached(usage), each.metric(ENCODED)
 

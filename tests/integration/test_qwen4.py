@@ -282,7 +282,7 @@ def test_the_pool_and_ram_give_the_output_of_a_cold_run(gguf_file):
 def test_the_disk_gives_it_too_but_only_under_the_same_overrides(gguf_file, tmp_path):
     def ask_anew(*flags):
         with Server(gguf_file, "--cache-dir", tmp_path, "--cache-ram", 0, *flags) as server:
-            wait_until(lambda: "of this model" in server.log)
+            server.wait_for_tier("disk")
             return ask(server, tokens(0, 98))
 
     cold, _ = ask_anew()

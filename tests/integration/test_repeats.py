@@ -11,7 +11,7 @@ from support.hollow_models import write_hollow
 from support.random_families import FAMILY_MODELS
 from support.random_models import MODELS, write_gguf
 from support.random_qwen4 import Qwen4
-from support.server import DEVICE, ROOT, Server, run_stoker, wait_until
+from support.server import DEVICE, ROOT, Server, run_stoker
 
 # So few that the optional snapshots of a prompt are not always taken.
 FEW_STATES = ("--max-num-seqs", 1, "--state-snapshots", 2)
@@ -89,9 +89,7 @@ def test_deterministic_shares_a_disk_cache_only_with_itself(tmp_path):
 
     def cached_tokens(*flags):
         with Server(path, "--cache-dir", tmp_path / "cache", *flags) as server:
-            wait_until(
-                lambda: server.tier_metric("capacity_bytes", "disk") > 0
-            )  # A GPU would not wait for it.
+            server.wait_for_tier("disk")
             return server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached_tokens(), cached_tokens("--deterministic"), cached_tokens("--deterministic")] == [0, 0, 96]

@@ -18,7 +18,7 @@ from support.quantised_folders import DENSE, SPARSE, write_quantised
 from support.random_families import FAMILY_MODELS
 from support.random_models import MODELS, write_folder, write_gguf
 from support.random_qwen4 import Qwen4
-from support.server import DEVICE, ROOT, STOKER, Server, run_stoker, wait_until
+from support.server import DEVICE, ROOT, STOKER, Server, run_stoker
 
 PROMPT = random.Random(1).choices(range(1, 500), k=150)
 FEW_TOKENS = {str(token): 12 for token in range(260, 266)}
@@ -179,9 +179,7 @@ def test_sampled_replies_have_the_scores_of_a_plain_reading(hybrid, mode, source
 def test_the_disk_cache_serves_only_the_same_split(hybrid, tmp_path):
     def ask(*flags):
         with on_cards(hybrid, 2, "--cache-dir", tmp_path, "--cache-ram", "16MiB", *flags) as server:
-            wait_until(
-                lambda: "of this model" in server.log and server.tier_metric("capacity_states", "ram") > 0
-            )
+            server.wait_for_tier("disk")
             reply = server.complete(PROMPT, max_tokens=8, logprobs=1, logit_bias={288: 100})
         cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return cached, np.array(reply["choices"][0]["logprobs"]["token_logprobs"])

@@ -267,7 +267,7 @@ def test_models_share_a_cache_folder_and_a_reset_empties_it(tmp_path: Path):
     for expected in (0, 64):
         with serve(PLAIN, HYBRID, flags=flags, folder=tmp_path) as server:
             wait_until(lambda: server.log.count("The disk cache in") == 2)
-            wait_until(lambda: server.tier_metric("capacity_bytes", "disk") > 0)
+            server.wait_for_tier("disk")
             if (
                 DEVICE == "cpu" or expected == 0
             ):  # A GPU may compute so short a prompt sooner than it reads it.
@@ -330,7 +330,7 @@ def test_a_lone_busy_model_has_a_whole_tier_until_another_needs_half(tier: str, 
                 "cached_tokens"
             ]
 
-        wait_until(lambda: server.tier_metric("capacity_bytes", tier) > 0)
+        server.wait_for_tier(tier)
         cold = [converse("a", number)[0] for number in range(50)]
         wait_until(lambda: pages("a") > 115)
         for number in range(50):

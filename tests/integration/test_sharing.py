@@ -130,10 +130,16 @@ def cached_for(server: Server, key: str) -> int:
     return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def serve_from_disk(model: Path, folder: Path, *flags: object) -> Server:
+    server = Server(model, *flags, "--cache-dir", folder, "--public-metrics")
+    server.wait_for_tier("disk")
+    return server
+
+
 def test_each_key_has_its_own_cache_and_resets_only_that_also_after_a_restart(
     tiny_model: Path, tmp_path: Path
 ):
-    with Server(tiny_model, *KEYS, "--cache-dir", tmp_path) as server:
+    with serve_from_disk(tiny_model, tmp_path, *KEYS) as server:
         assert [cached_for(server, key) for key in ("first", "first", "second", "second")] == [0, 64, 0, 64]
         assert post_as(server, "first", "/reset_prefix_cache").status_code == 200
         assert [cached_for(server, key) for key in ("first", "second")] == [0, 64]
@@ -142,7 +148,7 @@ def test_each_key_has_its_own_cache_and_resets_only_that_also_after_a_restart(
         "secret" in str(path.relative_to(tmp_path)) or b"-secret" in path.read_bytes() for path in files
     )
 
-    with Server(tiny_model, *KEYS, "--api-key", "third-secret", "--cache-dir", tmp_path) as server:
+    with serve_from_disk(tiny_model, tmp_path, *KEYS, "--api-key", "third-secret") as server:
         assert post_as(server, "second", "/reset_prefix_cache").status_code == 200
         assert sum(path.exists() for path in files) < len(files)
         assert [cached_for(server, key) for key in ("first", "second", "third")] == [64, 0, 0]
@@ -150,7 +156,7 @@ def test_each_key_has_its_own_cache_and_resets_only_that_also_after_a_restart(
 
 def test_the_cache_of_a_server_without_keys_serves_one_key(tiny_model: Path, tmp_path: Path):
     for flags, cached in (((), 0), (KEYS[:2] * 2, 64)):
-        with Server(tiny_model, *flags, "--cache-dir", tmp_path) as server:
+        with serve_from_disk(tiny_model, tmp_path, *flags) as server:
             assert cached_for(server, "first") == cached
 
 

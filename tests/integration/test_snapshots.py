@@ -61,8 +61,7 @@ def reused(server, prompt):
 
 def serve(model, folder, *args):
     server = Server(model, "--cache-dir", folder, "--cache-ram", 0, *args)
-    wait_until(lambda: "of this model" in server.log)
-    wait_until(lambda: server.tier_metric("capacity_states", "ram") > 0)  # A GPU pins it in the background.
+    server.wait_for_tier("disk")
     return server
 
 

@@ -175,7 +175,7 @@ def test_a_disk_cache_serves_with_and_without_the_head(with_head, tmp_path, writ
     for source in (writer, reader):
         flags = ("--cache-dir", tmp_path, "--speculate", source, "--speculate-tokens", 2)
         with Server(with_head, *flags) as server:
-            wait_until(lambda: server.tier_metric("capacity_bytes", "disk") > 0)
+            server.wait_for_tier("disk")
             replies.append(server.complete(prompt, max_tokens=40, logit_bias=FEW_TOKENS, logprobs=1))
             assert source == "off" or server.metric(ACCEPTED) > 0
     assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 320

@@ -133,9 +133,9 @@ def test_nothing_inexact_reaches_the_disk(tiny_model, tiny, staged, tmp_path):
         ask(server, 0, 100)
         for _ in range(2):
             server.post("/stages/next")
-        wait_until(lambda: "of this model" in server.log)
+        server.wait_for_tier("disk")
     with Server(tiny_model, *flags[:4]) as server:
-        wait_until(lambda: "of this model" in server.log)
+        server.wait_for_tier("disk")
         reply = ask(server, 0, 100)
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
     assert scores_of(reply) == same(scores_of(ask(tiny, 0, 100)))

@@ -67,7 +67,7 @@ def test_the_next_turn_resumes_from_a_lower_tier(model, tier, tmp_path):
         else ["--cache-ram", 2 * page_bytes(model), "--cache-dir", tmp_path / "cache"]
     )
     with Server(folder, *flags) as server:
-        wait_until(lambda: server.tier_metric("capacity_bytes", tier) > 0)
+        server.wait_for_tier(tier)
         for user in range(4):
             ask(server, prompt(user, 300))
         scores, cached = ask(server, next_turn(prompt(0, 300)))
@@ -84,7 +84,7 @@ def test_files_that_hold_all_layers_of_a_page_still_hit(model, tmp_path):
     (folder / "stoker.stages.json").write_text(json.dumps(stages))
     flags = ("--cache-ram", 0, "--cache-dir", tmp_path / "cache")
     with Server(folder, *flags, "--progressive") as server:
-        wait_until(lambda: "of this model" in server.log)
+        server.wait_for_tier("disk")
         scores, _ = ask(server, prompt(0, 300), full_model=True)
     with Server(folder, *flags) as server:
         wait_until(lambda: server.tier_metric("bytes", "disk") > 0)

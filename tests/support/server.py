@@ -143,6 +143,10 @@ class Server:
         page = self.http.get("/metrics").text
         return float(re.findall(rf'^stoker:cache_{name}\{{tier="{tier}".*\}} (\S+)$', page, re.MULTILINE)[0])
 
+    def wait_for_tier(self, tier: str) -> None:
+        """A GPU answers before its cache in RAM or on disk is open, and then finds nothing there."""
+        wait_until(lambda: self.tier_metric("capacity_bytes", tier) > 0)
+
     def _wait_for_log(self, pattern: str) -> re.Match[str]:
         # Long enough for a download.
         wait_until(lambda: self.process.poll() is not None or re.search(pattern, self.log), timeout=600)
