@@ -266,7 +266,6 @@ def test_models_share_a_cache_folder_and_a_reset_empties_it(tmp_path: Path):
     flags = ("--cache-dir", tmp_path / "cache", "--cache-disk", "64MiB")
     for expected in (0, 64):
         with serve(PLAIN, HYBRID, flags=flags, folder=tmp_path) as server:
-            wait_until(lambda: server.log.count("The disk cache in") == 2)
             server.wait_for_tier("disk")
             if (
                 DEVICE == "cpu" or expected == 0

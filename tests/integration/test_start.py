@@ -60,6 +60,7 @@ def test_reading_keeps_to_the_bandwidth_while_early_requests_wait(tiny_model):
 def test_a_terminal_shows_progress(tiny_model):
     screen, terminal = pty.openpty()
     command = [STOKER, "chat", tiny_model, "--load-bandwidth", "8MB", "-p", "Hi", "--max-tokens", "1"]
+    command += ["--device", "cpu"]  # So small a file is read while a GPU is still being opened.
     subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=terminal, check=True)
     shown = os.read(screen, 4096).decode()
     os.close(screen)
@@ -170,7 +171,8 @@ def test_a_read_error_in_an_exact_start_is_a_message(tiny_model, tmp_path):
         wait_until(lambda: "Loading" in server.log)
         os.truncate(model, cut)
         assert server.process.wait(30) == 1
-        assert "cannot read tiny.gguf at byte" in server.log
+        is_noticed_before_the_read = DEVICE != "cpu" and "tiny.gguf was cut short" in server.log
+        assert "cannot read tiny.gguf at byte" in server.log or is_noticed_before_the_read
 
 
 def run_stages(model, text, *args):

@@ -140,12 +140,16 @@ class Server:
         return sum(map(float, values))
 
     def tier_metric(self, name: str, tier: str) -> float:
-        page = self.http.get("/metrics").text
-        return float(re.findall(rf'^stoker:cache_{name}\{{tier="{tier}".*\}} (\S+)$', page, re.MULTILINE)[0])
+        """The first model's."""
+        return self._tier_metrics(name, tier)[0]
 
     def wait_for_tier(self, tier: str) -> None:
         """A GPU answers before its cache in RAM or on disk is open, and then finds nothing there."""
-        wait_until(lambda: self.tier_metric("capacity_bytes", tier) > 0)
+        wait_until(lambda: min(self._tier_metrics("capacity_bytes", tier)) > 0)
+
+    def _tier_metrics(self, name: str, tier: str) -> list[float]:
+        line = rf'^stoker:cache_{name}\{{tier="{tier}".*\}} (\S+)$'
+        return list(map(float, re.findall(line, self.http.get("/metrics").text, re.MULTILINE)))
 
     def _wait_for_log(self, pattern: str) -> re.Match[str]:
         # Long enough for a download.
