@@ -70,9 +70,11 @@ def test_preemption_changes_nothing(with_head):
     # So small a model may end one request before the next arrives, but the prompts of one come together.
     prompts = [[first, *PROMPT] for first in range(1, 7)]
     with Server(with_head, "--speculate", "off") as server:
-        expected = [ask(server, fields, prompts) for fields in REQUESTS]
+        expected = [ask(server, fields) for fields in REQUESTS]
+        together = [ask(server, fields, prompts) for fields in REQUESTS]
     with Server(with_head, "--speculate-tokens", 3, "--kv-cache-memory-bytes", "96KiB") as server:
-        assert [ask(server, fields, prompts) for fields in REQUESTS] == expected
+        assert ask_all(server)[1] == expected
+        assert [ask(server, fields, prompts) for fields in REQUESTS] == together
         assert server.metric("vllm:num_preemptions_total") > 0
         assert server.metric(ACCEPTED) > 20
 
