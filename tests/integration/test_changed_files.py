@@ -95,14 +95,14 @@ def test_the_disk_cache_gets_nothing_from_a_changed_file(tmp_path):
     original = Path(shutil.copy(path, tmp_path / "original.gguf"))
     flags = ["--load-mode", "mmap", "--cache-dir", tmp_path / "cache"]
     with Server(path, *flags) as server:
-        wait_until(lambda: "of this model" in server.log)
+        server.wait_for_tier("disk")
         right = answer(server, cache_salt="untouched")
         overwrite(path, other)
         with suppress(httpx.TransportError):  # It may have stopped already.
             assert server.http.post("/v1/completions", json=REQUEST).status_code >= 500
     overwrite(path, original)
     with Server(path, *flags) as server:
-        wait_until(lambda: "of this model" in server.log)
+        server.wait_for_tier("disk")
         assert answer(server) == right
 
 
